@@ -1,0 +1,3 @@
+from codsworth.cli import main
+
+main()

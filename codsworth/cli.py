@@ -1,0 +1,192 @@
+"""The `codsworth` command. Anything slow to import is imported by the command that needs it."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from codsworth import __version__
+from codsworth.cluster import signals
+from codsworth.cluster.launch import detect
+from codsworth.errors import CodsworthError, UserError, explaining_disk_errors, suggest
+
+
+@dataclass(frozen=True)
+class Command:
+    function: str
+    summary: str
+    example: str
+    sections: tuple[str, ...] = ()  # For a command that takes overrides: the config keys that its help lists.
+
+
+_ALL = ("",)
+COMMANDS = {
+    "train": Command("training.loop:train", "Train a model, or resume its run", "+experiment=350m optim.lr=0.01", _ALL),
+    "prepare": Command("data.commands:prepare", "Turn a corpus into a token store", "data.source=corpus/ data.dir=data/mine", ("data",)),
+    "fetch": Command("evaluation.commands:fetch", "Download what a run needs, for nodes without internet", "+experiment=350m", ("data", "eval")),
+    "plan": Command("training.estimate:estimate", "Estimate memory and time, with no GPU or data", "+experiment=350m plan.card=A100-40 plan.gpus=4", ("plan", "model", "train")),
+    "eval": Command("evaluation.commands:evaluate", "Score a checkpoint, a run or any transformers causal LM", "eval.model=runs/my-run eval.tasks=[piqa,hellaswag]", ("eval",)),
+    "submit": Command("training.submit:submit", "Send train, prepare or eval to Slurm", "train +experiment=350m cluster.nodes=2", ("cluster",)),
+    "sample": Command("evaluation.commands:sample", "Stream text from a checkpoint", 'runs/my-run "def main():"'),
+    "inspect": Command("run.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"),
+    "report": Command("run.compare:report", "Draw the curves of one run or several", "runs/sweep-* --output sweep.svg"),
+    "compare": Command("run.compare:compare", "Rank runs, and show where two of them part", "runs/sweep-*"),
+    "verify": Command("training.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
+    "rerun": Command("training.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"),
+    "doctor": Command("run.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"),
+}  # fmt: skip
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    # Large tensors come in huge pages, which spares the CPU most of its page faults. torch reads these on first use.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    code, shared = 0, True
+    # From the very start, because a warning from Slurm can come while torch is still being imported.
+    with signals.caught() if argv[:1] in (["train"], ["prepare"], ["eval"]) else nullcontext():
+        try:
+            with explaining_disk_errors():
+                name, calls = _parse(argv)
+                shared = False
+                _run(name, calls)
+        except CodsworthError as error:
+            code = error.exit_code
+            _report(f"error: {error}", shared)
+        except SystemExit as stop:
+            code = stop.code if isinstance(stop.code, int) else bool(stop.code)
+        except KeyboardInterrupt:
+            code = 128 + signal.SIGINT
+        except BrokenPipeError:  # as in `codsworth sample ... | head`
+            os._exit(128 + signal.SIGPIPE)
+        except Exception:
+            code = 1
+            _report(traceback.format_exc().rstrip(), shared)
+        for number in signals.STOPS:  # A launcher's TERM must not turn the exit code into its own.
+            signal.signal(number, signal.SIG_IGN)
+        sys.stdout.flush()
+        if code:
+            os._exit(code)  # Tearing down a process group whose peers are gone can hang.
+        sys.exit(0)
+
+
+def _report(message: str, shared: bool) -> None:
+    """`shared` errors come from the command line, and so are the same on every rank."""
+    try:
+        launch = detect()
+    except UserError:
+        launch = None
+    if not launch or launch.world_size == 1 or (shared and launch.rank == 0):
+        print(message, file=sys.stderr, flush=True)
+    elif not shared:
+        print(f"[rank {launch.rank}] {message}", file=sys.stderr, flush=True)
+
+
+def _run(name: str, calls: list[dict[str, Any]]) -> None:
+    from codsworth.run.console import log_to_console
+
+    log_to_console(detect().rank)
+    module, function = COMMANDS[name].function.split(":")
+    command = getattr(import_module(f"codsworth.{module}"), function)
+    for arguments in calls:
+        command(**arguments)
+        if signals.stopped:
+            break
+
+
+def _parse(argv: list[str]) -> tuple[str, list[dict[str, Any]]]:
+    """The command, and the arguments of each call to it: one, or one for each run of a sweep."""
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        listing = "".join(f"\n  {name:<9}{command.summary}" for name, command in COMMANDS.items())
+        usage = (
+            f"usage: codsworth COMMAND [ARGUMENTS]\n{listing}\n\n`codsworth COMMAND --help` says more, with an example."
+        )
+        print(f"codsworth {__version__}" if "--version" in argv else usage)
+        raise SystemExit(0)
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+    command = COMMANDS[name]
+    description = f"{command.summary}.\n\nexample: codsworth {name} {command.example}"
+    parser = _Parser(f"codsworth {name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if not command.sections:
+        _add_arguments(name, parser)
+        return name, [vars(parser.parse_intermixed_args(rest))]
+
+    from codsworth.config import compose, reference
+
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of comma-separated values")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the resolved config, and do nothing else")
+    parser.add_argument(
+        "--config-dir", type=Path, default=Path("conf"), help="your own groups and experiments (default: conf)"
+    )
+    parser.add_argument("--config", type=Path, help="start from a run's config.yaml instead of the defaults")
+    parser.epilog = reference.help_text(command.sections)
+    options = parser.parse_intermixed_args(rest)
+    job = (
+        options.overrides.pop(0)
+        if name == "submit" and options.overrides[:1] in (["train"], ["prepare"], ["eval"])
+        else "train"
+    )
+    sweep = compose.sweep(options.overrides) if options.multirun else [options.overrides]
+    configs = [compose.compose(overrides, options.config, options.config_dir) for overrides in sweep]
+    configs = compose.separate_folders(configs)
+    if options.cfg:
+        print("---\n".join(map(compose.to_yaml, configs)), end="")
+        raise SystemExit(0)
+    return name, [{"command": job, "configs": configs}] if name == "submit" else [
+        {"config": config} for config in configs
+    ]
+
+
+def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    if name == "sample":
+        add("checkpoint", help="a checkpoint, run folder or hub name")
+        add("prompt", nargs="?", default="")
+        add("--max-tokens", type=int, default=200, help="default: %(default)s")
+        add("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: %(default)s)")
+        add("--top-p", type=float, default=0.95, help="default: %(default)s")
+        add("--seed", type=int, default=0)
+        add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
+    elif name == "inspect":
+        add("path", type=Path, help="a token store or a run folder")
+        add("--step", type=int, help="for a run: show the text of this step's batch")
+    elif name in ("report", "compare"):
+        add("runs", nargs="+", type=Path, metavar="RUN")
+        if name == "report":
+            add(
+                "-o",
+                "--output",
+                type=Path,
+                default=Path("report.png"),
+                help="a .png or .svg file (default: %(default)s)",
+            )
+    elif name == "verify":
+        add("run", type=Path)
+        add("--step", type=int, help="the checkpoint to replay up to (default: the newest)")
+    elif name == "rerun":
+        add("run", type=Path)
+        add("overrides", nargs="*", metavar="KEY=VALUE", help="the new run goes to RUN-rerun unless run.dir is given")
+    elif name == "doctor":
+        add(
+            "--dir",
+            dest="folder",
+            type=Path,
+            default=Path("runs"),
+            help="the folder that must be shared (default: %(default)s)",
+        )
+        add("--timeout", type=float, default=120, help="seconds to wait for a rank (default: %(default)s)")

@@ -1,0 +1,120 @@
+"""One job to a folder, without flock, which shared filesystems often lack.
+
+The lock is a file that names its owner, who rewrites a counter in it every few seconds. A newcomer on the same machine
+asks whether that process lives; one on another node watches the counter, so that no two clocks are compared.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from loguru import logger
+
+from codsworth.cluster.launch import slurm_job
+from codsworth.cluster.world import World
+from codsworth.errors import UserError
+from codsworth.files import aside
+
+BEAT_SECONDS = 2.0
+STALE_SECONDS = 30.0
+
+
+class Busy(UserError):
+    """A live job holds the lock."""
+
+
+@contextmanager
+def locked(folder: Path, world: World) -> Iterator[None]:
+    """Hold `folder` for this process, or raise Busy."""
+    path, owner = folder / "lock", _identity()
+    folder.mkdir(parents=True, exist_ok=True)
+    with world.idle():
+        _acquire(path, owner)
+    done = threading.Event()
+
+    def beat() -> None:
+        count = 0
+        while not done.wait(BEAT_SECONDS):
+            count += 1
+            if (found := _read(path)) and found["process"] != owner["process"]:
+                logger.error(f"Another job took {folder} while this one was frozen. Stopping.")
+                os._exit(1)
+            with suppress(OSError), path.open("r+") as file:  # in place, so that it works on a full disk
+                file.write(json.dumps(owner | {"beat": count}))
+
+    def release() -> None:
+        done.set()
+        if (found := _read(path)) and found["process"] == owner["process"]:
+            with suppress(OSError):
+                path.unlink()
+
+    threading.Thread(target=beat, name="lock", daemon=True).start()
+    world._watchdog.cleanups.append(release)
+    try:
+        yield
+    finally:
+        world._watchdog.cleanups.remove(release)
+        release()
+
+
+def _identity() -> dict[str, Any]:
+    machine = socket.gethostname()
+    with suppress(OSError):  # Containers may share a hostname and not their process ids.
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    process = [machine, os.getpid(), psutil.Process().create_time()]
+    return {"host": socket.gethostname(), "process": process, "job": slurm_job(), "beat": 0}
+
+
+def _acquire(path: Path, owner: dict[str, Any]) -> None:
+    while True:
+        try:
+            with path.open("x") as file:
+                file.write(json.dumps(owner))
+            return
+        except FileExistsError:
+            found = _read(path)
+        if found is None:  # Its owner is writing it, or was killed doing so.
+            time.sleep(BEAT_SECONDS)
+            found = _read(path)
+        if found and _alive(path, found, owner):
+            raise Busy(
+                f"{path.parent} is in use by process {found['process'][1]} on {found['host']}. "
+                "Wait for that job, stop it, or choose another folder."
+            )
+        if _read(path) == found:
+            with suppress(FileNotFoundError):  # Of two newcomers, only one can rename it.
+                path.rename(aside(path)).unlink()
+
+
+def _alive(path: Path, found: dict[str, Any], own: dict[str, Any]) -> bool:
+    machine, pid, born = found["process"]
+    if machine == own["process"][0]:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            return abs(process.create_time() - born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        return False
+    if found["job"] and own["job"] and found["job"][0] == own["job"][0] and found["job"][1] < own["job"][1]:
+        return False  # an earlier life of this Slurm job
+    logger.info(
+        f"{path.parent} was locked on {found['host']}. Watching for {STALE_SECONDS:g} s whether that job lives."
+    )
+    deadline = time.monotonic() + STALE_SECONDS
+    while time.monotonic() < deadline and path.exists():
+        time.sleep(BEAT_SECONDS / 4)
+        if _read(path) not in (found, None):
+            return True
+    return False
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,80 @@
+"""How much more memory this rank may use, and which limit says so."""
+
+import ctypes
+import resource
+import sys
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from codsworth.cluster import cgroups
+from codsworth.cluster.launch import slurm_memory
+
+MIB = 2**20
+# Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
+CUDA_HEADROOM_SHARE, CUDA_HEADROOM = 0.06, 1024 * MIB
+CPU_HEADROOM = 96 * MIB
+
+
+@dataclass(frozen=True, order=True)
+class Budget:
+    room: int  # bytes that tensors may take, beyond those that exist now
+    limit: str
+
+
+def host_budget(sharers: int, cap: int | None = None) -> Budget:
+    """`sharers` ranks divide what belongs to the whole node. `cap` bounds this process's resident memory."""
+    used = psutil.Process().memory_info()
+    rooms = {"available memory": psutil.virtual_memory().available // sharers}
+    if (room := cgroups.memory_room()) is not None:
+        rooms["the cgroup limit"] = room // sharers
+    if grant := slurm_memory():
+        rooms["Slurm's memory grant"] = grant // sharers - used.rss
+    for name, kind, counted in (
+        ("the process's data limit", resource.RLIMIT_DATA, getattr(used, "data", used.rss)),
+        ("the process's address space limit", resource.RLIMIT_AS, used.vms),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms[name] = limit - counted
+    if cap:
+        rooms["train.memory_limit"] = cap - used.rss
+    return min(Budget(room - CPU_HEADROOM, name) for name, room in rooms.items())
+
+
+def device_budget(device: torch.device, sharers: int, cap: int | None = None) -> Budget:
+    if device.type != "cuda":
+        return host_budget(sharers, cap)
+    torch.cuda.empty_cache()
+    budgets = [Budget(usable_on_card(torch.cuda.mem_get_info(device)[0]), "free GPU memory")]
+    if cap:
+        budgets.append(Budget(usable_on_card(cap - torch.cuda.memory_reserved(device)), "train.memory_limit"))
+    return min(budgets)
+
+
+def usable_on_card(free: int) -> int:
+    return int(free * (1 - CUDA_HEADROOM_SHARE)) - CUDA_HEADROOM
+
+
+def rounded(room: int) -> int:
+    """Round down to five significant bits, so that a reading which wobbles nearly always gives the same plan."""
+    step = max(32 * MIB, 1 << max(room.bit_length() - 5, 0))
+    return room // step * step
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Under a process limit, torch's CPU allocator raises a plain RuntimeError.
+    signs = ("DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory", "out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def steady_allocator() -> None:
+    """Make glibc return each large tensor's memory when it is freed, and keep the small ones' for reuse.
+
+    Its own threshold drifts up to 32 MiB, and then holes in the heap make the peak unpredictable.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        libc.mallopt(mmap_threshold, 2 * MIB)
+        libc.mallopt(trim_threshold, 256 * MIB)
+        libc.mallopt(arena_max, 2)

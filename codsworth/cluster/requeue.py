@@ -1,0 +1,64 @@
+"""Asking Slurm to run this job again. A job that exits by itself within the grace period is otherwise over."""
+
+import re
+import signal
+import subprocess
+from collections.abc import Collection
+from pathlib import Path
+
+from loguru import logger
+
+from codsworth.cluster import signals
+from codsworth.cluster.launch import slurm_job
+from codsworth.cluster.world import World
+from codsworth.config.schema import ClusterConfig
+from codsworth.files import read_json, write_json
+
+
+def wants_requeue(job: dict[str, str], received: Collection[int]) -> bool:
+    """Preemption, the time limit and scancel all send TERM, so only the job's record tells them apart."""
+    if signal.SIGINT in received or job.get("BatchFlag", "0") == "0":
+        return False
+    if job.get("JobState") == "TIMEOUT" or job.get("Reason") == "TimeLimit":
+        return True
+    if job.get("JobState") != "RUNNING":
+        return False
+    return job.get("PreemptTime", "None") != "None" or set(received) <= signals.WARNINGS
+
+
+def after_signal(world: World, settings: ClusterConfig, stop: signals.Interrupted) -> bool:
+    """Requeue if the signal calls for it. The other ranks wait, since a launcher may end the job when one exits."""
+    received = {number for numbers in world.gather(list(signals.received)) for number in numbers}
+    return world.on_main(lambda: requeue(settings, stop.folder or Path("runs"), stop.progress, received))
+
+
+def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Collection[int] = ()) -> bool:
+    """`progress` is any count that grows while work gets done; `folder` remembers it from one requeue to the next."""
+    if not (job := slurm_job()):
+        return False
+    try:
+        if not wants_requeue(dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", "job", job[0]))), received):
+            return False
+        if not settings.requeue:
+            logger.info("Not requeueing, because cluster.requeue=false.")
+            return False
+        record = folder / "requeues.json"
+        last = read_json(record) if record.exists() else {}
+        fruitless = last["count"] if (last.get("job"), last.get("progress")) == (job[0], progress) else 0
+        if fruitless >= settings.max_requeues:
+            logger.error(f"Not requeueing: {fruitless} requeues made no progress. Raise the job's time limit.")
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(record, {"format": 1, "job": job[0], "progress": progress, "count": fruitless + 1})
+        logger.info(f"Requeueing job {job[0]}.")
+        _scontrol("requeue", job[0])
+    except (OSError, subprocess.SubprocessError) as error:
+        logger.warning(f"Cannot requeue job {job[0]}: {getattr(error, 'stderr', None) or error}. Submit it again.")
+        return False
+    return True
+
+
+def _scontrol(*arguments: str) -> str:
+    # Slurm keeps sending TERM to every process of the job, scontrol included.
+    with signals.shielding_children():
+        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=True, timeout=60).stdout

@@ -1,0 +1,29 @@
+"""The schema as text, for --help and for docs/configuration.md."""
+
+import json
+from typing import Any
+
+from codsworth.config.compose import GROUPS, choices
+from codsworth.config.validation import KEYS
+
+
+def help_text(sections: tuple[str, ...]) -> str:
+    groups = [f"  {'+' * (group == 'experiment')}{group}={' | '.join(choices(group))}" for group in GROUPS]
+    keys = [
+        f"  {f'{key}={_show(field.default)}':<38} {field.metadata['doc']}"
+        for key, field in KEYS.items()
+        if key.startswith(sections)
+    ]
+    return "\n".join(["groups:", *groups, "", "keys, with their defaults:", *keys])
+
+
+def markdown_table() -> str:
+    rows = [
+        f"| `{key}` | `{_show(field.default)}` | {field.metadata['kind']} | {field.metadata['doc']} |"
+        for key, field in KEYS.items()
+    ]
+    return "\n".join(["| Key | Default | Kind | Meaning |", "|---|---|---|---|", *rows]) + "\n"
+
+
+def _show(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,161 @@
+"""From plain values to a checked Config, before any work starts."""
+
+import codecs
+import math
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import Field, asdict, fields, is_dataclass, replace
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from codsworth.config.schema import Config, DataConfig
+from codsworth.errors import UserError, suggest
+
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "most": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+_MISMATCH = object()
+
+
+def _keys(section: Any, prefix: str = "") -> dict[str, Field]:
+    found = {}
+    for field in fields(section):
+        name = prefix + field.name
+        found |= _keys(field.type, name + ".") if is_dataclass(field.type) else {name: field}
+    return found
+
+
+KEYS = _keys(Config)
+
+
+def build(values: Mapping[str, Any]) -> Config:
+    """Check nested values against the schema and each other. Missing keys take their defaults."""
+    config: Config = build_section(Config, values)
+    model, train = config.model, config.train
+    if model.heads % model.kv_heads:
+        raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}. Change one of them.")
+    if model.head_dim % 2:
+        raise UserError(f"model.head_dim={model.head_dim} must be even, because rotary positions turn pairs.")
+    if model.name and config.data.mask_documents:
+        raise UserError("data.mask_documents needs our own model. With model=pretrained, use data.packing=padded.")
+    if train.bitwise and train.reduce_dtype != "fp32":
+        raise UserError("train.bitwise sums gradients as integers. Remove train.reduce_dtype=bf16.")
+    if config.init.state == "all" and not config.init.checkpoint:
+        raise UserError("init.state=all needs a checkpoint to branch from. Set init.checkpoint.")
+    if train.memory_limit:
+        parse_size(train.memory_limit, "train.memory_limit")
+    for data, _ in corpora(config.data):
+        try:
+            codecs.lookup(data.encoding)
+        except LookupError:
+            raise UserError(f"data.encoding={data.encoding} is not an encoding. Try utf-8 or cp1252.") from None
+    if train.tokens:
+        steps = math.ceil(train.tokens / (train.global_batch * train.seq_len))
+        config = replace(config, train=replace(train, steps=steps, tokens=None))
+    return config
+
+
+def build_section(section: Any, values: Any, prefix: str = "") -> Any:
+    if not isinstance(values, Mapping):
+        raise UserError(
+            f"{prefix[:-1]} is a section, not a value. Set a key in it, such as {prefix}{fields(section)[0].name}."
+        )
+    known = {field.name: field for field in fields(section)}
+    checked = {}
+    for name, value in values.items():
+        if name not in known:
+            raise unknown_key(f"{prefix}{name}", value)
+        field = known[name]
+        if is_dataclass(field.type):
+            checked[name] = build_section(field.type, value, f"{prefix}{name}.")
+        else:
+            checked[name] = _check(prefix + name, field, value)
+    return section(**checked)
+
+
+def unknown_key(key: str, value: Any = None) -> UserError:
+    while isinstance(value, Mapping) and value:
+        inner, value = next(iter(value.items()))
+        key = f"{key}.{inner}"
+    same_leaf = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+    hint = f"Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(key, [*KEYS, "+experiment"])
+    return UserError(f"{key} is not a config key. {hint}")
+
+
+def options(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _check(key: str, field: Field, value: Any) -> Any:
+    for option in options(field.type):
+        if (converted := _convert(option, value)) is not _MISMATCH:
+            break
+    else:
+        raise UserError(f"{key}={value!r} must be {' or '.join(map(_describe, options(field.type)))}.")
+    if isinstance(converted, int | float):
+        for bound, (holds, words) in _BOUNDS.items():
+            if bound in field.metadata and not holds(converted, field.metadata[bound]):
+                raise UserError(f"{key}={value} must be {words} {field.metadata[bound]}.")
+    return converted
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    origin = get_origin(kind)
+    if origin is Literal:
+        return value if value in get_args(kind) else _MISMATCH
+    if origin is tuple:
+        if isinstance(value, str):
+            value = [item.strip() for item in value.split(",") if item.strip()]
+        items = [_convert(get_args(kind)[0], item) for item in (value if isinstance(value, list | tuple) else [value])]
+        return _MISMATCH if _MISMATCH in items else tuple(items)
+    if kind in (int, float) and not isinstance(value, bool):
+        try:
+            number = float(value)  # YAML reads 1e4 as text, and Hydra reads it as a float
+        except (TypeError, ValueError):
+            return _MISMATCH
+        if not math.isfinite(number) or (kind is int and not number.is_integer()):
+            return _MISMATCH
+        return value if type(value) is kind else kind(number)
+    if kind is str and (type(value) in (int, float) or hasattr(value, "__fspath__")):
+        return str(value)
+    return value if type(value) is (origin or kind) else _MISMATCH
+
+
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(get_args(kind))
+    return _TYPE_NAMES.get(kind, "a list, as --help shows")
+
+
+def corpora(data: DataConfig) -> list[tuple[DataConfig, float]]:
+    """Each corpus of a mixture with its weight. An entry overrides the data keys around it."""
+    if not data.mixture:
+        return [(data, 1.0)]
+    shared = asdict(replace(data, source=None, val_source=None, dir=None, mixture=()))
+    found = []
+    for entry in data.mixture:
+        own = dict(entry)
+        weight = _convert(float, own.pop("weight", 1))
+        if weight is _MISMATCH or weight <= 0 or not own.keys() & {"source", "dir"}:
+            raise UserError(f"The data.mixture entry {entry} needs a source or a dir, and a weight above 0.")
+        found.append((build_section(DataConfig, shared | own, "data."), weight))
+    return found
+
+
+def parse_size(text: str, key: str) -> int:
+    """Bytes in a size such as 3GiB or 500MB. A bare G or M is binary, as in Slurm."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?B)?|B)?", text.strip().upper())
+    if not match or not float(match[1]):
+        raise UserError(f"{key}={text} is not a size. Write it like 3GiB or 512MiB.")
+    base = 1000 if match[3] == "B" else 1024
+    return int(float(match[1]) * base ** " KMGT".index(match[2] or " "))
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

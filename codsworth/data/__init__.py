@@ -1,0 +1,1 @@
+"""sources -> readers -> tokenizer -> parts -> token store -> sample order -> batches."""

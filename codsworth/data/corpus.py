@@ -1,0 +1,116 @@
+"""The stores that a config names, made ready: prepared, checked against each other, and staged."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from loguru import logger
+
+from codsworth.cluster.world import World
+from codsworth.config.schema import Config, DataConfig
+from codsworth.config.validation import corpora
+from codsworth.data import origin
+from codsworth.data.prepare import ensure_store, is_finished
+from codsworth.data.store import TokenStore
+from codsworth.data.tokenizer import Tokenizer, load_tokenizer
+from codsworth.errors import UserError
+from codsworth.files import aside, digest
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folders: list[Path]
+    weights: list[float]
+    train: list[TokenStore]
+    val: list[TokenStore]
+
+    @staticmethod
+    def open(folders: list[Path], weights: list[float], read_from: list[Path] | None = None) -> "Corpus":
+        paths = read_from or folders
+        return Corpus(
+            folders, weights, [TokenStore(path) for path in paths], [TokenStore(path, "val") for path in paths]
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.train[0].tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        if len(self.train) == 1:
+            return self.train[0].fingerprint
+        return digest(
+            [[store.fingerprint, weight / sum(self.weights)] for store, weight in zip(self.train, self.weights)]
+        )
+
+
+def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
+    """Prepares what is missing. Every rank must call this."""
+    folders: list[Path] = []
+    for data, _ in corpora(config.data):
+        folders.append(ensure_store(_with_tokenizer(data, config, folders), world))
+        if TokenStore(folders[-1]).manifest["tokenizer"] != TokenStore(folders[0]).manifest["tokenizer"]:
+            raise UserError(
+                f"{folders[0]} and {folders[-1]} have different tokenizers. Prepare them with the same one."
+            )
+    if (owner := _tokenizer_owner(config)) and world.is_main:
+        if load_tokenizer(owner).fingerprint != TokenStore(folders[0]).manifest["tokenizer"]:
+            raise UserError(
+                f"The tokenizer of {folders[0]} is not that of {owner}. Set data.tokenizer=auto and a new data.dir."
+            )
+    staged = (
+        [_stage(folder, Path(config.data.stage_dir), world) for folder in folders]
+        if config.data.stage_dir and stage
+        else None
+    )
+    return Corpus.open(folders, [weight for _, weight in corpora(config.data)], staged)
+
+
+def prepared_folders(config: Config) -> list[Path] | None:
+    """The stores' folders if all are finished and fresh, and None if any is yet to be made."""
+    folders: list[Path] = []
+    for entry, _ in corpora(config.data):
+        data = _with_tokenizer(entry, config, folders)
+        folders.append(origin.store_path(data))
+        if not is_finished(folders[-1]):
+            origin.find_inputs(data)  # Reports a wrong path now.
+            return None
+        origin.check_fresh(folders[-1], data)
+    return folders
+
+
+def _tokenizer_owner(config: Config) -> str | None:
+    return config.init.checkpoint or config.model.name
+
+
+def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> DataConfig:
+    """Weights bring their tokenizer, and the later corpora of a mixture take the first one's."""
+    if earlier and data.tokenizer in ("auto", "bpe"):
+        return replace(data, tokenizer=str(earlier[0]))
+    owner = _tokenizer_owner(config)
+    if not owner or data.tokenizer != "auto":
+        return data
+    if config.init.checkpoint and is_finished(folder := origin.store_path(data)):
+        if TokenStore(folder).manifest["tokenizer"] == load_tokenizer(owner).fingerprint:
+            return data  # the store that the parent run made
+    return replace(data, tokenizer=owner)
+
+
+def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
+    staged = stage_dir.expanduser() / TokenStore(folder).fingerprint[:16]
+    if world.local_rank == 0 and not staged.exists():
+        logger.info(f"Copying {folder} to {staged}.")
+        partial = aside(staged)
+        try:
+            with world.idle():
+                shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("lock", ".*"))
+            partial.rename(staged)
+        except OSError as error:
+            if not staged.exists():  # Otherwise another job on this node was quicker.
+                raise UserError(
+                    f"Cannot copy the store to {staged}: {error}. Choose another data.stage_dir."
+                ) from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    world.barrier()
+    return staged

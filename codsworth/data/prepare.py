@@ -1,0 +1,216 @@
+"""Making a token store, on every core of every task, in steps that a killed job never has to repeat."""
+
+import multiprocessing
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from codsworth.cluster import signals
+from codsworth.cluster.lock import Busy, locked
+from codsworth.cluster.world import World
+from codsworth.config.schema import DataConfig
+from codsworth.data import origin, parts, shards, store
+from codsworth.data.documents import documents
+from codsworth.data.streams import Input
+from codsworth.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
+from codsworth.errors import CodsworthError, UserError
+from codsworth.files import digest, read_json, sha256, write_json
+
+WORK = ".parts"
+BPE_CHARACTERS = 32_000_000  # bpe learns from this much of the start of the corpus
+REPORT_SECONDS = 5.0
+_job: Callable[[Any], None]  # what a forked worker does with each unit of work
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / store.MANIFEST).exists()
+
+
+def ensure_store(data: DataConfig, world: World) -> Path:
+    """The folder of a finished and fresh store for `data`. Every rank must call this."""
+    folder = world.on_main(lambda: origin.store_path(data))
+    with ExitStack() as held:
+        while (state := world.on_main(lambda: _claim(folder, world, held))) == "busy":
+            _stop_if_signalled(world, folder / WORK)
+        if state == "ours":
+            _prepare(data, folder, world)
+        else:
+            world.on_main(lambda: origin.check_fresh(folder, data))
+    return folder
+
+
+def _claim(folder: Path, world: World, held: ExitStack) -> str:
+    if is_finished(folder):
+        return "finished"
+    others = [path.name for path in folder.glob("[!.]*") if path.name != "lock"]
+    if others and not (folder / WORK).exists() and not is_finished(folder):
+        raise UserError(f"data.dir={folder} holds {others[0]} and is not a token store. Choose an empty or new folder.")
+    try:
+        held.enter_context(locked(folder, world))
+    except Busy:
+        if int(time.monotonic()) % 30 < 1:
+            logger.info(f"Waiting for the job that is preparing {folder}.")
+        time.sleep(1)
+        return "busy"
+    return "finished" if is_finished(folder) else "ours"
+
+
+def _prepare(data: DataConfig, folder: Path, world: World) -> None:
+    work = folder / WORK
+    planned, made_from = world.on_main(lambda: _begin(data, folder))
+    tokenizer = load_tokenizer(folder)
+    # With a cap, read a round of parts at a time, so that a huge corpus is only touched as far as needed.
+    round_size = sum(world.gather(world.cores)) if data.max_tokens else len(planned)
+    done: list[parts.Part] = []
+    summaries: list[dict[str, Any]] = []
+    for start in range(0, len(planned), round_size):
+        done += (batch := planned[start : start + round_size])
+        _share("Tokenizing", batch, lambda part: parts.tokenize(part, data, tokenizer, work), work, world)
+        summaries += world.on_main(lambda: [read_json(part.summary(work)) for part in done[len(summaries) :]])
+        if data.max_tokens and sum(s["tokens"] for p, s in zip(done, summaries) if not p.is_val) >= data.max_tokens:
+            break
+    blocks = [part.block(work, n) for part, summary in zip(done, summaries) for n in range(summary["blocks"])]
+    cut = world.on_main(lambda: _plan_shards(blocks, data, tokenizer, folder))
+    _share("Writing shards", cut, lambda shard: shards.write_shard(shard, tokenizer, folder, work), work, world)
+    made_from["digests"] = {name: value for summary in summaries for name, value in summary["digests"].items()}
+    made_from["skipped"] = sum((Counter(summary["skipped"]) for summary in summaries), Counter())
+    world.on_main(lambda: _finish(folder, cut, tokenizer, made_from))
+
+
+def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, Any]]:
+    found = origin.find_inputs(data)
+    made_from, inputs, work = origin.describe(data, found), found["train"].inputs, folder / WORK
+    learns = data.tokenizer in ("auto", "bpe")
+    if learns and any(source.format == "bin" for source in inputs + found["val"].inputs):
+        raise UserError("A .bin file holds ids already. Set data.tokenizer to the one that made it, such as gpt2.")
+    given = None if learns else load_tokenizer(data.tokenizer)
+    planned = parts.plan_parts(inputs, found["val"].inputs, data)
+    plan = work / f"plan-{digest([made_from, repr(planned), given and given.fingerprint])[:16]}"
+    size = sum(source.size for source in inputs)
+    logger.info(f"Preparing {folder} from {len(inputs):,} file{'s' * (len(inputs) > 1)}, {size / 1e6:,.1f} MB.")
+    if not plan.exists():  # Whatever lies here was begun from other input.
+        work.mkdir(exist_ok=True)
+        for leftover in (*work.iterdir(), *folder.glob("*.bin")):
+            leftover.unlink()
+        (given or train_bpe(_opening_text(inputs, data), data.vocab_size)).save(folder)
+        plan.touch()
+    return planned, made_from | {"skipped_files": found["train"].skipped + found["val"].skipped}
+
+
+def _opening_text(inputs: list[Input], data: DataConfig) -> Iterator[str]:
+    left = BPE_CHARACTERS
+    for source in inputs:
+        for document in documents(source, data, 0, Counter()):
+            for piece in document.pieces:
+                yield piece[:left]
+                if (left := left - len(piece)) <= 0:
+                    return
+
+
+def _plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> list[shards.Shard]:
+    planned = shards.plan_shards(blocks, data, tokenizer, folder)
+    splits = {shard.split for shard in planned}
+    if data.val_source and "val" not in splits:
+        raise UserError(f"data.val_source={data.val_source} holds no text. Check it and data.text_field.")
+    if not splits or (data.val_source and "train" not in splits):
+        raise UserError(f"data.source={data.source} holds no text. Check it and data.text_field.")
+    if len(splits) < 2:
+        raise UserError(
+            f"data.source={data.source} has too little distinct text to hold some out. Set data.val_source."
+        )
+    return planned
+
+
+def _finish(folder: Path, cut: list[shards.Shard], tokenizer: Tokenizer, made_from: dict[str, Any]) -> None:
+    checksums, splits = {}, {}
+    for split in store.SPLITS:
+        own = {store.shard_name(split, s.index): read_json(s.summary(folder / WORK)) for s in cut if s.split == split}
+        offsets = folder / f"{split}.offsets"
+        checksums |= {name: summary["sha256"] for name, summary in own.items()} | {offsets.name: sha256(offsets)}
+        splits[split] = {"documents": offsets.stat().st_size // 8 - 1}
+        splits[split] |= {figure: sum(summary[figure] for summary in own.values()) for figure in ("tokens", "bytes")}
+    fingerprint = digest([checksums, tokenizer.fingerprint])
+    checksums["tokenizer.json"] = sha256(folder / "tokenizer.json")
+    write_json(folder / origin.ORIGIN, made_from)
+    manifest = {
+        "format": store.FORMAT,
+        "fingerprint": fingerprint,
+        "dtype": store.id_type(tokenizer.size),
+        "shard_tokens": shards.SHARD_TOKENS,
+        "tokenizer": tokenizer.fingerprint,
+        "vocab_size": tokenizer.size,
+        "end_id": tokenizer.end_id,
+        "splits": splits,
+        "files": {name: {"size": (folder / name).stat().st_size, "sha256": value} for name, value in checksums.items()},
+    }
+    write_json(folder / store.MANIFEST, manifest)
+    shutil.rmtree(folder / WORK)
+    for line in summary_lines(folder):
+        logger.info(line)
+
+
+def summary_lines(folder: Path) -> list[str]:
+    manifest = store.TokenStore(folder).manifest
+    lines = [f"Store {folder}: {manifest['vocab_size']:,} ids, fingerprint {manifest['fingerprint'][:16]}"]
+    for split, figures in manifest["splits"].items():
+        per_token = figures["bytes"] / figures["tokens"]
+        lines.append(
+            f"  {split}: {figures['documents']:,} documents, {figures['tokens']:,} tokens, {per_token:.2f} bytes per token"
+        )
+    made_from = read_json(folder / origin.ORIGIN) if (folder / origin.ORIGIN).exists() else {}
+    lines += [f"  skipped {count:,} {what}" for what, count in made_from.get("skipped", {}).items()]
+    if stray := made_from.get("skipped_files"):
+        more = f" and {len(stray) - 20} more, listed in {origin.ORIGIN}" if len(stray) > 20 else ""
+        lines.append(f"  skipped, as not data: {', '.join(stray[:20])}{more}")
+    return lines
+
+
+def _share(title: str, units: Sequence[Any], job: Callable[[Any], None], work: Path, world: World) -> None:
+    """Do the units that have no summary yet: each rank its share, in one process for each of its cores."""
+    global _job
+    _job = job
+    left = world.on_main(lambda: [index for index, unit in enumerate(units) if not unit.summary(work).exists()])
+    if len(left) < len(units):
+        logger.info(f"{title}: {len(units) - len(left)} of {len(units)} were done before.")
+    own = [units[index] for index in left[world.rank :: world.world_size]]
+    fork = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(max(1, min(world.cores, len(own))), fork, signals.die_with_parent)
+    began = reported = time.monotonic()
+    try:
+        with signals.shielding_children():
+            pending = {pool.submit(_do, unit) for unit in own}
+        while remaining := world.sum([len(pending)])[0]:
+            _stop_if_signalled(world, work)
+            finished, pending = wait(pending, 0.2, FIRST_COMPLETED)
+            for future in finished:
+                future.result()
+            if (now := time.monotonic()) - reported > REPORT_SECONDS:
+                reported, made = now, len(left) - remaining
+                estimate = f", about {(now - began) * remaining / made:,.0f} s left" if made else ""
+                logger.info(f"{title}: {len(units) - remaining} of {len(units)}{estimate}")
+    except BrokenProcessPool as error:
+        raise CodsworthError(
+            "A preparation worker was killed, perhaps for memory. Run the same command again."
+        ) from error
+    finally:
+        for process in list(pool._processes.values()):  # A part may take hours, and an unfinished one leaves no trace.
+            process.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _do(unit: Any) -> None:
+    _job(unit)
+
+
+def _stop_if_signalled(world: World, work: Path) -> None:
+    if world.sum([bool(signals.received)])[0]:
+        done = world.on_main(lambda: sum(1 for _ in work.glob("[!r]*.json")))
+        raise signals.Interrupted("Preparation stopped on a signal. The same command goes on from here.", work, done)

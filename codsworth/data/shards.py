@@ -1,0 +1,145 @@
+"""From tokenized blocks to a store's two splits, cut into shards of one size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from codsworth.config.schema import DataConfig
+from codsworth.data.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN
+from codsworth.data.store import SPLITS, shard_name
+from codsworth.data.tokenizer import Tokenizer
+from codsworth.files import sha256, sync, write_json
+
+SHARD_TOKENS = 1 << 27
+FEW_DOCUMENTS = 20  # With fewer, or only long ones, no whole document is a fair validation share.
+Segment = tuple[Path, np.ndarray | None]  # a block, and its runs if they differ from those stored
+
+
+@dataclass(frozen=True)
+class Shard:
+    split: str
+    index: int
+    segments: list[Segment]
+    skip: int  # tokens of the first segment that belong to earlier shards
+    threshold: float
+
+    def summary(self, work: Path) -> Path:
+        return work / f"{self.split}-{self.index}.json"
+
+
+def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> list[Shard]:
+    """Decide each document's split, write the offsets, and say which blocks make which shard."""
+    segments = _capped(blocks, data.max_tokens)
+    documents, lowest = 0, ALWAYS_TRAIN
+    for runs in map(_runs, segments):
+        documents, lowest = documents + int(runs["closed"].sum()), min(lowest, runs["draw"].min())
+    threshold = 0.0
+    if not data.val_source and (documents < FEW_DOCUMENTS or lowest == ALWAYS_TRAIN):
+        segments = _with_tails(segments, data.val_fraction, tokenizer)
+    elif not data.val_source:
+        threshold = max(data.val_fraction, np.nextafter(lowest, 1))  # at least one document
+    return [shard for split in SPLITS for shard in _lay_out(split, segments, threshold, folder)]
+
+
+def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
+    path, skip, left, text_bytes = folder / shard_name(shard.split, shard.index), shard.skip, SHARD_TOKENS, 0
+    with path.open("wb") as file:
+        for segment in shard.segments:
+            runs = _runs(segment)
+            chosen = _chosen(runs, shard.split, shard.threshold)
+            tokens = _tokens(segment[0])[: runs["length"].sum()][np.repeat(chosen, runs["length"])]
+            ends = np.cumsum(runs["length"][chosen])[runs["closed"][chosen]]
+            tokens = np.insert(tokens, ends, tokenizer.end_id)[skip : skip + left]
+            file.write(tokens.data)
+            text_bytes += int(np.bincount(tokens, minlength=tokenizer.size) @ tokenizer.byte_lengths)
+            skip, left = 0, left - len(tokens)
+    sync(path)
+    write_json(shard.summary(work), {"sha256": sha256(path), "tokens": SHARD_TOKENS - left, "bytes": text_bytes})
+
+
+def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path) -> list[Shard]:
+    shards: list[Shard] = []
+    position = 0
+    with (folder / f"{split}.offsets").open("wb") as offsets:
+        offsets.write(bytes(8))
+        for segment in segments:
+            runs = _runs(segment)
+            runs = runs[_chosen(runs, split, threshold)]
+            ends = position + np.cumsum(runs["length"] + runs["closed"])
+            offsets.write(ends[runs["closed"]].astype("<u8").tobytes())
+            stop = int(ends[-1]) if len(ends) else position
+            for index in range(position // SHARD_TOKENS, -(-stop // SHARD_TOKENS)) if stop > position else ():
+                if index == len(shards):
+                    shards.append(Shard(split, index, [], index * SHARD_TOKENS - position, threshold))
+                shards[index].segments.append(segment)
+            position = stop
+    sync(folder / f"{split}.offsets")
+    return shards
+
+
+def _capped(blocks: list[Path], max_tokens: int | None) -> list[Segment]:
+    """Up to the end of the document that reaches the cap. A long document is cut at the cap itself."""
+    segments: list[Segment] = []
+    left = max_tokens
+    for block in blocks:
+        if left is not None and (runs := _runs((block, None)))["draw"][0] != ALWAYS_VAL:
+            ends = np.cumsum(runs["length"] + runs["closed"])
+            if ends[-1] >= left:
+                runs = runs[: np.searchsorted(ends, left) + 1]
+                if runs["draw"][-1] == ALWAYS_TRAIN:
+                    runs["length"][-1] = min(runs["length"][-1], left - (ends[len(runs) - 2] if len(runs) > 1 else 0))
+                    runs["closed"][-1] = True
+                return [*segments, (block, runs)]
+            left -= int(ends[-1])
+        segments.append((block, None))
+    return segments
+
+
+def _with_tails(segments: list[Segment], fraction: float, tokenizer: Tokenizer) -> list[Segment]:
+    """Hold out the end of each document, from the start of a character on."""
+    lengths = _document_lengths(segments)
+    rewritten: list[Segment] = []
+    head: int | None = None  # tokens of this document still to go to training; negative once past the cut
+    for segment in segments:
+        runs, start, tokens = [], 0, _tokens(segment[0])
+        for length, _, closed in _runs(segment).tolist():
+            if head is None:
+                total = next(lengths)
+                head = max(1, total - max(4, round(total * fraction))) if total > 8 else total
+            while 0 <= head < length - 1 and tokenizer.decode(tokens[start + head :][:8]).startswith("\ufffd"):
+                head += 1
+            if 0 <= head < length:
+                runs += [(head, ALWAYS_TRAIN, True), (length - head, ALWAYS_VAL, closed)]
+            else:
+                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed))
+            start, head = start + length, None if closed else head - length
+        rewritten.append((segment[0], np.array(runs, RUN)))
+    return rewritten
+
+
+def _document_lengths(segments: list[Segment]) -> Iterator[int]:
+    total = 0
+    for segment in segments:
+        for length, _, closed in _runs(segment).tolist():
+            total += length
+            if closed:
+                yield total
+                total = 0
+
+
+def _chosen(runs: np.ndarray, split: str, threshold: float) -> np.ndarray:
+    return (runs["draw"] < threshold) == (split == "val")
+
+
+def _runs(segment: Segment) -> np.ndarray:
+    if segment[1] is not None:
+        return segment[1]
+    with np.load(segment[0]) as block:
+        return block["runs"]
+
+
+def _tokens(path: Path) -> np.ndarray:
+    with np.load(path) as block:
+        return block["tokens"]

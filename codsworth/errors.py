@@ -1,0 +1,60 @@
+"""Errors that reach the user as one message and an exit code, with no traceback."""
+
+import difflib
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+
+class CodsworthError(Exception):
+    """The job cannot go on, through no fault of its input: a full disk, a lost rank, a diverged run."""
+
+    exit_code = 1
+
+
+class UserError(CodsworthError, ValueError):
+    """Bad input. The message names the thing, the cause and the way out."""
+
+    exit_code = 2
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or lists them when they are few."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(names)}." if len(names) <= 16 else "See --help."
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.split(".")[0]
+        raise UserError(f"{purpose} needs {package}: pip install {package}, or install the [{extra}] extra.") from error
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for use inside a message of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+@contextmanager
+def explaining_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        path = error.filename or "The output"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise CodsworthError(
+                f"{path} cannot be written: the disk is full or the quota used up ({error.strerror}). "
+                "What was saved before is intact. Free some space, and run the same command to go on."
+            ) from error
+        if error.filename and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise UserError(f"{path}: {error.strerror}. Make it writable, or choose another folder.") from error
+        if error.filename and error.errno in (errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG):
+            raise UserError(f"{path}: {error.strerror}. Choose another path.") from error
+        raise

@@ -1,0 +1,1 @@
+"""Validation loss, benchmark tasks and sampling."""

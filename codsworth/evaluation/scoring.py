@@ -1,0 +1,134 @@
+"""The log-likelihood of each choice, as lm-eval defines it, at a fraction of the work.
+
+An item's choices lie side by side in one row, after one copy of their context, and a mask keeps them from seeing each
+other. The head runs only where there is something to predict.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from codsworth.cluster import signals
+from codsworth.cluster.world import World
+from codsworth.data.tokenizer import Tokenizer
+from codsworth.errors import CodsworthError
+from codsworth.evaluation.tasks import Item, summarize
+from codsworth.model.loss import Objective
+from codsworth.model.storage import Loaded
+
+
+@dataclass(frozen=True)
+class Row:
+    item: int
+    context: list[int]
+    choices: dict[int, list[int]]  # by their index in the item
+
+    def __len__(self) -> int:
+        return len(self.context) + sum(len(tokens) - 1 for tokens in self.choices.values())
+
+
+@dataclass(frozen=True)
+class Scorer:
+    loaded: Loaded
+    objective: Objective
+    tokenizer: Tokenizer
+    batch_tokens: int
+
+    def run(self, tasks: dict[str, list[Item]], world: World, scheduler: bool) -> dict[str, dict[str, float]]:
+        """Each task's summary. Every rank must call this, and rank 0 gives the tasks."""
+        scores = self.score(tasks, world, scheduler)
+        return world.broadcast({name: summarize(tasks[name], scores[name]) for name in scores})
+
+    def score(
+        self, tasks: dict[str, list[Item]], world: World, scheduler: bool
+    ) -> dict[str, list[list[tuple[float, bool]]]]:
+        """On rank 0: for each choice of each item, its log-likelihood and whether it is the greedy continuation."""
+        feed = ((name, self._batches(items)) for name, items in tasks.items())
+        results = world.dispatch(
+            lambda _, rows: [] if signals.received else self._score(rows), feed, main_works=not scheduler
+        )
+        if world.sum([bool(signals.received)])[0]:
+            raise signals.Interrupted("Evaluation stopped on a signal.")
+        scores = {}
+        for result in results:
+            if result.value is None:
+                raise CodsworthError(f"The task {result.id} failed on {result.error}")
+            table = scores[result.id] = [[(0.0, True)] * len(item.choices) for item in tasks[result.id]]
+            for item, choice, score, greedy in itertools.chain.from_iterable(result.value):
+                table[item][choice] = (table[item][choice][0] + score, table[item][choice][1] and greedy)
+        return scores
+
+    def _batches(self, items: list[Item]) -> list[list[Row]]:
+        """Rows of like length, longest first. They don't depend on the ranks, and so neither do the scores."""
+        batches: list[list[Row]] = []
+        for row in sorted(self._rows(items), key=len, reverse=True):
+            if not batches or (len(batches[-1]) + 1) * len(batches[-1][0]) > self.batch_tokens:
+                batches.append([])
+            batches[-1].append(row)
+        return batches
+
+    def _rows(self, items: list[Item]) -> Iterator[Row]:
+        window, sharing = self.loaded.context, self._shares_context()
+        contexts = self.tokenizer.encode_prompts([item.context.rstrip() for item in items])
+        wholes = iter(
+            self.tokenizer.encode_prompts([f"{item.context} {text}" for item in items for text in item.choices])
+        )
+        for index, (item, context) in enumerate(zip(items, contexts)):
+            # Tokenized together and then parted, so that spaces at the context's end go with the choice.
+            choices = {
+                number: tokens for number in range(len(item.choices)) if (tokens := next(wholes)[len(context) :])
+            }
+            together = Row(index, context or [self.tokenizer.end_id], choices)
+            if sharing and choices and len(together) <= window:
+                yield together
+                continue
+            for number, tokens in choices.items():
+                # The context is cut from the left. A choice longer than the window is scored a window at a time.
+                for start in range(0, len(tokens), window):
+                    stretch = tokens[start : start + window]
+                    yield Row(
+                        index, (together.context + tokens[:start])[len(stretch) - window - 1 :], {number: stretch}
+                    )
+
+    def _shares_context(self) -> bool:
+        """Only for a model that obeys the mask and the positions, and has no mask of its own for ours to replace."""
+        if self.loaded.identity:
+            return self.loaded.identity.is_qwen3
+        settings = self.loaded.model.inner.config.get_text_config()
+        if any(getattr(settings, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")):
+            return False
+        choices = {0: [4, 5, 6], 1: [7, 8, 9]}
+        try:
+            together = self._score([Row(0, [1, 2, 3], choices)], exact=True)
+        except Exception:
+            return False
+        apart = self._score([Row(0, [1, 2, 3], {1: choices[1]})], exact=True)
+        return abs(together[1][2] - apart[0][2]) < 1e-3
+
+    def _score(self, rows: list[Row], exact: bool = False) -> list[tuple[int, int, float, bool]]:
+        width, device = max(map(len, rows)), self.objective.model.lm_head.weight.device
+        # A token's branch is 0 in the context, and otherwise tells its choice from the others.
+        inputs, positions, branches = np.zeros((3, len(rows), width), np.int64)
+        at: list[int] = []
+        for index, row in enumerate(rows):
+            stop = shared = len(row.context)
+            inputs[index, :stop], positions[index, :stop] = row.context, range(stop)
+            for branch, tokens in enumerate(row.choices.values(), 1):
+                start, stop = stop, stop + len(tokens) - 1
+                inputs[index, start:stop], branches[index, start:stop] = tokens[:-1], branch
+                positions[index, start:stop] = range(shared, shared + stop - start)
+                at += [index * width + place for place in (shared - 1, *range(start, stop))]
+        scored = [(row.item, number, tokens) for row in rows for number, tokens in row.choices.items()]
+        arrays = [inputs, at, [token for *_, tokens in scored for token in tokens]]
+        if branches.max() > 1:
+            visible = (branches[:, None, :] == 0) | (branches[:, None, :] == branches[:, :, None])
+            arrays += [positions, (visible & np.tri(width, dtype=bool))[:, None]]
+        with torch.autocast(device.type, enabled=False) if exact else torch.no_grad():
+            log_probs, greedy = self.objective.score(*(torch.as_tensor(array, device=device) for array in arrays))
+        starts = np.cumsum([0, *(len(tokens) for *_, tokens in scored[:-1])])
+        sums = np.add.reduceat(log_probs.double().cpu().numpy(), starts).tolist()
+        all_greedy = np.logical_and.reduceat(greedy.cpu().numpy(), starts).tolist()
+        return [(item, number, total, top) for (item, number, _), total, top in zip(scored, sums, all_greedy)]

@@ -1,0 +1,92 @@
+"""Which maths does the model file compute? An ablation must never be scored, or continued, as another model.
+
+The answer comes from a probe: the model at its real depth and context but narrow, with fixed weights that are large
+enough to show a cap or a changed epsilon. Unlike the trained weights, those reveal an edit from the first step on.
+"""
+
+import inspect
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from codsworth.config.schema import ModelConfig
+from codsworth.model import transformer
+
+MODEL_SOURCE = inspect.getsource(transformer)  # as imported, whatever happens to the file during the run
+VOCABULARY = 96
+TOLERANCE = 2e-3  # on logits of about 5; machines differ by a hundredth of that
+
+
+@dataclass(frozen=True)
+class Identity:
+    is_qwen3: bool
+    probe: list[float]
+
+    def matches(self, probe: list[float]) -> bool:
+        return len(probe) == len(self.probe) and np.allclose(probe, self.probe, rtol=0, atol=TOLERANCE)
+
+
+@torch.no_grad()
+def identify(config: ModelConfig, context: int) -> Identity:
+    kv_heads = min(config.kv_heads, 2)
+    heads = kv_heads * (config.heads // config.kv_heads)
+    narrow = replace(config, width=48, ffn=64, heads=heads, kv_heads=kv_heads, head_dim=min(config.head_dim, 16))
+    ids = torch.from_numpy(np.random.RandomState(0).randint(VOCABULARY, size=(1, min(max(context, 8), 4096))))
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = transformer.Transformer(narrow, VOCABULARY).eval()
+        for name, weight in model.named_parameters():
+            weight.copy_(_probe_weight(name, weight.shape))
+        logits = model(ids)
+    except Exception:
+        # An edit that only works at the real width. Then any change to the file counts as other maths.
+        return Identity(False, [float(zlib.crc32(MODEL_SOURCE.encode()))])
+    weights = model.state_dict()
+    try:
+        is_qwen3 = torch.allclose(logits, qwen3_logits(narrow, weights, ids), rtol=0, atol=TOLERANCE) and not weights
+    except (KeyError, RuntimeError):
+        is_qwen3 = False
+    return Identity(is_qwen3, [round(value, 5) for value in logits[0, [3, -1], :16].flatten().tolist()])
+
+
+def _probe_weight(name: str, shape: torch.Size) -> Tensor:
+    noise = torch.as_tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tuple(shape)))
+    if len(shape) < 2:
+        return (5 if name == "model.norm.weight" else 1) * (1 + 0.3 * noise)
+    return noise * shape[-1] ** -0.5
+
+
+def qwen3_logits(config: ModelConfig, weights: dict[str, Any], ids: Tensor) -> Tensor:
+    """Stock Qwen3, using up `weights`. Never edit this; a test holds it to transformers, which takes seconds to load."""
+    angles = torch.arange(ids.shape[1])[:, None] * config.rope_theta ** -(
+        torch.arange(0, config.head_dim, 2) / config.head_dim
+    )
+
+    def linear(x: Tensor, name: str) -> Tensor:
+        return x @ weights.pop(f"{name}.weight").T
+
+    def norm(x: Tensor, name: str) -> Tensor:
+        return x / (x.square().mean(-1, keepdim=True) + config.norm_eps).sqrt() * weights.pop(f"{name}.weight")
+
+    def heads(x: Tensor, name: str) -> Tensor:
+        x = linear(x, f"{name}_proj").unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
+        if name.endswith("v"):
+            return x
+        a, b = norm(x, f"{name}_norm").chunk(2, -1)
+        return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
+
+    x = weights.pop("model.embed_tokens.weight")[ids]
+    for layer in (f"model.layers.{index}" for index in range(config.layers)):
+        normed = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (heads(normed, f"{layer}.self_attn.{part}") for part in "qkv")
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + linear(mixed.transpose(1, 2).flatten(2), f"{layer}.self_attn.o_proj")
+        normed = norm(x, f"{layer}.post_attention_layernorm")
+        gate = linear(normed, f"{layer}.mlp.gate_proj")
+        x = x + linear(gate * gate.sigmoid() * linear(normed, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
+    return linear(norm(x, "model.norm"), "lm_head")

@@ -1,0 +1,119 @@
+"""The model: Qwen3's architecture, under Qwen3's parameter names. It is here to be edited.
+
+Checkpoints notice when the maths is no longer Qwen3's, and then carry a copy of this file.
+Shapes: B rows, T tokens, D width, H heads, K head size.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from codsworth.config.schema import ModelConfig
+from codsworth.model.kernels import attend, rms_norm
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + K/2]) by its position's angle. The first half of `sin` is already negated."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim, self.dropout = config.head_dim, config.dropout
+        self.q_proj = nn.Linear(config.width, config.heads * config.head_dim, bias=False)
+        self.k_proj = nn.Linear(config.width, config.kv_heads * config.head_dim, bias=False)
+        self.v_proj = nn.Linear(config.width, config.kv_heads * config.head_dim, bias=False)
+        self.o_proj = nn.Linear(config.heads * config.head_dim, config.width, bias=False)
+        self.q_norm = RMSNorm(config.head_dim, config.norm_eps)
+        self.k_norm = RMSNorm(config.head_dim, config.norm_eps)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, K)
+        q = rotate(self.q_norm(self.q_proj(x).view(heads)), cos, sin)
+        k = rotate(self.k_norm(self.k_proj(x).view(heads)), cos, sin)
+        v = self.v_proj(x).view(heads)
+        return self.o_proj(attend(q, k, v, mask, self.dropout if self.training else 0.0).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.width, config.ffn, bias=False)
+        self.up_proj = nn.Linear(config.width, config.ffn, bias=False)
+        self.down_proj = nn.Linear(config.ffn, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.width, config.norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Backbone(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(vocab_size, config.width)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = RMSNorm(config.width, config.norm_eps)
+
+    def forward(self, input_ids: Tensor, positions: Tensor | None, mask: Tensor | None) -> Tensor:
+        if positions is None:
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        exponents = torch.arange(0, self.config.head_dim, 2, device=input_ids.device) / self.config.head_dim
+        angles = positions[:, :, None, None] * (1 / self.config.rope_theta**exponents)  # (B or 1, T, 1, K/2)
+        cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+        x = self.embed_tokens(input_ids)
+        for block in self.layers:
+            x = block(x, cos, sin, mask)
+        return self.norm(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.model = Backbone(config, vocab_size)
+        self.lm_head = nn.Linear(config.width, vocab_size, bias=False)
+        if config.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight
+        self.initialize(config)
+
+    def initialize(self, config: ModelConfig) -> None:
+        """Every deviation scales with 1/sqrt(fan-in), so that signals start equally large at any width."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear):
+                scale = config.init_scale * (config.output_scale if name.endswith(("o_proj", "down_proj")) else 1)
+                nn.init.normal_(module.weight, std=scale * module.in_features**-0.5)
+        nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.model.layers
+
+    def hidden(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """(B, T) -> (B, T, D), which is all that the chunked loss needs. See `attend` for the mask."""
+        return self.model(input_ids, positions, mask)
+
+    def forward(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """(B, T) -> (B, T, vocabulary)."""
+        return self.lm_head(self.hidden(input_ids, positions, mask))

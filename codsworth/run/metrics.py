@@ -1,0 +1,44 @@
+"""metrics.jsonl: exactly one line for each finished step, whatever was interrupted."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from codsworth.files import write_text
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    records = []
+    for line in lines:
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records
+
+
+def rewrite_metrics(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    write_text(path, "".join(map(_line, records)))
+
+
+def append_metrics(path: Path, record: dict[str, Any]) -> None:
+    try:
+        with path.open("a") as file:
+            file.write(_line(record))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def is_score(name: str) -> bool:
+    """Validation figures, and task scores such as piqa/acc."""
+    return name.startswith("val_") or ("/" in name and not name.endswith("_stderr") and "_norm/" not in name)
+
+
+def _line(record: dict[str, Any]) -> str:
+    # JSON has no NaN.
+    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
+    return json.dumps(finite) + "\n"

@@ -1,0 +1,87 @@
+"""wandb, as a mirror of metrics.jsonl that can fail without harm."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from loguru import logger
+
+from codsworth.config.compose import to_dict
+from codsworth.config.schema import Config
+from codsworth.errors import first_line, require
+from codsworth.files import read_json, write_json
+from codsworth.run.folder import RunFolder
+from codsworth.run.metrics import read_metrics
+
+PATIENCE_SECONDS = 20
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: RunFolder, active: bool) -> None:
+        self._run: Any = None
+        self._delivered = folder / "wandb/delivered.json"  # the last step that a launch handed over for certain
+        self._step = 0
+        if not active or config.wandb.mode == "disabled":
+            return
+        with self._forgiving():
+            self._wandb = require("wandb", "wandb", "wandb.mode")
+            self._run = self._start(config, folder)
+            # wandb drops a point whose own step is lower than before, as it is after a resume. Ours is just a value.
+            self._run.define_metric("*", step_metric="step")
+            delivered = read_json(self._delivered)["step"] if self._delivered.exists() else 0
+            history = read_metrics(folder / "metrics.jsonl")
+            self._step = min(len(history), max(delivered, self._run.summary.get("step", 0) if self._run.resumed else 0))
+            for record in history[self._step :]:  # A killed launch may have died with these in its buffer.
+                self.log(record)
+
+    def log(self, record: dict[str, Any]) -> None:
+        if self._run:
+            with self._forgiving():
+                self._run.log({name: x for name, x in record.items() if isinstance(x, int | float)})
+                self._step = record["step"]
+
+    def log_samples(self, step: int, texts: list[str]) -> None:
+        if self._run:
+            with self._forgiving():
+                self._run.log({"step": step, "samples": self._wandb.Table(["text"], [[text] for text in texts])})
+
+    def close(self) -> None:
+        if self._run:
+            with self._forgiving():
+                self._run.finish()
+                write_json(self._delivered, {"step": self._step})
+
+    def _start(self, config: Config, folder: RunFolder) -> Any:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        settings = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True, "login_timeout": 1}
+        settings |= {"init_timeout": PATIENCE_SECONDS, "finish_timeout": PATIENCE_SECONDS}
+        online = config.wandb.mode == "online"
+        if online and not self._has_key():
+            raise ValueError("there is no API key; run `wandb login` or set WANDB_API_KEY")
+        return self._wandb.init(
+            id=folder.provenance()["id"],
+            name=folder.path.resolve().name,
+            dir=folder.path,
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            config=to_dict(config),
+            mode=config.wandb.mode,
+            resume="allow" if online else None,
+            settings=self._wandb.Settings(**settings),
+        )
+
+    def _has_key(self) -> bool:
+        """Asked first, because without one wandb would prompt."""
+        from requests.utils import get_netrc_auth
+
+        settings = self._wandb.setup().settings
+        return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            logger.warning(f"Going on without wandb: {first_line(error)}. metrics.jsonl has everything.")

@@ -1,0 +1,116 @@
+"""From a model's footprint and a budget to the fastest plan that fits. Pure functions, with no device in sight."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codsworth.cluster.memory import MIB
+from codsworth.config.schema import TrainConfig
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch: int
+    accumulation: int  # micro-batches on the busiest rank
+    activation_checkpointing: int  # blocks that are recomputed
+    loss_chunk: int
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In tokens."""
+
+    enough: int  # A larger micro-batch is no faster.
+    too_small: int  # A smaller micro-batch costs more than recomputing blocks does.
+    chunks: tuple[int, ...]  # fastest first; the last is a last resort
+
+
+# The CPU figures come from `python -m bench.memory`. The CUDA ones are reasoned, and unmeasured.
+SIZES = {"cpu": Sizes(2048, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
+BITWISE_TOKENS, BITWISE_CHUNK = 2048, 512
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. A row is one sequence of the full context."""
+
+    device: str
+    layers: int
+    fixed: dict[str, int]  # what is there throughout a step, by name
+    whole_state: int  # weights and all ranks' optimizer state: a checkpoint
+    block_row: int  # what one block keeps for the backward pass
+    input_row: int  # what a recomputed block keeps
+    outer_row: int  # what is kept outside the blocks
+    logit_token: int
+    head: int  # the loss's own gradient and copies of the head
+    after_backward: int  # the most that the embedding's gradient, the optimizer or a save needs for a moment
+    chunked: bool = True
+    recompute_cost: int = 0  # libraries that recomputation loads
+
+
+def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, int]:
+    rows, recomputed = plan.micro_batch, plan.activation_checkpointing
+    kept = (
+        (footprint.layers - recomputed) * footprint.block_row + recomputed * footprint.input_row + footprint.outer_row
+    )
+    logit_tokens = min(plan.loss_chunk, rows * seq_len) if footprint.chunked else rows * seq_len
+    # These come one after another, so only the largest counts.
+    loss = logit_tokens * footprint.logit_token + footprint.head + rows * footprint.input_row
+    backward = footprint.head + int(rows * footprint.block_row * (1.4 if recomputed == footprint.layers else 0.4))
+    passing = max(loss, backward, footprint.after_backward) + (footprint.recompute_cost if recomputed else 0)
+    return footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
+
+
+def peak(footprint: Footprint, plan: Plan, seq_len: int) -> int:
+    return sum(memory_by_part(footprint, plan, seq_len).values())
+
+
+def candidates(footprint: Footprint, train: TrainConfig, world_size: int) -> Iterator[Plan]:
+    """Every plan that the config leaves open, fastest first."""
+    sizes, rows = SIZES[footprint.device], math.ceil(train.global_batch / world_size)
+    if train.bitwise:  # Both round, so they must not depend on the machine. Eight micro-batches keep eight ranks busy.
+        constant = max(1, min(BITWISE_TOKENS // train.seq_len, train.global_batch // 8))
+        micro_batches, chunks = [constant if train.micro_batch == "auto" else train.micro_batch], [BITWISE_CHUNK]
+    elif train.micro_batch == "auto":
+        micro_batches, chunks = even_sizes(rows, max(1, sizes.enough // train.seq_len)), list(sizes.chunks)
+    else:
+        micro_batches, chunks = [min(train.micro_batch, rows)], list(sizes.chunks)
+    if train.loss_chunk != "auto":
+        chunks = [train.loss_chunk]
+    asked, recomputed = train.activation_checkpointing, list(range(footprint.layers + 1))
+    if asked != "auto":
+        recomputed = [footprint.layers if asked is True else min(asked, footprint.layers)]
+    efficient = [size for size in micro_batches if size * train.seq_len >= sizes.too_small] or micro_batches[:1]
+
+    choices = [(size, recomputed[0], chunk) for size in efficient for chunk in chunks[:2]]
+    choices += [(efficient[-1], blocks, chunks[:2][-1]) for blocks in recomputed]
+    choices += [(size, recomputed[-1], chunks[-1]) for size in micro_batches[len(efficient) - 1 :]]
+    for size, blocks, chunk in dict.fromkeys(choices):
+        count = (
+            math.ceil(math.ceil(train.global_batch / size) / world_size) if train.bitwise else math.ceil(rows / size)
+        )
+        yield Plan(size, count, blocks, chunk)
+
+
+def even_sizes(rows: int, largest: int) -> list[int]:
+    """Micro-batch sizes that split `rows` about evenly, largest first."""
+    return sorted({math.ceil(rows / math.ceil(rows / size)) for size in range(1, min(largest, rows) + 1)}, reverse=True)
+
+
+def choose(footprint: Footprint, train: TrainConfig, world_size: int, room: int) -> Plan | None:
+    fitting = (
+        plan for plan in candidates(footprint, train, world_size) if peak(footprint, plan, train.seq_len) <= room
+    )
+    return next(fitting, None)
+
+
+def smaller(footprint: Footprint, train: TrainConfig, world_size: int, failed: Plan) -> Plan | None:
+    """After memory ran out: a plan that needs half as much beyond the fixed parts, or else the smallest."""
+    fixed, was = sum(footprint.fixed.values()), peak(footprint, failed, train.seq_len)
+    least = smallest(footprint, train, world_size)
+    plan = choose(footprint, train, world_size, (fixed + was) // 2) or least
+    return plan if peak(footprint, plan, train.seq_len) < was - MIB else None
+
+
+def smallest(footprint: Footprint, train: TrainConfig, world_size: int) -> Plan:
+    return min(candidates(footprint, train, world_size), key=lambda plan: peak(footprint, plan, train.seq_len))

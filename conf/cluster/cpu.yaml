@@ -1,0 +1,2 @@
+# One Slurm node without GPUs.
+gpus: 0

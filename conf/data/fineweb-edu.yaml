@@ -1,0 +1,3 @@
+source: hf://HuggingFaceFW/fineweb-edu
+hub_config: sample-10BT
+tokenizer: openai-community/gpt2

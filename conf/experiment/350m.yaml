@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /model: 350m
+  - override /data: fineweb-edu
+
+model:
+  vocab_size: 50304
+train:
+  steps: 13350 # 7.0B tokens
+  seq_len: 2048
+  global_batch: 256
+schedule:
+  warmup: 100
+checkpoint:
+  every: 1000
+eval:
+  every: 250
+  max_tokens: 10_485_760

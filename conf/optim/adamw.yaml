@@ -1,0 +1,3 @@
+name: adamw
+beta1: 0.9
+weight_decay: 0.1

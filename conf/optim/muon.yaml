@@ -1,0 +1,1 @@
+# The defaults: Muon for the hidden matrices, AdamW for the rest.

@@ -1,0 +1,8 @@
+"""Train a model: `torchrun --nproc-per-node 8 train.py +experiment=350m`. See `python train.py --help`."""
+
+import sys
+
+from codsworth.cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
