@@ -6,7 +6,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -26,22 +26,51 @@ class Command:
     sections: tuple[str, ...] = ()  # For a command that takes overrides: the config keys that its help lists.
 
 
-_ALL = ("",)
 COMMANDS = {
-    "train": Command("training.loop:train", "Train a model, or resume its run", "+experiment=350m optim.lr=0.01", _ALL),
-    "prepare": Command("data.commands:prepare", "Turn a corpus into a token store", "data.source=corpus/ data.dir=data/mine", ("data",)),
-    "fetch": Command("evaluation.commands:fetch", "Download what a run needs, for nodes without internet", "+experiment=350m", ("data", "eval")),
-    "plan": Command("training.estimate:estimate", "Estimate memory and time, with no GPU or data", "+experiment=350m plan.card=A100-40 plan.gpus=4", ("plan", "model", "train")),
-    "eval": Command("evaluation.commands:evaluate", "Score a checkpoint, a run or any transformers causal LM", "eval.model=runs/my-run eval.tasks=[piqa,hellaswag]", ("eval",)),
-    "submit": Command("training.submit:submit", "Send train, prepare or eval to Slurm", "train +experiment=350m cluster.nodes=2", ("cluster",)),
-    "sample": Command("evaluation.commands:sample", "Stream text from a checkpoint", 'runs/my-run "def main():"'),
-    "inspect": Command("run.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"),
-    "report": Command("run.compare:report", "Draw the curves of one run or several", "runs/sweep-* --output sweep.svg"),
-    "compare": Command("run.compare:compare", "Rank runs, and show where two of them part", "runs/sweep-*"),
+    "train": Command(
+        "training.loop:train", "Train a model, or resume its run", "+experiment=350m optim.lr=0.01", ("",)
+    ),
+    "prepare": Command(
+        "training.inputs:prepare",
+        "Turn a corpus into a token store",
+        "data.source=corpus/ data.dir=data/mine",
+        ("data",),
+    ),
+    "fetch": Command(
+        "training.inputs:fetch",
+        "Download what a run needs, for nodes without internet",
+        "+experiment=350m",
+        ("data", "eval"),
+    ),
+    "plan": Command(
+        "training.estimate:estimate",
+        "Estimate memory and time, with no GPU or data",
+        "+experiment=350m plan.card=A100-40 plan.gpus=4",
+        ("plan", "model", "train"),
+    ),
+    "eval": Command(
+        "evaluation.commands:evaluate",
+        "Score a checkpoint, a run or any transformers causal LM",
+        "eval.model=runs/my-run eval.tasks=piqa,hellaswag",
+        ("eval",),
+    ),
+    "submit": Command(
+        "submit:submit", "Send train, prepare or eval to Slurm", "train +experiment=350m cluster.nodes=2", ("cluster",)
+    ),
+    "sample": Command("evaluation.commands:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
+    "inspect": Command(
+        "run.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
+    ),
+    "report": Command("run.compare:report", "Draw the curves of one run or several", "runs/sweep/* --output sweep.svg"),
+    "compare": Command("run.compare:compare", "Rank runs, and show where two of them part", "runs/sweep/*"),
     "verify": Command("training.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
-    "rerun": Command("training.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"),
-    "doctor": Command("run.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"),
-}  # fmt: skip
+    "rerun": Command(
+        "training.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"
+    ),
+    "doctor": Command(
+        "run.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"
+    ),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,37 +78,43 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-def main(argv: Sequence[str] | None = None) -> NoReturn:
+def main(argv: Sequence[str] | None = None) -> None:
+    """Returns on success, and otherwise ends the process."""
     argv = list(sys.argv[1:] if argv is None else argv)
     # Large tensors come in huge pages, which spares the CPU most of its page faults. torch reads these on first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    code, shared = 0, True
     # From the very start, because a warning from Slurm can come while torch is still being imported.
     with signals.caught() if argv[:1] in (["train"], ["prepare"], ["eval"]) else nullcontext():
-        try:
-            with explaining_disk_errors():
-                name, calls = _parse(argv)
-                shared = False
-                _run(name, calls)
-        except CodsworthError as error:
-            code = error.exit_code
-            _report(f"error: {error}", shared)
-        except SystemExit as stop:
-            code = stop.code if isinstance(stop.code, int) else bool(stop.code)
-        except KeyboardInterrupt:
-            code = 128 + signal.SIGINT
-        except BrokenPipeError:  # as in `codsworth sample ... | head`
-            os._exit(128 + signal.SIGPIPE)
-        except Exception:
-            code = 1
-            _report(traceback.format_exc().rstrip(), shared)
+        code = _exit_code(argv)
         for number in signals.STOPS:  # A launcher's TERM must not turn the exit code into its own.
             signal.signal(number, signal.SIG_IGN)
-        sys.stdout.flush()
-        if code:
-            os._exit(code)  # Tearing down a process group whose peers are gone can hang.
-        sys.exit(0)
+    if code:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)  # Tearing down a process group whose peers are gone can hang.
+
+
+def _exit_code(argv: list[str]) -> int:
+    shared = True
+    try:
+        with explaining_disk_errors():
+            name, calls = _parse(argv)
+            shared = False
+            _run(name, calls)
+    except CodsworthError as error:
+        _report(f"error: {error}", shared)
+        return error.exit_code
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else bool(stop.code)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `codsworth sample ... | head`
+        return 128 + signal.SIGPIPE
+    except Exception:
+        _report(traceback.format_exc().rstrip(), shared)
+        return 1
+    return 0
 
 
 def _report(message: str, shared: bool) -> None:

@@ -80,10 +80,14 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
     for name, card in CARDS.items():
         if re.search(card.pattern, device_name(device)):
             return card.peak_flops, f"the {name}'s dense bf16 peak"
-    size = 8192 if device.type == "cuda" else 768
+    return matmul_rate(device, dtype), "a measured matmul rate"
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = None) -> float:
+    size = size or (8192 if device.type == "cuda" else 768)
     matrix, best = torch.ones(size, size, device=device, dtype=dtype), float("inf")
     for _ in range(4):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best, "a measured matmul rate"
+    return 2 * size**3 / best

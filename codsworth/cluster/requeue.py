@@ -3,7 +3,8 @@
 import re
 import signal
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from loguru import logger
@@ -30,6 +31,16 @@ def after_signal(world: World, settings: ClusterConfig, stop: signals.Interrupte
     """Requeue if the signal calls for it. The other ranks wait, since a launcher may end the job when one exits."""
     received = {number for numbers in world.gather(list(signals.received)) for number in numbers}
     return world.on_main(lambda: requeue(settings, stop.folder or Path("runs"), stop.progress, received))
+
+
+@contextmanager
+def on_interruption(world: World, settings: ClusterConfig) -> Iterator[None]:
+    """For work that has no result until it is done: stopping early is a failure, unless the job will come back."""
+    try:
+        yield
+    except signals.Interrupted as stop:
+        if not after_signal(world, settings, stop):
+            raise
 
 
 def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Collection[int] = ()) -> bool:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from codsworth.cluster import hardware, signals
 from codsworth.cluster.launch import LOOPBACK, Launch, detect, requested_threads
-from codsworth.cluster.rendezvous import interfaces, meet
+from codsworth.cluster.rendezvous import Link, interfaces, meet
 from codsworth.cluster.roles import FOREVER
 from codsworth.cluster.watchdog import Watchdog
 from codsworth.cluster.world import Member, World
@@ -52,10 +52,16 @@ def connect(
     launch = _override(detect(), rank, world_size, address, port)
     meeting_file = _meeting_file(launch, rendezvous, file)
     gpus = hardware.usable_gpus(launch) if device == "auto" else []
-    card = {"node": launch.node, "local_rank": launch.local_rank, "host": socket.gethostname(), "gpus": gpus}
+    store: Any = dist.HashStore()
+    card: dict[str, Any] = {
+        "node": launch.node,
+        "local_rank": launch.local_rank,
+        "host": socket.gethostname(),
+        "gpus": gpus,
+    }
     card |= {"cpus": hardware.allowed_cpus()}
     if launch.world_size == 1:
-        store, cards, links = dist.HashStore(), [card | {"address": LOOPBACK}], {}
+        cards, links = [card | {"address": LOOPBACK}], dict[int, Link]()
     else:
         if launch.rank == 0:
             store = dist.TCPStore(LOOPBACK, 0, is_master=True, timeout=FOREVER, wait_for_workers=False)

@@ -72,7 +72,7 @@ class Watchdog:
         with selectors.DefaultSelector() as selector:
             for rank, link in self._links.items():
                 selector.register(link.socket, selectors.EVENT_READ, rank)
-            verdict, position, beat, before = None, None, -self._interval, time.monotonic()
+            verdict, position, beat, before = None, object(), -self._interval, time.monotonic()
             while not verdict and not self._leaving.is_set():
                 events = selector.select(min(self._interval, 0.1))
                 now = time.monotonic()

@@ -47,6 +47,7 @@ class World:
         me = self.roster[self.rank]
         self.world_size, self.is_main = len(self.roster), self.rank == 0
         self.local_rank, self.node_rank, self.device = me.local_rank, me.node_rank, torch.device(me.device)
+        self.ranks_on_host = sum(member.host == me.host for member in self.roster)
         self.backend = "nccl" if self.device.type == "cuda" else "gloo"
 
     def barrier(self) -> None:

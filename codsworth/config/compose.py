@@ -159,7 +159,11 @@ def _compose_groups(groups: dict[str, str], saved: Path | None, config_dir: Path
         chosen.append(
             f"hydra.searchpath=[{QuotedString(f'file://{config_dir.resolve()}', Quote.single).with_quotes()}]"
         )
-    ConfigStore.instance().store("schema", OmegaConf.create(to_dict(Config())))
+    defaults = to_dict(Config())
+    for key, field in KEYS.items():
+        if field.default is None:  # Left out, because a file's ??? would not replace a null.
+            del defaults[key.split(".")[0]][key.split(".")[1]]
+    ConfigStore.instance().store("schema", OmegaConf.create(defaults))
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         tree = plain = hydra.compose("config", chosen)
         if name := groups.get("experiment"):
@@ -171,6 +175,7 @@ def _compose_groups(groups: dict[str, str], saved: Path | None, config_dir: Path
                 tree.run.name = name
     if saved:
         tree = OmegaConf.create(_literal(to_dict(read_config(saved))))
+    OmegaConf.set_struct(tree, False)  # build() checks the keys, with better messages.
     # In Hydra an experiment's inline values beat a group chosen on the command line. Here the command line wins.
     for group in groups.keys() - {"experiment"}:
         tree[group] = plain[group]

@@ -42,9 +42,8 @@ class ModelConfig:
     rope_theta: float = recipe(10000.0, "Base of the rotary frequencies", above=0)
     norm_eps: float = recipe(1e-6, "RMSNorm epsilon", above=0)
     dropout: float = recipe(0.0, "Attention dropout", least=0, below=1)
-    init_scale: float = recipe(0.5, "Hidden matrices start with standard deviation init_scale/sqrt(fan-in)", above=0)
-    embed_scale: float = recipe(1.0, "The embedding starts with standard deviation embed_scale/sqrt(width)", above=0)
-    output_scale: float = recipe(1.0, "A further factor on the matrices that write to the residual stream", least=0)
+    init_scale: float = recipe(0.25, "Hidden matrices start with standard deviation init_scale/sqrt(fan-in)", above=0)
+    embed_scale: float = recipe(0.5, "The embedding starts with standard deviation embed_scale/sqrt(width)", above=0)
     trust_remote_code: bool = execution(False, "Let a model run the Python code that it carries")
 
 

@@ -23,7 +23,7 @@ _MISMATCH = object()
 
 
 def _keys(section: Any, prefix: str = "") -> dict[str, Field]:
-    found = {}
+    found: dict[str, Field] = {}
     for field in fields(section):
         name = prefix + field.name
         found |= _keys(field.type, name + ".") if is_dataclass(field.type) else {name: field}

@@ -86,7 +86,8 @@ class Samples:
         for rows in self.rows:
             if not len(rows):
                 raise UserError(
-                    f"The corpus in {rows.store.path} has {rows.store.tokens} training tokens, too few for one sequence "
+                    f"The corpus in {rows.store.path} has {rows.store.tokens} training tokens, "
+                    "too few for one sequence "
                     f"of train.seq_len={seq_len}. Add text, or lower train.seq_len."
                 )
         self.order = SampleOrder([len(rows) for rows in self.rows], corpus.weights, config.seed)

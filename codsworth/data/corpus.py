@@ -53,11 +53,11 @@ def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
             raise UserError(
                 f"{folders[0]} and {folders[-1]} have different tokenizers. Prepare them with the same one."
             )
-    if (owner := _tokenizer_owner(config)) and world.is_main:
-        if load_tokenizer(owner).fingerprint != TokenStore(folders[0]).manifest["tokenizer"]:
-            raise UserError(
-                f"The tokenizer of {folders[0]} is not that of {owner}. Set data.tokenizer=auto and a new data.dir."
-            )
+    owner = _tokenizer_owner(config)
+    if owner and world.is_main and not _has_tokenizer_of(folders[0], owner):
+        raise UserError(
+            f"The tokenizer of {folders[0]} is not that of {owner}. Set data.tokenizer=auto and a new data.dir."
+        )
     staged = (
         [_stage(folder, Path(config.data.stage_dir), world) for folder in folders]
         if config.data.stage_dir and stage
@@ -83,6 +83,10 @@ def _tokenizer_owner(config: Config) -> str | None:
     return config.init.checkpoint or config.model.name
 
 
+def _has_tokenizer_of(folder: Path, owner: str) -> bool:
+    return TokenStore(folder).manifest["tokenizer"] == load_tokenizer(owner).fingerprint
+
+
 def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> DataConfig:
     """Weights bring their tokenizer, and the later corpora of a mixture take the first one's."""
     if earlier and data.tokenizer in ("auto", "bpe"):
@@ -90,9 +94,8 @@ def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> Da
     owner = _tokenizer_owner(config)
     if not owner or data.tokenizer != "auto":
         return data
-    if config.init.checkpoint and is_finished(folder := origin.store_path(data)):
-        if TokenStore(folder).manifest["tokenizer"] == load_tokenizer(owner).fingerprint:
-            return data  # the store that the parent run made
+    if config.init.checkpoint and is_finished(folder := origin.store_path(data)) and _has_tokenizer_of(folder, owner):
+        return data  # the store that the parent run made
     return replace(data, tokenizer=owner)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from codsworth.cluster.launch import detect
 from codsworth.data.order import permute
@@ -129,7 +129,7 @@ class _Sampler:
             yield [(index, batch_seed) for index in indices.tolist()]
 
 
-class _Seeded:
+class _Seeded(Dataset[Any]):
     """In a worker, seeds every batch by its place, so that random augmentation resumes too."""
 
     def __init__(self, dataset: Any) -> None:

@@ -72,7 +72,7 @@ def _cut(text: str) -> list[str]:
 def _split_at_ends(records: Iterator[Record], end_id: int) -> Iterator[Record]:
     for line, ids, closed in records:
         start = 0
-        for end in np.flatnonzero(ids == end_id):
+        for end in np.flatnonzero(ids == end_id).tolist():
             yield Record(line, ids[start:end])
             start = end + 1
         yield Record(line, ids[start:], closed)

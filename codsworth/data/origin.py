@@ -57,7 +57,8 @@ def check_fresh(folder: Path, data: DataConfig) -> None:
         matches = load_tokenizer(data.tokenizer).fingerprint == store.manifest["tokenizer"]
     if not matches:
         raise UserError(
-            f"The store {folder} was made with another tokenizer ({made_with}, {store.manifest['vocab_size']} ids) than "
+            f"The store {folder} was made with another tokenizer ({made_with}, "
+            f"{store.manifest['vocab_size']} ids) than "
             f"{data.tokenizer}. Use that one, or choose another data.dir."
         )
     if data.source and (change := _change(origin, data)):

@@ -74,7 +74,7 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     for start in range(0, len(planned), round_size):
         done += (batch := planned[start : start + round_size])
         _share("Tokenizing", batch, lambda part: parts.tokenize(part, data, tokenizer, work), work, world)
-        summaries += world.on_main(lambda: [read_json(part.summary(work)) for part in done[len(summaries) :]])
+        summaries += world.broadcast([read_json(part.summary(work)) for part in batch if world.is_main])
         if data.max_tokens and sum(s["tokens"] for p, s in zip(done, summaries) if not p.is_val) >= data.max_tokens:
             break
     blocks = [part.block(work, n) for part, summary in zip(done, summaries) for n in range(summary["blocks"])]
@@ -130,7 +130,8 @@ def _plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, fol
 
 
 def _finish(folder: Path, cut: list[shards.Shard], tokenizer: Tokenizer, made_from: dict[str, Any]) -> None:
-    checksums, splits = {}, {}
+    checksums: dict[str, str] = {}
+    splits = {}
     for split in store.SPLITS:
         own = {store.shard_name(split, s.index): read_json(s.summary(folder / WORK)) for s in cut if s.split == split}
         offsets = folder / f"{split}.offsets"
@@ -163,7 +164,8 @@ def summary_lines(folder: Path) -> list[str]:
     for split, figures in manifest["splits"].items():
         per_token = figures["bytes"] / figures["tokens"]
         lines.append(
-            f"  {split}: {figures['documents']:,} documents, {figures['tokens']:,} tokens, {per_token:.2f} bytes per token"
+            f"  {split}: {figures['documents']:,} documents, {figures['tokens']:,} tokens, "
+            f"{per_token:.2f} bytes per token"
         )
     made_from = read_json(folder / origin.ORIGIN) if (folder / origin.ORIGIN).exists() else {}
     lines += [f"  skipped {count:,} {what}" for what, count in made_from.get("skipped", {}).items()]

@@ -15,7 +15,7 @@ import numpy as np
 
 from codsworth.config.schema import DataConfig
 from codsworth.data.streams import Input, open_bytes, open_raw, open_text
-from codsworth.errors import UserError, require
+from codsworth.errors import require
 
 RECORD_LIMIT = 256 * 2**20  # characters in one JSON or CSV record
 BLOCK = 1 << 20

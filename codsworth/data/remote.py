@@ -30,8 +30,9 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
     if os.path.isdir(name):  # As in datasets, a local folder in the hub's layout wins.
         return [(path, os.path.getsize(path)) for path in _data_files(name, config, split, None)]
     import huggingface_hub as client
+    from huggingface_hub.constants import HF_HOME
 
-    pin = Path(client.constants.HF_HOME, "codsworth", f"{digest([name, config, split, revision])[:16]}.json")
+    pin = Path(HF_HOME, "codsworth", f"{digest([name, config, split, revision])[:16]}.json")
     if not pin.exists():
         info = hub.ask(f"The dataset {name}", lambda: client.dataset_info(name, revision=revision))
         urls, filesystem = _data_files(name, config, split, info.sha), client.HfFileSystem()

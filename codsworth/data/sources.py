@@ -74,7 +74,7 @@ def _walk(path: Path, data: DataConfig) -> dict[Path, bool]:
         state = read_json(path / "state.json")
         if shards := [path / entry["filename"] for entry in state.get("_data_files", ())]:
             return dict.fromkeys(shards, True) | {path / name: False for name in names if path / name not in shards}
-    found = {}
+    found: dict[Path, bool] = {}
     for name in names:
         hidden = name.startswith(".") or name in ("__MACOSX", "__pycache__")
         found |= {path / name: False} if hidden else _walk(path / name, data)

@@ -1,4 +1,4 @@
-"""Benchmark tasks, zero-shot, with lm-eval's prompts. To add one, write a function from a row to an Item, and enter it."""
+"""Benchmark tasks, zero-shot, with lm-eval's prompts. A new one is a function from a row to an Item, in TASKS."""
 
 import json
 import math

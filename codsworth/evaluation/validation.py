@@ -36,9 +36,8 @@ class Validation:
             targets = targets.flatten()[at]
             positions = masked[0].to(world.device) if masked else None
             mask = None if positions is None else document_mask(positions)
-            log_probs, _ = objective.score(
-                *(tensor.to(world.device) for tensor in (inputs, at, targets)), positions, mask
-            )
+            inputs, at = inputs.to(world.device), at.to(world.device)
+            log_probs, _ = objective.score(inputs, at, targets.to(world.device), positions, mask)
             own.append((-log_probs.double().sum().item(), len(targets), int(byte_lengths[targets.numpy()].sum())))
             world.progress()
         if world.sum([bool(signals.received)])[0]:

@@ -62,7 +62,7 @@ def _probe_weight(name: str, shape: torch.Size) -> Tensor:
 
 
 def qwen3_logits(config: ModelConfig, weights: dict[str, Any], ids: Tensor) -> Tensor:
-    """Stock Qwen3, using up `weights`. Never edit this; a test holds it to transformers, which takes seconds to load."""
+    """Stock Qwen3, using up `weights`. Never edit this. A test holds it to transformers, which is slow to load."""
     angles = torch.arange(ids.shape[1])[:, None] * config.rope_theta ** -(
         torch.arange(0, config.head_dim, 2) / config.head_dim
     )

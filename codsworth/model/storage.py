@@ -43,7 +43,8 @@ def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
         return -(-tokenizer_size // 64) * 64  # Matmuls are fastest on multiples of 64.
     if config.vocab_size < tokenizer_size:
         raise UserError(
-            f"The tokenizer has {tokenizer_size} ids, but model.vocab_size={config.vocab_size}. Set model.vocab_size=auto."
+            f"The tokenizer has {tokenizer_size} ids, but model.vocab_size={config.vocab_size}. "
+            "Set model.vocab_size=auto."
         )
     return config.vocab_size
 
@@ -135,5 +136,5 @@ def load(name: str, trust_code: bool) -> Loaded:
             model = kind(config, ours["vocab_size"]).eval()
             restore(Path(name), Loaded(model, config, ours["context"], None))
             return Loaded(model, config, ours["context"], identity)
-    model = load_pretrained(name, trust_code).eval()
-    return Loaded(model, ModelConfig(name=name), model.context, None)
+    stock = load_pretrained(name, trust_code).eval()
+    return Loaded(stock, ModelConfig(name=name), stock.context, None)

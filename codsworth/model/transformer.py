@@ -100,10 +100,9 @@ class Transformer(nn.Module):
 
     def initialize(self, config: ModelConfig) -> None:
         """Every deviation scales with 1/sqrt(fan-in), so that signals start equally large at any width."""
-        for name, module in self.named_modules():
+        for module in self.modules():
             if isinstance(module, nn.Linear):
-                scale = config.init_scale * (config.output_scale if name.endswith(("o_proj", "down_proj")) else 1)
-                nn.init.normal_(module.weight, std=scale * module.in_features**-0.5)
+                nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
 
     @property

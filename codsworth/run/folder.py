@@ -7,6 +7,7 @@ from typing import Any
 from codsworth.config.compose import read_config
 from codsworth.config.recipe import differing_keys, value
 from codsworth.config.schema import Config
+from codsworth.data.corpus import Corpus
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
 
@@ -42,6 +43,21 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self / "summary.json").exists()
 
+    def is_stopped(self) -> bool:
+        """It began, its job has left in good order, and no requeue is pending."""
+        requeued = self / "requeues.json"
+        if not self.exists() or (self / "lock").exists():
+            return False
+        return not requeued.exists() or requeued.stat().st_mtime < (self / "provenance.json").stat().st_mtime
+
+    def corpus(self) -> Corpus:
+        """The stores that the run last read."""
+        data = self.provenance()["data"]
+        corpus = Corpus.open([Path(store) for store in data["stores"]], data["weights"])
+        if corpus.fingerprint != data["fingerprint"]:
+            raise UserError(f"{data['stores'][0]} is no longer the store that {self.path} was trained on. Restore it.")
+        return corpus
+
     def config(self) -> Config:
         return read_config(self / "config.yaml")
 
@@ -69,6 +85,7 @@ class RunFolder:
         if self.has_steps() and (before := self.provenance()["data"]["fingerprint"]) != fingerprint:
             keys = ", ".join(differing_keys([self.config(), config])) or "the files' content"
             raise UserError(
-                f"{self.path} was trained on other data (fingerprint {before[:12]}, now {fingerprint[:12]}; changed: {keys}). "
+                f"{self.path} was trained on other data (fingerprint {before[:12]}, now {fingerprint[:12]}; changed: "
+                f"{keys}). "
                 "Point data.dir at the original store, or start a fresh run with run.tag or run.dir."
             )

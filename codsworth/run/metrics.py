@@ -8,6 +8,8 @@ from typing import Any
 
 from codsworth.files import write_text
 
+EVALUATIONS = "evaluations.jsonl"  # written by `codsworth eval`, which must not touch a live run's metrics
+
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """A last line that a kill cut short is left out."""
@@ -19,6 +21,16 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return records
+
+
+def read_history(run: Path) -> list[dict[str, Any]]:
+    """The metrics, together with the scores that were added after the fact."""
+    by_step = {record["step"]: record for record in read_metrics(run / "metrics.jsonl")}
+    for entry in read_metrics(run / EVALUATIONS):
+        for task, summary in entry["scores"].items():
+            if task != "val" and entry["step"] in by_step:  # That may be other text than the run's own.
+                by_step[entry["step"]] |= {f"{task}/{name}": value for name, value in summary.items() if name != "n"}
+    return list(by_step.values())
 
 
 def rewrite_metrics(path: Path, records: Iterable[dict[str, Any]]) -> None:

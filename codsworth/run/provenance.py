@@ -89,7 +89,7 @@ def warn_of_changed_source(folder: RunFolder) -> None:
 
 def record_launch(folder: RunFolder, config: Config, data: dict[str, Any], hardware: dict[str, Any], step: int) -> None:
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
-    launch = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
+    launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
     launch |= {"git": git_state(), "versions": versions(), "hardware": hardware}
     if folder.has_steps():
         record = folder.provenance()
@@ -102,6 +102,7 @@ def record_launch(folder: RunFolder, config: Config, data: dict[str, Any], hardw
         if changes:
             promise = "bitwise mode no longer holds" if config.train.bitwise else "results may differ by rounding"
             logger.warning(f"Changed since the last launch, so {promise}: {'; '.join(changes)}.")
+        record["data"] = data  # The same tokens, though perhaps in another place.
         record["launches"].append(launch | {"changed_source": changed_source(folder)})
         write_json(folder / "provenance.json", record)
         return

@@ -9,7 +9,7 @@ import numpy as np
 from codsworth.config.recipe import differing_keys, value
 from codsworth.errors import UserError
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import is_score, read_metrics
+from codsworth.run.metrics import is_score, read_history
 
 PANELS = {
     "loss": "Training loss",
@@ -37,7 +37,7 @@ def draw(runs: Sequence[RunFolder], output: Path) -> None:
         raise UserError(f"{output} must end in .png or .svg.")
     from matplotlib.figure import Figure
 
-    histories = [read_metrics(run / "metrics.jsonl") for run in runs]
+    histories = [read_history(run.path) for run in runs]
     if empty := [run for run, history in zip(runs, histories) if not history]:
         raise UserError(f"{empty[0].path} has taken no step yet. Try again when it has.")
     names = dict.fromkeys(name for history in histories for record in history for name in record)

@@ -69,7 +69,7 @@ class ExactSum:
         return nullcontext()
 
     def add(self) -> None:
-        extremes = []
+        extremes: list[Tensor] = []
         for parameter, total in zip(self._parameters, self._sums):
             for grad, part in zip(parameter.grad.view(-1).split(self._slice), total.split(self._slice)):
                 extremes += torch.aminmax(grad)

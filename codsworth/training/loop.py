@@ -13,7 +13,7 @@ from codsworth.cluster.lock import locked
 from codsworth.cluster.session import join
 from codsworth.cluster.world import World
 from codsworth.config.compose import as_config
-from codsworth.config.recipe import changed, run_path
+from codsworth.config.recipe import run_path
 from codsworth.config.schema import Config
 from codsworth.data.batches import read_ahead
 from codsworth.data.corpus import open_corpus
@@ -21,12 +21,13 @@ from codsworth.errors import CodsworthError, UserError
 from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.tasks import load_tasks
 from codsworth.files import write_json
-from codsworth.run import checkpoints, provenance
+from codsworth.run import provenance
 from codsworth.run.console import Progress, describe_scores, log_to_file
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import append_metrics, read_metrics, rewrite_metrics
 from codsworth.run.tracking import Tracker
 from codsworth.training import tuner
+from codsworth.training.inputs import with_parent_located
 from codsworth.training.optimizers import check_optimizer
 from codsworth.training.schedule import rate_share
 from codsworth.training.setup import Run, set_up
@@ -105,28 +106,13 @@ def _start(config: Config, folder: RunFolder, world: World, stack: ExitStack) ->
         stack.enter_context(log_to_file(folder / f"logs/rank{world.rank}.log"))
         logger.info(f"Run folder: {folder.path}")
     tasks = world.on_main(lambda: {} if folder.is_finished() else load_tasks(config.eval))
-    corpus = open_corpus(world.on_main(lambda: _with_tokenizer_source(config, folder)), world)
+    corpus = open_corpus(world.on_main(lambda: with_parent_located(config)), world)
     world.on_main(lambda: folder.check_data(config, corpus.fingerprint))
     if not world.on_main(folder.is_finished):
         return set_up(config, folder, corpus, tasks, world)
     logger.info(f"{folder.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME.")
     provenance.warn_of_changed_source(folder)
     return None
-
-
-def _with_tokenizer_source(config: Config, folder: RunFolder) -> Config:
-    """A branch takes its tokenizer from its parent, or from its own checkpoints, which may outlive the parent."""
-    if not (parent := config.init.checkpoint):
-        return config
-    if not Path(parent).expanduser().exists() and (steps := checkpoints.steps_in(folder / "checkpoints")):
-        stores = folder.provenance()["data"]["stores"]
-        own = changed(config, init={"checkpoint": str(checkpoints.path_of(folder / "checkpoints", steps[-1]))})
-        return changed(own, data={"dir": config.data.dir or stores[0]})
-    if not Path(parent := checkpoints.locate(parent), checkpoints.STATE).exists():
-        raise UserError(
-            f"init.checkpoint={parent} is not a checkpoint. Name one such as RUN/checkpoints/step_00000100."
-        )
-    return changed(config, init={"checkpoint": parent})
 
 
 def _redo_interrupted_evaluation(run: Run, tracker: Tracker) -> None:
@@ -147,11 +133,13 @@ def _redo_interrupted_evaluation(run: Run, tracker: Tracker) -> None:
 def _check_divergence(run: Run, record: dict[str, Any]) -> None:
     if "skipped" in record:
         logger.warning(
-            f"Skipped step {run.step} ({record['skipped']}): loss {record['loss']:.4g}, gradient norm {record['grad_norm']:.4g}."
+            f"Skipped step {run.step} ({record['skipped']}): loss {record['loss']:.4g}, "
+            f"gradient norm {record['grad_norm']:.4g}."
         )
     if (count := run.trainer.history.bad_in_a_row) >= min(run.config.train.max_bad_steps, run.config.train.steps):
         raise CodsworthError(
-            f"{count} steps in a row had a non-finite or overflowing loss or gradient. Look at the first with `codsworth inspect "
+            f"{count} steps in a row had a non-finite or overflowing loss or gradient. "
+            "Look at the first with `codsworth inspect "
             f"{run.folder.path} --step {run.step - count + 1}`, and branch from a checkpoint with a lower optim.lr."
         )
 
@@ -171,7 +159,8 @@ def _finish(run: Run, tracker: Tracker) -> None:
     last = read_metrics(folder / "metrics.jsonl")[-1]
     write_json(folder / "summary.json", last | {"samples": samples})
     logger.info(
-        f"Finished: {describe_scores(last)}\n  model   {folder / 'checkpoints/latest'}\n  curves  {folder / 'report.png'}"
+        f"Finished: {describe_scores(last)}\n  model   {folder / 'checkpoints/latest'}\n  curves  "
+        f"{folder / 'report.png'}"
     )
 
 

@@ -83,7 +83,7 @@ def peak_rates(optim: OptimConfig, width: int, pretrained: bool) -> dict[str, fl
 
 
 class AdamW:
-    """torch's fused AdamW kernel without its Optimizer class, whose first use imports the compiler and takes seconds."""
+    """torch's fused AdamW kernel without its Optimizer class, whose first use spends seconds on imports."""
 
     def __init__(self, groups: list[Group], betas: tuple[float, float], eps: float) -> None:
         self.param_groups, self.betas, self.eps = groups, betas, eps
@@ -104,9 +104,21 @@ class AdamW:
                 [self.state[p][key] for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")
             )
             adamw_update(
-                parameters, [p.grad for p in parameters], means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
-                beta1=self.betas[0], beta2=self.betas[1], lr=group["lr"], weight_decay=group["weight_decay"], eps=self.eps,
-            )  # fmt: skip
+                parameters,
+                [p.grad for p in parameters],
+                means,
+                squares,
+                [],
+                steps,
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                beta1=self.betas[0],
+                beta2=self.betas[1],
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                eps=self.eps,
+            )
 
 
 def optimizer_memory(optimizer: Any) -> tuple[int, int, int]:

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from codsworth.cluster.memory import MIB
 from codsworth.config.schema import Config
-from codsworth.data.batches import Layout
 from codsworth.model.flops import hidden_matrices
 from codsworth.model.loss import Objective
 from codsworth.training.execution import Execution
@@ -50,10 +48,13 @@ def measure(
     length: int,
     kind: str,
 ) -> Footprint:
-    """Run one row of `length` tokens forward through the real model, and scale to the context. `kind` is cpu or cuda."""
+    """Run one row of `length` tokens through the real model, and scale to the context. `kind` is cpu or cuda."""
     model, train = objective.model, config.train
-    row = Layout(end_id=1, mask_documents=config.data.mask_documents).tensors([np.zeros(length + 1, np.int64)])
-    inputs, _, *layout = execution.arguments([tensor.to(execution.device) for tensor in row])
+    inputs = torch.zeros(1, length, dtype=torch.long, device=execution.device)
+    layout = []
+    if config.data.mask_documents and kind == execution.device.type:  # An estimate for CUDA takes no mask to exist.
+        positions = torch.arange(length, device=execution.device)[None]
+        layout = execution.arguments([inputs, inputs, positions, inputs.new_tensor([0, length])])[2:]
     blocks: list[int] = []
     with counting_activations(model, execution.device) as collect, execution.autocast():
         hooks = [block.register_forward_hook(lambda *_: blocks.append(collect())) for block in model.blocks]

@@ -166,7 +166,8 @@ def _starting_point(config: Config, folder: RunFolder) -> tuple[Path | None, dic
 def _introduce(loaded: storage.Loaded, objective: Objective, machine: dict[str, Any]) -> None:
     logger.info(
         f"{parameter_count(loaded.model):,} parameters on {machine['world_size']} x {machine['device']}: "
-        f"{machine['precision']}, {'compiled' if machine['compiled'] else 'eager'}, {machine['threads']} threads a rank."
+        f"{machine['precision']}, {'compiled' if machine['compiled'] else 'eager'}, "
+        f"{machine['threads']} threads a rank."
     )
     if loaded.identity and not loaded.identity.is_qwen3:
         logger.info("The model's maths is not Qwen3's, so its checkpoints will carry their own model file.")
@@ -179,7 +180,8 @@ def _forecast(config: Config, folder: RunFolder, samples: Samples, tuned: tuner.
     for rows, epochs in zip(samples.rows, samples.order.epochs(samples.position(train.steps))):
         again = ", reshuffled each time" if epochs > 1 else ""
         logger.info(
-            f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} ({rows.store.tokens:,} tokens){again}."
+            f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} ({rows.store.tokens:,} "
+            f"tokens){again}."
         )
     lasting = train.steps // settings.keep_every if settings.keep_every else 0
     whole = settings.keep + 1 + (decay_start(config.schedule, train.steps) is not None)  # with one being written

@@ -1,9 +1,8 @@
-"""Fitting a run to this machine: read the budget, probe, agree on a plan, remember it, and shrink it after a failure."""
+"""Fitting a run to this machine: read the budget, probe, agree on a plan, keep it, and shrink it after a failure."""
 
-from collections import Counter
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -45,7 +44,8 @@ def check_weights_fit(config: Config, vocab_size: int, world: World) -> None:
     budget = min(world.gather(_budget(config.train, world)))
     if 2 * weights > budget.room:
         raise UserError(
-            f"The model's weights and gradients alone need {format_size(2 * weights)} on each rank, and optimizer state "
+            f"The model's weights and gradients alone need {format_size(2 * weights)} on each rank, "
+            "and optimizer state "
             f"about as much again, but {budget.limit} leaves {format_size(max(budget.room, 0))}. "
             "Use a smaller model or more memory; `codsworth plan` shows what a run needs."
         )
@@ -63,7 +63,7 @@ def tune(
         )
         tightest = min(world.gather(_budget(train, world)))
         budget = Budget(memory.rounded(tightest.room + weights), tightest.limit)
-        plan = choose(footprint, train, world.world_size, budget.room) or _nothing_fits(
+        plan = choose(footprint, train, world.world_size, budget.room) or nothing_fits(
             footprint, train, world.world_size, budget
         )
 
@@ -76,7 +76,7 @@ def tune(
         key: getattr(train, key) for key in ("micro_batch", "loss_chunk", "activation_checkpointing", "memory_limit")
     }
     setting |= {"recipe": [train.global_batch, train.seq_len, train.bitwise, footprint.whole_state]}
-    saved = world.on_main(lambda: read_json(file) if file.exists() else {})
+    saved: dict[str, Any] = world.on_main(lambda: read_json(file) if file.exists() else {})
     reason = why(footprint, train, world.world_size, plan)
     if saved.get("made_for") == setting:
         earlier = Plan(**{field.name: saved[field.name] for field in fields(Plan)})
@@ -130,11 +130,7 @@ def explain(footprint: Footprint, train: TrainConfig, plan: Plan, budget: Budget
     return f"Plan: {describe(plan)}, because {reason}.\n{table(rows)}"
 
 
-def _nothing_fits(footprint: Footprint, train: TrainConfig, world_size: int, budget: Budget) -> Plan:
-    raise UserError(nothing_fits(footprint, train, world_size, budget))
-
-
-def nothing_fits(footprint: Footprint, train: TrainConfig, world_size: int, budget: Budget) -> str:
+def nothing_fits(footprint: Footprint, train: TrainConfig, world_size: int, budget: Budget) -> NoReturn:
     parts = memory_by_part(footprint, smallest(footprint, train, world_size), train.seq_len)
     remedies = [
         f"train.{key}=auto"
@@ -142,15 +138,15 @@ def nothing_fits(footprint: Footprint, train: TrainConfig, world_size: int, budg
         if getattr(train, key) != "auto"
     ]
     remedies += ["train.micro_batch=1"] if train.bitwise else []
-    return (
+    raise UserError(
         f"Nothing fits. The smallest plan needs {format_size(sum(parts.values()))} on each rank "
         f"({', '.join(f'{name} {format_size(size)}' for name, size in parts.items())}), and {budget.limit} leaves "
-        f"{format_size(max(budget.room, 0))}. Try {', '.join([*remedies, 'a shorter train.seq_len'])}, a smaller model or more memory."
+        f"{format_size(max(budget.room, 0))}. Try {', '.join([*remedies, 'a shorter train.seq_len'])}, "
+        "a smaller model or more memory."
     )
 
 
 def _budget(train: TrainConfig, world: World) -> Budget:
     world.barrier()  # Every rank on the node has allocated what it is going to.
-    sharers = Counter(member.host for member in world.roster)[world.roster[world.rank].host]
     cap = parse_size(train.memory_limit, "train.memory_limit") if train.memory_limit else None
-    return memory.device_budget(world.device, sharers, cap)
+    return memory.device_budget(world.device, world.ranks_on_host, cap)

@@ -1,0 +1,8 @@
+import subprocess
+import sys
+
+ALL = ["throughput", "learning", "ranks", "memory", "saving", "prepare", "loader", "evaluation", "broadcast"]
+
+for name in sys.argv[1:] or ALL:
+    print(f"\n== {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"bench.{name}"], check=True)

@@ -1,0 +1,194 @@
+"""`codsworth eval` and `codsworth sample`."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+
+from codsworth.cluster import memory, requeue, signals
+from codsworth.cluster.session import connect, join
+from codsworth.cluster.world import World
+from codsworth.config.recipe import changed
+from codsworth.config.schema import Config, EvalConfig
+from codsworth.config.validation import parse_size
+from codsworth.data.corpus import Corpus, open_corpus
+from codsworth.data.tokenizer import load_tokenizer
+from codsworth.errors import UserError
+from codsworth.evaluation.sampling import generate
+from codsworth.evaluation.scoring import Scorer
+from codsworth.evaluation.tasks import TASKS, VALIDATION, Item, load_tasks
+from codsworth.evaluation.validation import Validation
+from codsworth.files import digest, write_json
+from codsworth.model import storage
+from codsworth.model.loss import Objective
+from codsworth.run import checkpoints
+from codsworth.run.console import table
+from codsworth.run.folder import RunFolder
+from codsworth.run.metrics import EVALUATIONS, append_metrics, read_metrics
+
+Scores = dict[str, dict[str, float]]
+BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+LOSS_CHUNK = {"cpu": 256, "cuda": 4096}
+ABANDONED_SECONDS = 30  # A watched run that stays stopped this long, and was not requeued, has ended.
+
+
+def evaluate(config: Config) -> None:
+    if not (name := config.eval.model):
+        raise UserError("Say what to score: eval.model=CHECKPOINT, a run folder or a hub name.")
+    config = replace(config, eval=_with_default_tasks(config, name))
+    run = RunFolder(Path(name).expanduser())
+    memory.steady_allocator()
+    with join(config.dist, Path("runs")) as world, requeue.on_interruption(world, config.cluster):
+        tasks = world.on_main(lambda: load_tasks(config.eval))
+        if world.on_main(lambda: run.exists() or (config.eval.watch and not (run / "config.json").exists())):
+            scores = _score_run(run, config, tasks, world)
+        else:
+            scores = _score(world.on_main(lambda: checkpoints.locate(name)), config, tasks, world)
+            _show(name, scores, world)
+        if world.is_main and config.eval.output:
+            Path(config.eval.output).parent.mkdir(parents=True, exist_ok=True)
+            write_json(Path(config.eval.output), scores)
+
+
+def sample(
+    checkpoint: str, prompt: str, max_tokens: int, temperature: float, top_p: float, seed: int, trust_remote_code: bool
+) -> None:
+    if not (temperature >= 0 and 0 < top_p <= 1 and max_tokens > 0):
+        raise UserError("--temperature must be 0 or more, --top-p above 0 and at most 1, and --max-tokens 1 or more.")
+    name = checkpoints.locate(checkpoint)
+    with connect(rank=0, world_size=1) as world:
+        loaded = storage.load(name, trust_remote_code)
+        loaded.model.to(world.device)
+        print(prompt, end="", flush=True)
+        for text in generate(loaded, load_tokenizer(name), prompt, max_tokens, temperature, top_p, seed):
+            print(text, end="", flush=True)
+        print()
+
+
+def _with_default_tasks(config: Config, name: str) -> EvalConfig:
+    settings = config.eval
+    if settings.tasks:
+        return settings
+    if settings.data_dir:
+        return replace(
+            settings,
+            tasks=tuple(task for task in TASKS if Path(settings.data_dir, f"{task}.jsonl").exists()) or tuple(TASKS),
+        )
+    has_text = (
+        config.data.source or config.data.dir or settings.watch or _run_of(name) or RunFolder(Path(name)).exists()
+    )
+    return replace(settings, tasks=(VALIDATION,) if has_text else tuple(TASKS))
+
+
+def _score_run(run: RunFolder, config: Config, tasks: dict[str, list[Item]], world: World) -> Scores:
+    """Each checkpoint once: scores are kept in the run folder, under a hash of what was asked. Returns the last."""
+    asked = world.broadcast(
+        digest([repr(tasks), config.eval.tasks, config.eval.max_tokens, repr(config.data), config.train.precision])[:12]
+    )
+    upcoming, scores = _checkpoint_steps(run, config.eval.watch), None
+    while (step := world.on_main(lambda: next(upcoming, None))) is not None:
+        path = checkpoints.path_of(run / "checkpoints", step)
+        kept = world.on_main(
+            lambda: {r["step"]: r["scores"] for r in read_metrics(run / EVALUATIONS) if r["asked"] == asked}
+        )
+        try:
+            scores = kept.get(step) or _score(str(path), config, tasks, world)
+        except _Vanished:
+            logger.warning(f"Skipping {path}, which retention has deleted.")
+            continue
+        except signals.Interrupted as stop:
+            raise signals.Interrupted(str(stop), run / "logs", len(kept)) from None
+        _show(str(path), scores, world)
+        if world.is_main and step not in kept:
+            try:
+                append_metrics(run / EVALUATIONS, {"step": step, "asked": asked, "scores": scores})
+            except OSError as error:
+                logger.warning(f"These scores cannot be kept in {run.path}: {error.strerror}.")
+    if world.sum([bool(signals.received)])[0]:
+        raise signals.Interrupted("Evaluation stopped on a signal.", run / "logs", len(read_metrics(run / EVALUATIONS)))
+    if scores is None:
+        raise UserError(f"The run {run.path} has no checkpoint. Wait for its first save, or set eval.watch=true.")
+    return scores
+
+
+def _checkpoint_steps(run: RunFolder, watch: bool) -> Iterator[int]:
+    seen: set[int] = set()
+    alive_at = time.monotonic()
+    while not signals.received:
+        if not run.is_stopped():
+            alive_at = time.monotonic()
+        ended = not watch or run.is_finished() or time.monotonic() - alive_at > ABANDONED_SECONDS
+        if new := set(checkpoints.steps_in(run / "checkpoints")) - seen:
+            seen.add(min(new))
+            yield min(new)
+        elif ended:
+            return
+        else:
+            time.sleep(0.5)
+
+
+class _Vanished(Exception):
+    pass
+
+
+def _score(name: str, config: Config, tasks: dict[str, list[Item]], world: World) -> Scores:
+    vanished = False
+    try:
+        with world.idle():
+            if world.is_main:
+                checkpoints.locate(name)
+            loaded, tokenizer = storage.load(name, config.model.trust_remote_code), load_tokenizer(name)
+    except Exception:
+        if not (vanished := bool(_run_of(name)) and not Path(name).exists()):
+            raise
+    if any(world.gather(vanished)):
+        raise _Vanished
+    kind, head = world.device.type, loaded.model.lm_head.weight
+    objective = Objective(loaded.model, LOSS_CHUNK[kind]).to(world.device).eval()
+    cap = parse_size(config.train.memory_limit, "train.memory_limit") if config.train.memory_limit else None
+    room = (
+        min(world.gather(memory.device_budget(world.device, world.ranks_on_host, cap).room))
+        - objective.chunk * len(head) * 8
+    )
+    # One block's activations, a mask, and any logits that cannot be chunked.
+    per_token = 4 * (32 * head.shape[1] + 2 * loaded.context + (0 if objective.chunked else 3 * len(head)))
+    tokens = max(1, min(BATCH_TOKENS[kind], memory.rounded(room) // per_token))
+    scores = {}
+    with torch.autocast(kind, torch.bfloat16, enabled=config.train.precision == "bf16"):
+        if VALIDATION in config.eval.tasks:
+            corpus, data = _validation_text(name, config, world)
+            rows = max(1, tokens // loaded.context)
+            scores[VALIDATION] = Validation(
+                corpus, loaded.context, data.packing, data.mask_documents, config.eval.max_tokens, rows
+            ).run(objective, world)
+        return scores | Scorer(loaded, objective, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
+
+
+def _validation_text(name: str, config: Config, world: World) -> tuple[Corpus, Any]:
+    """What the config names, or else what the checkpoint's run was validated on."""
+    data = config.data
+    if not (data.source or data.dir or data.mixture) and (run := _run_of(name)):
+        return run.corpus(), run.config().data
+    return open_corpus(changed(config, model={"name": name}), world), data
+
+
+def _run_of(checkpoint: str) -> RunFolder | None:
+    run = RunFolder(Path(checkpoint).expanduser().resolve().parent.parent)
+    return run if run.exists() else None
+
+
+def _show(name: str, scores: Scores, world: World) -> None:
+    rows = [("task", "n", "metric", "value", "stderr")]
+    for task, summary in scores.items():
+        for metric, value in summary.items():
+            if metric != "n" and not metric.endswith("_stderr"):
+                error = summary.get(f"{metric}_stderr")
+                rows.append(
+                    (task, f"{summary['n']:,}", metric, f"{value:.4f}", "" if error is None else f"{error:.4f}")
+                )
+    if world.is_main:
+        print(f"{name}\n{table(rows)}\n", flush=True)

@@ -1,0 +1,97 @@
+"""`codsworth compare` and `codsworth report`: runs side by side."""
+
+import difflib
+import math
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from codsworth.config.recipe import differing_keys, value
+from codsworth.run import provenance
+from codsworth.run.console import table
+from codsworth.run.folder import RunFolder
+from codsworth.run.metrics import is_score, read_history
+from codsworth.run.report import draw
+
+DIFF_LINES = 60
+
+
+def report(runs: list[Path], output: Path) -> None:
+    draw([RunFolder.existing(path) for path in runs], output)
+    print(f"Wrote {output}.")
+
+
+def compare(runs: list[Path]) -> None:
+    folders = [RunFolder.existing(path) for path in runs]
+    print(_ranking(folders))
+    if len(folders) == 2:
+        print("\n" + "\n".join(_contrast(*folders)))
+
+
+def first_difference(one: list[dict[str, Any]], other: list[dict[str, Any]], name: str) -> int | None:
+    """The first step that both histories have, and at which they differ in `name`."""
+    theirs = {record["step"]: record for record in other}
+    return next((r["step"] for r in one if r["step"] in theirs and r[name] != theirs[r["step"]][name]), None)
+
+
+def _ranking(runs: list[RunFolder]) -> str:
+    """Runs that differ only in their seed share a row."""
+    configs = [run.config() for run in runs]
+    keys = [key for key in differing_keys(configs) if key != "seed"]
+    groups: dict[Any, list[tuple[RunFolder, dict[str, Any]]]] = defaultdict(list)
+    repeats: dict[Any, int] = defaultdict(int)
+    for run, config in zip(runs, configs):
+        latest = {name: x for record in read_history(run.path) for name, x in record.items()}
+        values = tuple(str(value(config, key)) for key in keys)
+        alike = (values, tuple(sorted(provenance.source_files(run / "code/codsworth").items())), latest.get("step", 0))
+        repeats[alike, config.seed] += 1
+        groups[alike, repeats[alike, config.seed]].append((run, latest))
+    names = list(
+        dict.fromkeys(name for group in groups.values() for _, latest in group for name in latest if is_score(name))
+    )
+
+    def column(group: list[Any], name: str) -> list[float]:
+        return [latest[name] for _, latest in group if latest.get(name) is not None]
+
+    def cell(values: list[float]) -> str:
+        spread = f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else ""
+        return f"{statistics.fmean(values):.4f}{spread}" if values else "-"
+
+    rows = [["run", *keys, "seeds", "step", *names]]
+    # By bits per byte, which unlike the loss compares across tokenizers.
+    for ((values, _, step), _), group in sorted(
+        groups.items(), key=lambda g: statistics.fmean(column(g[1], "val_bpb") or [math.inf])
+    ):
+        name = str(group[0][0].path) + (f" +{len(group) - 1}" if len(group) > 1 else "")
+        rows.append([name, *values, str(len(group)), str(step), *(cell(column(group, name)) for name in names)])
+    return table(rows)
+
+
+def _contrast(one: RunFolder, other: RunFolder) -> list[str]:
+    records, histories = (one.provenance(), other.provenance()), (read_history(one.path), read_history(other.path))
+    configs = one.config(), other.config()
+    lines = [f"From {one.path} to {other.path}:"]
+    for title, pair in {
+        "Recipe": [{key: value(config, key) for key in differing_keys(configs)} for config in configs],
+        "Data": [{"fingerprint": record["data"]["fingerprint"][:12]} for record in records],
+        "Packages": [record["versions"] for record in records],
+        "Hardware": [record["hardware"] for record in records],
+    }.items():
+        lines.append(f"{title}: {'; '.join(provenance.differences(*pair)) or 'the same'}")
+    for title, name in (("Batches", "batch_hash"), ("Losses", "loss")):
+        step = first_difference(histories[0], histories[1], name)
+        lines.append(f"{title}: {f'first differ at step {step}' if step else 'the same at every shared step'}")
+    sources = [provenance.source_files(run / "code/codsworth") for run in (one, other)]
+    changed = provenance.changed_source(one, sources[1])
+
+    def text(side: int, name: str) -> list[str]:
+        return sources[side].get(name, b"").decode().splitlines()
+
+    diff = [
+        line
+        for name in changed
+        for line in difflib.unified_diff(text(0, name), text(1, name), name, name, n=1, lineterm="")
+    ]
+    rest = [f"... and {len(diff) - DIFF_LINES} more lines"] if len(diff) > DIFF_LINES else []
+    return [*lines, f"Code: {', '.join(changed) or 'the same'}", *diff[:DIFF_LINES], *rest]

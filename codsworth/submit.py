@@ -1,0 +1,132 @@
+"""`codsworth submit`: jobs through submitit, frozen as they are at this moment.
+
+A job gets a snapshot of the source and a resolved config file. No value of the user's passes through a shell.
+"""
+
+import shlex
+import shutil
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from codsworth import cli
+from codsworth.config.compose import to_yaml
+from codsworth.config.recipe import run_path
+from codsworth.config.schema import Config
+from codsworth.data.corpus import prepared_folders
+from codsworth.errors import CodsworthError, UserError, first_line, require
+from codsworth.run.folder import RunFolder
+from codsworth.run.provenance import snapshot
+from codsworth.training.inputs import with_parent_located
+from codsworth.training.optimizers import check_optimizer
+
+
+def submit(command: str, configs: list[Config]) -> None:
+    submitit, cluster = require("submitit", "slurm", "codsworth submit"), configs[0].cluster
+    if any(config.cluster != cluster for config in configs):
+        raise UserError("The jobs of one array get the same resources. Sweep no cluster key.")
+    if command == "eval" and not all(config.eval.model for config in configs):
+        raise UserError("Say what to score: eval.model=CHECKPOINT, a run folder or a hub name.")
+    for config in configs if command == "train" else ():
+        check_optimizer(config.optim)
+        RunFolder(run_path(config)).check_recipe(config)
+    unprepared = {
+        repr((c.data, c.model.name)): c
+        for c in configs
+        if command != "eval" and not prepared_folders(with_parent_located(c))
+    }
+    stages = [("prepare", list(unprepared.values()))] if command == "train" and unprepared else []
+    stages.append((command, configs))
+    has_slurm = bool(shutil.which("sbatch"))
+    if cluster.launcher == "slurm" and not has_slurm and not cluster.dry_run:
+        raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
+    local = cluster.launcher == "local" or (cluster.launcher == "auto" and not has_slurm)
+
+    frozen = Path(
+        cluster.log_dir.split("%")[0], f"code-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    ).resolve()
+    if not cluster.dry_run:
+        snapshot(frozen)
+    # Until its handlers are in place, a job ignores warnings instead of dying of them.
+    ignoring = [] if local and not cluster.dry_run else ["--ignore-signal=USR1,USR2"]
+    python = shlex.join(["env", *ignoring, f"PYTHONPATH={frozen}", sys.executable, "-P"])
+    after = None
+    for name, stage in stages:
+        if cluster.dry_run:
+            script = _slurm_parameters(name, stage[0], after) | {"map_count": len(stage) if len(stage) > 1 else None}
+            line = f"{python} -u -m submitit.core._submit {shlex.quote(cluster.log_dir)}"
+            print(submitit.slurm.slurm._make_sbatch_string(line, cluster.log_dir, **script))
+            after = "PREPARE_JOB"
+            continue
+        files = [frozen / f"{name}-{index}.yaml" for index in range(len(stage))]
+        for file, config in zip(files, stage):
+            file.write_text(to_yaml(config), encoding="utf-8")
+        arguments = [[name, "--config", str(file)] for file in files]
+        if local:
+            _run_here(submitit.LocalExecutor(cluster.log_dir, python=python), name, stage, arguments)
+            continue
+        executor = submitit.SlurmExecutor(cluster.log_dir, python=python)
+        executor.update_parameters(**_slurm_parameters(name, stage[0], after))
+        try:
+            jobs = (
+                executor.map_array(cli.main, arguments) if len(stage) > 1 else [executor.submit(cli.main, arguments[0])]
+            )
+        except submitit.core.utils.FailedJobError as error:
+            raise UserError(f"Slurm refused the job: {first_line(error)}. Check the cluster keys.") from error
+        for job, config in zip(jobs, stage):
+            _announce(name, job, config)
+        after = jobs[0].job_id.split("_")[0]
+
+
+def _slurm_parameters(command: str, config: Config, after: str | None) -> dict[str, Any]:
+    cluster, on_cpus = config.cluster, command == "prepare"
+    setup = Path(cluster.setup or "slurm/env.sh")
+    if cluster.setup and not setup.is_file():
+        raise UserError(f"cluster.setup={setup} is not a file. Name a shell script for jobs to source.")
+    flags: dict[str, Any] = {"time": cluster.time, "signal": f"{cluster.signal}@{cluster.signal_delay}"}
+    flags |= {"requeue" if cluster.requeue else "no-requeue": True}
+    if after:
+        flags |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+    return {
+        "job_name": cluster.job_name or f"{config.run.name}-{command}",
+        "nodes": cluster.nodes,
+        "ntasks_per_node": max(cluster.gpus, 1) if cluster.tasks == "auto" else cluster.tasks,
+        "gpus_per_node": None if on_cpus else cluster.gpus or None,  # Per task, they could lose NCCL its peer access.
+        "cpus_per_task": cluster.cpus,
+        "mem": cluster.memory,
+        "partition": (on_cpus and cluster.cpu_partition) or cluster.partition,
+        "account": cluster.account,
+        "qos": cluster.qos,
+        "nodelist": None if on_cpus and cluster.cpu_partition else cluster.nodelist,
+        "constraint": None if on_cpus and cluster.cpu_partition else cluster.constraint,
+        "array_parallelism": cluster.parallel,
+        "stderr_to_stdout": True,
+        "setup": ["trap : TERM", *([f"source {shlex.quote(str(setup.resolve()))}"] if setup.is_file() else [])],
+        "srun_args": [f"--cpus-per-task={cluster.cpus}", "--open-mode=append"],
+        "additional_parameters": flags,
+    }
+
+
+def _run_here(executor: Any, command: str, configs: list[Config], arguments: list[list[str]]) -> None:
+    import torch
+
+    cluster = configs[0].cluster
+    gpus = 0 if command == "prepare" else min(cluster.gpus, torch.cuda.device_count())
+    tasks = max(gpus, 1) if cluster.tasks == "auto" else cluster.tasks
+    executor.update_parameters(tasks_per_node=tasks, gpus_per_node=gpus, timeout_min=10**7, stderr_to_stdout=True)
+    for config, argv in zip(configs, arguments):
+        job = executor.submit(cli.main, argv)
+        _announce(command, job, config)
+        job._process.wait()
+        if not job.task(0).paths.result_pickle.exists():
+            log = job.task(0).paths.stdout
+            raise CodsworthError(
+                f"Job {job.job_id} failed. The end of {log}:\n" + "\n".join(log.read_text().splitlines()[-5:])
+            )
+
+
+def _announce(command: str, job: Any, config: Config) -> None:
+    where = f", run folder {run_path(config)}" if command == "train" else ""
+    print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}", flush=True)

@@ -1,0 +1,23 @@
+#!/bin/bash
+# From the checkout:  sbatch --nodes=2 --partition=YOURS slurm/train.sbatch +experiment=350m
+# One torchrun on each node starts one rank for each of its GPUs.
+#SBATCH --job-name=train
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --time=4:00:00
+# Two minutes before the limit the ranks save and requeue. The log goes on in the same file.
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+source slurm/job.sh
+
+# This shell runs on the first node, so a port that is free here is free for torchrun.
+head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+port=$("${python[@]}" -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
+
+job srun --kill-on-bad-exit --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+  bash -c 'export PET_NODE_RANK=$SLURM_NODEID; exec "$@"' - "${python[@]}" -m torch.distributed.run \
+  --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" \
+  --master-addr="$head" --master-port="$port" -m codsworth train "$@"

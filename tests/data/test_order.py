@@ -1,0 +1,103 @@
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from harness import run
+
+from codsworth import PaddingCollator, TokenStore, create_distributed_dataloader
+from codsworth.data.batches import share
+from codsworth.data.order import SampleOrder, permute
+from codsworth.data.rows import cut_rows
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
+def test_every_epoch_takes_every_row_once(size):
+    rows = [row for _, row in SampleOrder([size], [1], seed=3).rows(np.arange(2 * size))]
+    assert sorted(rows[:size]) == sorted(rows[size:]) == list(range(size))
+    assert size < 16 or rows[:size] != rows[size:]
+
+
+def test_a_huge_permutation_is_spread_out():
+    rows = permute(np.arange(10**12, 10**12 + 2000), 10**13, [0])
+    assert np.histogram(rows, 10, (0, 10**13))[0].min() > 150
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_mixture_stays_within_one_sample_of_its_weights(seed):
+    draw = random.Random(seed)
+    weights = [draw.randint(1, 99) / 100 for _ in range(draw.randint(2, 7))]
+    chosen = np.array([corpus for corpus, _ in SampleOrder([500] * len(weights), weights, 0).rows(np.arange(1500))])
+    for corpus, weight in enumerate(weights):
+        assert abs(np.cumsum(chosen == corpus) - np.arange(1, 1501) * weight / sum(weights)).max() < 1
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+@pytest.mark.parametrize("world", [1, 3, 7, 13])
+def test_the_ranks_shares_make_up_the_global_batch(world, bitwise):
+    micro_batches = [places for rank in range(world) for places in share(14, 3, rank, world, bitwise)]
+    assert sorted(place for places in micro_batches for place in places) == list(range(14))
+    assert max(map(len, micro_batches)) <= 3
+
+
+def test_padded_rows_cover_each_documents_targets_once(store):
+    opened = TokenStore(store)
+    rows = cut_rows(opened, 32, "padded")
+    targets = [index for row in range(len(rows)) for index in range(rows.span(row)[0] + 1, rows.span(row)[1])]
+    assert targets == sorted(set(range(opened.tokens)) - set(opened.offsets.tolist()))
+
+
+def test_the_collator_masks_by_length_and_not_by_value():
+    batch = PaddingCollator(0, pad_to_multiple_of=4)(
+        [{"input_ids": [0, 5, 0]}, {"input_ids": torch.tensor([7]), "labels": [9]}]
+    )
+    assert batch["input_ids"].tolist() == [[0, 5, 0, 0], [7, 0, 0, 0]]
+    assert batch["labels"].tolist() == [[0, 5, 0, -100], [9, -100, -100, -100]]
+    assert batch["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "world"), [(20, 3, 2), (13, 4, 3), (7, 2, 3), (12, 4, 3), (5, 1, 2), (1, 4, 3)]
+)
+def test_a_loader_gives_each_sample_once_and_marks_filler(size, batch, world):
+    for fill in (False, True):
+        loaders = [
+            create_distributed_dataloader(range(size), batch, rank=rank, world_size=world, fill=fill)
+            for rank in range(world)
+        ]
+        seen = [[(rows.tolist(), loader.is_filler) for rows in loader] for loader in loaders]
+        assert sorted(x for own in seen for rows, filler in own if not filler for x in rows) == list(range(size))
+        assert list(map(len, seen)) == list(map(len, loaders))
+        assert len(set(map(len, seen))) == 1 or (not fill and (batch == 1 or size < world))
+        assert all(len(rows) <= batch for own in seen for rows, _ in own)
+
+
+class Noisy:
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        return torch.tensor([index, np.random.randint(10**6), torch.randint(10**6, ())])
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5])
+def test_a_loader_reshuffles_and_resumes_with_its_workers_seeded(stop):
+    def batches(loader):
+        return (rows.tolist() for _ in range(9) for rows in loader)
+
+    whole, first, second = (create_distributed_dataloader(Noisy(), 3, num_workers=n) for n in (1, 2, 1))
+    expected, stream = list(batches(whole)), batches(first)
+    seen = [next(stream) for _ in range(stop)]
+    second.load_state_dict(first.state_dict())
+    assert (seen + list(batches(second)))[:12] == expected[:12] and expected[:4] != expected[4:8]
+
+
+def test_a_loader_finds_its_rank_and_takes_a_hub_dataset():
+    rows = datasets.Dataset.from_dict({"input_ids": [[n] * (n + 1) for n in range(9)]})
+
+    def first_ids():
+        loader = create_distributed_dataloader(rows, 2, shuffle=False, drop_last=True, collate_fn=PaddingCollator(0))
+        return [batch["input_ids"][:, 0].tolist() for batch in loader]
+
+    assert run(first_ids, ranks=2).ok().values == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]

@@ -1,0 +1,170 @@
+import json
+import os
+import pickle
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from harness import Job, command, contents, flip_byte, metrics, run, stories, until, write_jsonl
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from codsworth import TokenStore
+from codsworth.errors import UserError
+
+TEXTS = stories(400)
+
+
+def prepare(*overrides, ranks=1, wait=True, small=True, delay=0.0):
+    """With every size shrunk, so that a small corpus has many parts, blocks and shards."""
+
+    def job():
+        from codsworth.data import documents, parts, shards
+
+        if small:
+            parts.PART_BYTES, parts.BLOCK_TOKENS, shards.SHARD_TOKENS = 9000, 1000, 5000
+            documents.LONG, documents.PIECE = 2000, 100
+        tokenize = parts.tokenize
+        parts.tokenize = lambda *args: (time.sleep(delay), tokenize(*args))
+        command(["prepare", "data.tokenizer=bytes", *overrides])
+
+    return Job(job, ranks).wait() if wait else Job(job, ranks)
+
+
+def decoded(folder, split):
+    store = TokenStore(folder, split)
+    assert all(document[-1] == store.tokenizer.end_id for document in store)
+    return [store.tokenizer.decode(document[:-1]) for document in store]
+
+
+def stored(folder):
+    return {name: data for name, data in contents(folder).items() if name != "origin.json"}
+
+
+def test_the_store_is_the_same_for_any_tasks_form_or_place():
+    write_jsonl("a.jsonl", TEXTS)
+    Path("b.txt").write_bytes("\r\n\r\n".join(TEXTS).encode())
+    pyarrow.parquet.write_table(pa.table({"text": TEXTS}), "c.parquet", row_group_size=30)
+    prepare("data.source=a.jsonl", "data.dir=1", "data.tokenizer=bpe").ok()
+    prepare("data.source=b.txt", "data.separator=\\n\\n", "data.dir=2", "data.tokenizer=bpe", ranks=2).ok()
+    prepare("data.source=c.parquet", "data.dir=3", "data.tokenizer=bpe", ranks=3).ok()
+    assert stored("1") == stored("2") == stored("3") and len(list(Path("1").glob("train-*.bin"))) > 1
+    assert sorted(decoded("1", "train") + decoded("1", "val")) == sorted(TEXTS)
+
+
+def test_one_long_text_is_split_without_changing_a_token():
+    text = "\n\n".join(TEXTS) + "日本語" * 400
+    Path("a.txt").write_text(text)
+    Path("b.txt").write_text("held out")
+    prepare("data.source=a.txt", "data.val_source=b.txt", "data.dir=store", "data.tokenizer=bpe", ranks=2).ok()
+    store = TokenStore("store")
+    assert decoded("store", "train") == [text] and decoded("store", "val") == ["held out"]
+    whole = store.tokenizer.encode(["\n\n".join(TEXTS)])[0]
+    assert store[0][: len(whole) - 1].tolist() == whole[:-1].tolist()
+
+
+def test_a_few_long_documents_give_their_tails():
+    books = ["é" * 30_001, "日本" * 900, " ".join(TEXTS)]
+    write_jsonl("a.jsonl", books)
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1").ok()
+    heads, tails = decoded("store", "train"), decoded("store", "val")
+    assert [head + tail for head, tail in zip(heads, tails)] == books
+    assert all(len(tail) == pytest.approx(len(book) / 10, rel=0.05) for tail, book in zip(tails, books))
+
+
+def test_duplicates_never_straddle_the_split():
+    write_jsonl("a.jsonl", TEXTS + TEXTS[::-1])
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.2").ok()
+    assert not set(decoded("store", "train")) & set(decoded("store", "val"))
+    assert 120 < len(TokenStore("store", "val")) < 200
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_job_redoes_only_unfinished_parts(stop):
+    write_jsonl("a.jsonl", TEXTS)
+    prepare("data.source=a.jsonl", "data.dir=whole").ok()
+    job = prepare("data.source=a.jsonl", "data.dir=broken", wait=False, delay=0.4)
+    until(Path("broken/.parts/0.json").exists)
+    job.signal(stop)
+    assert job.wait().codes != [0]
+    with pytest.raises(UserError, match="not a finished token store"):
+        TokenStore("broken")
+    assert "were done before" in prepare("data.source=a.jsonl", "data.dir=broken", ranks=2).ok().output
+    assert stored("broken") == stored("whole")
+
+
+def test_long_preparation_trips_no_timeout_and_a_second_job_waits():
+    write_jsonl("a.jsonl", TEXTS[:50])
+    first = prepare("data.source=a.jsonl", "data.dir=store", "dist.timeout=3", ranks=2, wait=False, delay=5)
+    until(Path("store/.parts").exists)
+    assert "Preparing" not in prepare("data.source=a.jsonl", "data.dir=store").ok().output
+    first.wait().ok()
+
+
+def test_a_cap_stops_reading():
+    write_jsonl("a.jsonl", [*TEXTS, {"broken": "never reached"}])
+    for ranks in (1, 2):
+        prepare("data.source=a.jsonl", f"data.dir={ranks}", "data.max_tokens=12000", ranks=ranks).ok()
+    assert stored("1") == stored("2")
+    assert 12000 <= TokenStore("1").tokens + TokenStore("1", "val").tokens < 12400
+
+
+def test_an_error_in_a_later_part_has_its_line_in_the_whole_file():
+    write_jsonl("a.jsonl", [*TEXTS, {"body": "x"}])
+    prepare("data.source=a.jsonl", ranks=2).refused("a.jsonl:401", "data.text_field=body")
+
+
+def test_a_stale_store_is_refused_and_a_moved_source_is_not():
+    write_jsonl("a.jsonl", TEXTS)
+    prepare("data.source=a.jsonl", "data.dir=store").ok()
+    shutil.copy("a.jsonl", "moved.jsonl")
+    assert "Already prepared" in prepare("data.source=moved.jsonl", "data.dir=store").ok().output
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.5").refused("stale", "val_fraction")
+    flip_byte("a.jsonl")
+    prepare("data.source=a.jsonl", "data.dir=store").refused("stale", "a.jsonl")
+
+
+def test_a_folder_of_something_else_is_not_written_into():
+    write_jsonl("mine/a.jsonl", TEXTS)
+    prepare("data.source=mine/a.jsonl", "data.dir=mine").refused("not a token store")
+    assert os.listdir("mine") == ["a.jsonl"]
+
+
+def test_large_ids_survive():
+    vocab = {f"w{index}": index for index in range(151_936)} | {"</s>": 151_936}
+    tokenizer = Tokenizer(models.WordLevel(vocab, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save("tokenizer.json")
+    Path("a.txt").write_text("w65535 w65536 w151935")
+    prepare("data.source=a.txt", "data.val_source=a.txt", "data.tokenizer=tokenizer.json", "data.dir=store").ok()
+    assert TokenStore("store")[-1].tolist() == [65535, 65536, 151935, 151936]
+
+
+def test_token_files_need_their_tokenizer():
+    np.array([104, 105, 256, 300], "<u2").tofile("a.bin")
+    prepare("data.source=a.bin", "data.tokenizer=bpe").refused("Set data.tokenizer")
+    prepare("data.source=a.bin").refused("holds the id 300")
+
+
+def test_a_store_pickles_small_and_notices_damage(store):
+    opened = TokenStore(store)
+    assert (pickle.loads(pickle.dumps(opened))[3] == opened[3]).all() and len(pickle.dumps(opened)) < 5000
+    shutil.copytree(store, "copy")
+    assert "Story" in run(["inspect", "copy"]).ok().output
+    flip_byte("copy/train-00000.bin")
+    run(["inspect", "copy"]).refused("train-00000.bin fails its checksum")
+    os.truncate("copy/train-00000.bin", 10)
+    run(["inspect", "copy"]).refused("cut short")
+    Path("copy/store.json").write_text(json.dumps({"format": 99}))
+    run(["inspect", "copy"]).refused("Upgrade Codsworth")
+
+
+def test_a_store_is_staged_once(small):
+    first = run([*small, "data.stage_dir=local", "run.dir=run", "train.stop_at=2"], ranks=2).ok().output
+    second = run([*small, "data.stage_dir=local", "run.dir=run"]).ok().output
+    assert first.count("Copying") == 1 and "Copying" not in second and "epochs of local/" in second
+    assert len(metrics("run")) == 8

@@ -1,0 +1,173 @@
+"""Files as people save them give the same store as the clean file, and broken ones name their line."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import re
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from harness import stories, write_jsonl
+
+from codsworth.config.schema import DataConfig
+from codsworth.data import readers
+from codsworth.data.documents import documents
+from codsworth.data.sources import find
+from codsworth.errors import UserError
+
+TEXTS = [*stories(5), 'two\nlines, "quoted"; and\ta tab', "a line\u2028separator\x85", "<|endoftext|>"]
+JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+TABLE = pa.table({"id": range(len(TEXTS)), "text": TEXTS})
+
+
+def texts(source, skipped=None, **keys):
+    data, found, pieces = DataConfig(**keys), [], []
+    for one in find(str(source), data).inputs:
+        for document in documents(one, data, 0, Counter() if skipped is None else skipped):
+            pieces += document.pieces
+            if document.closed:
+                found.append("".join(pieces) if isinstance(pieces[0], str) else np.concatenate(pieces).tolist())
+                pieces = []
+    return found
+
+
+def table(header=("id", "text"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *enumerate(TEXTS)])
+    return text.getvalue()
+
+
+def arrow(write):
+    sink = io.BytesIO()
+    write(TABLE, sink)
+    return sink.getvalue()
+
+
+FORMS = {
+    "clean.jsonl": JSONL.encode(),
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "crlf and blank.jsonl": JSONL.replace("\n", "\r\n\r\n").encode(),
+    "no final newline é.JSONL": JSONL.strip().encode(),
+    "really lines.json": JSONL.encode(),
+    "no extension": JSONL.encode(),
+    "case.jsonl": JSONL.replace('"text"', '"Text"').encode(),
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "pretty.json": "\n".join(json.dumps({"text": text}, indent=1) for text in TEXTS).encode(),
+    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.BZ2": bz2.compress(JSONL.encode()),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
+    "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "plain.csv": table().encode(),
+    "excel.csv": ("sep=;\r\nExport of 3 May;\r\n;\r\n" + table(("ID", " Text"), delimiter=";") + ";\r\n").encode(
+        "utf-8-sig"
+    ),
+    "unicode.tsv": table(delimiter="\t").encode("utf-16"),
+    "a.parquet": arrow(pyarrow.parquet.write_table),
+    "a.parquet.gz": gzip.compress(arrow(pyarrow.parquet.write_table)),
+    "a.arrow": arrow(pyarrow.feather.write_feather),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_reads_as_the_same_documents(name, monkeypatch):
+    monkeypatch.setattr(readers, "BLOCK", 64)  # so that records straddle reads
+    Path(name).write_bytes(FORMS[name])
+    assert texts(name) == TEXTS
+
+
+def test_plain_text_is_one_document_unless_separated(monkeypatch):
+    monkeypatch.setattr(readers, "BLOCK", 3)
+    Path("a.txt").write_bytes("\ufeffone\r\n\r\ntwo\r\nlines\r\n\r\n\r\nthree\r\n".encode())
+    assert texts("a.txt") == ["one\n\ntwo\nlines\n\n\nthree\n"]
+    assert texts("a.txt", separator="\\n\\n") == ["one", "two\nlines", "three"]
+
+
+def test_strays_in_a_folder_are_listed_and_not_read():
+    write_jsonl("corpus/b/2.jsonl", TEXTS[4:])
+    write_jsonl("corpus/a.jsonl", TEXTS[:4])
+    strays = ["README.md", "notes.md", ".DS_Store", "dataset_info.json", "._a.jsonl", "logo.png"]
+    for name in strays:
+        Path("corpus", name).write_text("{}")
+    assert texts("corpus") == texts("corpus/**/*.jsonl") == TEXTS
+    assert sorted(Path(path).name for path in find("corpus", DataConfig()).skipped) == sorted(strays)
+
+
+def test_an_existing_path_wins_over_a_glob():
+    write_jsonl("[a].jsonl", ["right"])
+    write_jsonl("a.jsonl", ["wrong"])
+    assert texts("[a].jsonl") == ["right"]
+
+
+def test_only_the_training_split_is_read_from_datasets_layouts():
+    splits = datasets.DatasetDict(
+        train=datasets.Dataset(TABLE), test=datasets.Dataset.from_dict({"text": ["held out"]})
+    )
+    splits.save_to_disk("saved")
+    for name, split in splits.items():
+        split.to_parquet(f"owner/name/data/{name}-00000-of-00001.parquet")
+    for source in ("saved", "owner/name", "hf://owner/name"):
+        assert texts(source) == TEXTS and texts(source, hub_split="test") == ["held out"]
+
+
+def test_token_files_of_nanogpt_and_llm_c():
+    np.array([5, 6, 0, 7, 0], "<u2").tofile("nano.bin")
+    header = np.array([20240801, 7, 5, *[0] * 253], "<i4").tobytes()
+    Path("llmc.bin").write_bytes(header + np.array([0, 5, 6, 0, 70000], "<u4").tobytes())
+    assert texts("nano.bin") == [[5, 6], [7]] and texts("llmc.bin") == [[5, 6], [70000]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n\n{"content": "b"}\n',
+            'a.jsonl:3 has no field "text" (found: content). Set data.text_field=content',
+        ),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl:2 is not valid JSON"),
+        ("a.jsonl", b'{"text": "\\ud800"}\n', "a.jsonl:1 is not valid utf-8"),
+        ("a.jsonl", b'{"text": [1]}\n', "not text"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "a.json:2 ends inside its JSON array"),
+        ("a.txt", b"one\ncaf\xe9\n", "a.txt:2 is not valid utf-8. Set data.encoding"),
+        ("a.txt", "text".encode("utf-16-le"), "data.encoding=utf-16-le"),
+        ("a.csv", b"id,body\n1,a\n", "Set data.text_field=body"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,b,c\n', "a.csv:4 has 3 cells"),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "data.quotes=false"),
+        ("a.jsonl.gz", FORMS["a.jsonl.gz"][:-20], "truncated"),
+        ("a.jsonl.zst", FORMS["a.jsonl.zst"][:-20], "truncated"),
+        ("a.parquet", FORMS["a.parquet"][:-20], "truncated"),
+        ("a.bin", b"\x01\x00\x02", "truncated"),
+    ],
+)
+def test_a_broken_file_names_the_place_and_the_fix(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=re.escape(message)):
+        texts(name)
+
+
+def test_skipping_is_counted():
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": null}\n{"text": ""}\nnonsense\n')
+    skipped = Counter()
+    assert texts("a.jsonl", skipped, skip_bad=True) == ["a"]
+    assert skipped == {"null or empty texts": 2, "bad records": 1}
+
+
+@pytest.mark.parametrize("form", ['{"text": "%s"}\n', '[{"text": "%s"}]', 'id,text\n1,"%s"\n'])
+def test_a_huge_record_is_refused_inside_an_archive(form, monkeypatch):
+    monkeypatch.setattr(readers, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(readers, "BLOCK", 100)
+    name = "a.csv.gz" if form.startswith("id") else "a.json.gz"
+    Path(name).write_bytes(gzip.compress((form % ("x" * 5000)).encode()))
+    with pytest.raises(UserError, match="above the limit"):
+        texts(name, skip_bad=True)

@@ -1,0 +1,149 @@
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import Job, column, metrics, read, run, same_weights, stories, until, write_jsonl
+
+from codsworth import connect
+from codsworth.config.schema import EvalConfig
+from codsworth.data.tokenizer import load_tokenizer
+from codsworth.evaluation.scoring import Scorer
+from codsworth.evaluation.tasks import TASKS, Item, load_tasks
+from codsworth.model import storage
+from codsworth.model.loss import Objective
+
+
+@pytest.fixture
+def tasks():
+    """Made-up items with the hub's fields. Some are cut, and some contexts end in a space."""
+    texts, words = stories(7), ["a kite", "some bread", "it", "the door"]
+    rows = {
+        "hellaswag": [
+            {
+                "activity_label": "A",
+                "ctx_a": f"[step] {t[: 5 * n]} [title] so",
+                "ctx_b": "he" * (n % 2),
+                "endings": words,
+                "label": str(n % 4),
+            }
+            for n, t in enumerate(texts)
+        ],
+        "arc_easy": [
+            {
+                "question": t[: 3 * n],
+                "choices": {"text": words[: 2 + n % 3], "label": list("ABCD")},
+                "answerKey": "AB"[n % 2],
+            }
+            for n, t in enumerate(texts)
+        ],
+        "piqa": [{"goal": t[:n], "sol1": words[n % 4][:4], "sol2": "x", "label": n % 2} for n, t in enumerate(texts)],
+        "lambada_openai": [{"text": t} for t in texts],
+        "mine": [{"context": "Zoë hid", "choices": words, "answer": "it"}],
+    }
+    for name, items in rows.items():
+        write_jsonl(f"tasks/{name}.jsonl", items)
+    return ["eval.data_dir=tasks", f"eval.tasks=[{','.join(rows)}]"]
+
+
+def scored(name, items):
+    loaded = storage.load(str(name), False)
+    with connect() as world:
+        return Scorer(loaded, Objective(loaded.model, 16), load_tokenizer(name), 100).score(items, world, False)
+
+
+@pytest.mark.parametrize("model", ["ours", pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow)])
+def test_lm_eval_agrees(finished, tasks, model):
+    import datasets
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    name = str(finished / "checkpoints/latest") if model == "ours" else model
+    load = datasets.load_dataset
+    files = {task.dataset: f"tasks/{task_name}.jsonl" for task_name, task in TASKS.items()}
+    folders = [Path(lm_eval.__file__).parent / "tasks" / folder for folder in ("hellaswag", "arc", "piqa", "lambada")]
+    with pytest.MonkeyPatch.context() as patch:  # lm-eval's own task definitions, on the local files
+        patch.setattr(
+            datasets,
+            "load_dataset",
+            lambda path, *_, **__: load(
+                "json", data_files=dict.fromkeys(("train", "validation", "test"), files[path]), cache_dir="cache"
+            ),
+        )
+        manager = TaskManager(include_path=[str(folder) for folder in folders], include_defaults=False)
+        theirs = lm_eval.simple_evaluate(
+            "hf", {"pretrained": name}, list(TASKS), device="cpu", bootstrap_iters=2, task_manager=manager
+        )
+    run(["eval", f"eval.model={name}", *tasks, "eval.output=scores.json"]).ok()
+    ours, choices = read("scores.json"), scored(name, load_tasks(EvalConfig(tasks=tuple(TASKS), data_dir="tasks")))
+    for task in TASKS:
+        expected = [float(response[0]) for sample in theirs["samples"][task] for response in sample["filtered_resps"]]
+        assert [score for item in choices[task] for score, _ in item] == pytest.approx(expected, abs=1e-3)
+        for metric in ours[task].keys() - {"n"}:
+            assert ours[task][metric] == pytest.approx(theirs["results"][task][f"{metric},none"], rel=1e-3)
+
+
+def test_a_choice_longer_than_the_context_is_scored_in_full(finished):
+    short, long = scored(finished / "checkpoints/latest", {"t": [Item("", ["ab" * 10, "ab" * 50], 0)]})["t"][0]
+    assert math.isfinite(long[0]) and long[0] < 4 * short[0] < 0
+
+
+def test_scores_are_the_same_on_any_ranks(finished, tasks):
+    for number, (ranks, scheduler) in enumerate([(1, True), (2, False), (3, False), (3, True)]):
+        run(
+            [
+                "eval",
+                f"eval.model={finished}/checkpoints/latest",
+                *tasks,
+                f"eval.scheduler={scheduler}",
+                f"eval.output={number}.json",
+            ],
+            ranks,
+            env={"OMP_NUM_THREADS": 1},
+        ).ok()
+    assert read("0.json") == read("1.json") == read("2.json") == read("3.json")
+    assert (read("0.json")["mine"]["n"], read("0.json")["piqa"]["n"]) == (1, 7)
+
+
+def test_tasks_in_training_change_no_bit(small, tasks):
+    recipe = [*small, "model.dropout=0.1"]
+    run([*recipe, "run.dir=with", "eval.every=3", *tasks], ranks=2).ok()
+    run([*recipe, "run.dir=without"], ranks=2).ok()
+    assert [record["step"] for record in metrics("with") if "piqa/acc_norm" in record] == [3, 6, 8]
+    assert same_weights("with", "without")
+
+
+def test_bad_task_data_is_found_at_start_up(small, tasks):
+    write_jsonl("tasks/mine.jsonl", [{"context": "a", "choices": ["b"], "answer": 1}])
+    run([*small, "run.dir=run", *tasks]).refused("mine.jsonl:1", "counted from 0")
+    assert not metrics("run")
+
+
+def test_validation_of_a_checkpoint_repeats_the_runs_own(finished):
+    run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.max_tokens=2000", "eval.output=val.json"]).ok()
+    assert read("val.json")["val"]["val_bpb"] == pytest.approx(column(finished, "val_bpb")[-1], abs=1e-5)
+
+
+def test_a_watcher_scores_each_checkpoint_once_and_ends_with_the_run(small, tasks):
+    watch = ["eval", "eval.model=run", *tasks, "eval.watch=true"]
+    watcher = Job(watch, ranks=2)
+    run([*small, "run.dir=run", "train.stop_at=2"]).ok()
+    until(lambda: "step_00000002" in watcher.output())
+    run([*small, "run.dir=run", "checkpoint.every=1", "checkpoint.keep=1"]).ok()
+    watcher.wait().ok()
+    scored_once = Path("run/evaluations.jsonl").read_text()
+    run(watch).ok()
+    assert Path("run/evaluations.jsonl").read_text() == scored_once and scored_once.count('"step": 8') == 1
+    assert "piqa/acc" in run(["compare", "run"]).ok().output
+
+
+def test_sampling_is_seeded_and_stays_within_the_tokenizer(finished):
+    def sample(*options):
+        return run(["sample", finished, "Story", "--max-tokens=40", *options]).ok().output
+
+    assert sample("--seed=1") == sample("--seed=1") != sample("--seed=2")
+    assert sample("--temperature=0") == sample("--top-p=0.0001", "--seed=5")
+    assert sample("--temperature=100", "--top-p=1").startswith("Story")
+    shutil.copytree(finished / "checkpoints/latest", "copy")
+    Path("copy/model.safetensors").write_bytes(b"")
+    run(["sample", "copy"]).refused("damaged")

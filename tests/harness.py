@@ -1,0 +1,203 @@
+"""Real processes for tests. They fork from a server that has already imported torch, which saves seconds on each."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = [
+    *("model.layers=2", "model.width=32", "model.heads=4", "model.kv_heads=2", "model.head_dim=8", "model.ffn=64"),
+    *("train.seq_len=32", "train.global_batch=14", "train.steps=8", "train.precision=fp32", "train.threads=1"),
+    *("schedule.warmup=2", "eval.every=0", "eval.max_tokens=2000"),
+]
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["codsworth.training.loop", "torch._dynamo", "matplotlib.figure", "harness"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+started = []
+
+
+def stories(count, seed=0):
+    """Made-up documents with enough pattern to learn."""
+    draw = random.Random(seed)
+    who = ["the otter", "a baker", "my neighbour", "the café's cat", "one pilot", "Zoë"]
+    does = ["found", "painted", "sold", "counted", "hid", "mended"]
+    what = ["a kite", "three maps", "the blue door", "some bread", "an old clock"]
+
+    def sentence():
+        return f"{draw.choice(who)} {draw.choice(does)} {draw.choice(what)}."
+
+    return [f"Story {n}: " + " ".join(sentence() for _ in range(draw.randint(1, 9))) for n in range(count)]
+
+
+def write_jsonl(path, rows):
+    rows = [{"text": row} if isinstance(row, str) else row for row in rows]
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return Path(path)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+@dataclass
+class Done:
+    codes: list
+    outputs: list
+    values: list
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+    def ok(self):
+        assert not any(self.codes), self.output
+        return self
+
+    def refused(self, *words, code=2):
+        assert set(self.codes) == {code}, self.output
+        assert self.output.count("error: ") == 1 and "Traceback" not in self.output, self.output
+        assert all(word in self.output for word in words), self.output
+        return self
+
+
+class Job:
+    """`target` is a codsworth command line, or a function to call on every rank."""
+
+    def __init__(self, target, ranks=1, env=None, only=None):
+        self.folder = Path(tempfile.mkdtemp())
+        port, self.processes = free_port(), []
+        target = target if callable(target) else [str(word) for word in target]
+        for rank in only or range(ranks):
+            launcher = {"RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            variables = env(rank) if callable(env) else (launcher if ranks > 1 else {}) | (env or {})
+            variables = dict(os.environ) | {name: str(value) for name, value in variables.items()}
+            log = self.folder / f"{len(self.processes)}.log"
+            log.touch()
+            self.processes.append(_server.Process(target=_enter, args=(cloudpickle.dumps(target), variables, log)))
+            self.processes[-1].start()
+        started.append(self)
+
+    def signal(self, number, rank=None):
+        for index, process in enumerate(self.processes):
+            if rank in (None, index) and process.is_alive():
+                os.kill(process.pid, number)
+
+    def output(self, rank=0):
+        return (self.folder / f"{rank}.log").read_text()
+
+    def wait(self, seconds=180, ranks=None):
+        ranks = range(len(self.processes)) if ranks is None else ranks
+        for rank in ranks:
+            self.processes[rank].join(seconds)
+            assert not self.processes[rank].is_alive(), f"rank {rank} hangs:\n{self.output(rank)}"
+        files = [self.folder / f"{rank}.value" for rank in ranks]
+        values = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
+        return Done([self.processes[rank].exitcode for rank in ranks], [self.output(rank) for rank in ranks], values)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        shutil.rmtree(self.folder)
+
+
+def _enter(pickled, variables, log):
+    os.environ.clear()
+    os.environ.update(variables)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    target = pickle.loads(pickled)
+    if callable(target):
+        log.with_suffix(".value").write_bytes(cloudpickle.dumps(target()))
+    else:
+        command(target)
+
+
+def command(argv):
+    from codsworth.cli import main
+
+    main([str(word) for word in argv])
+
+
+def run(target, ranks=1, env=None):
+    return Job(target, ranks, env).wait()
+
+
+def spawn(*argv, env=None, seconds=300):
+    """A program started from nothing, for when that is the point."""
+    done = subprocess.run(
+        list(map(str, argv)), env=os.environ | (env or {}), capture_output=True, text=True, timeout=seconds
+    )
+    return Done([done.returncode], [done.stdout + done.stderr], [None])
+
+
+def torchrun(ranks, *argv):
+    return spawn(sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", *argv)
+
+
+def edited_copy(file, old, new):
+    """A way to run commands from a copy of the source with one edit."""
+    copy = Path(tempfile.mkdtemp(dir="."))
+    for name in ("codsworth", "conf"):
+        shutil.copytree(ROOT / name, copy / name)
+    path = copy / "codsworth" / file
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+    return lambda *argv: spawn(sys.executable, "-m", "codsworth", *argv, env={"PYTHONPATH": str(copy.resolve())})
+
+
+def metrics(folder):
+    path = Path(folder, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def column(folder, name):
+    return [record.get(name) for record in metrics(folder)]
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def same_weights(one, other):
+    ours, theirs = (load_file(Path(run, "checkpoints/latest/model.safetensors")) for run in (one, other))
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def assert_same_run(one, other, tolerance=1e-4):
+    assert column(one, "batch_hash") == column(other, "batch_hash") != []
+    torch.testing.assert_close(column(one, "loss"), column(other, "loss"), atol=tolerance, rtol=0)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def flip_byte(path, offset=-5):
+    data = bytearray(Path(path).read_bytes())
+    data[offset] ^= 1
+    Path(path).write_bytes(data)

@@ -1,0 +1,130 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import edited_copy, metrics, run
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from codsworth.config.compose import compose
+from codsworth.config.schema import ModelConfig
+from codsworth.data.batches import Layout
+from codsworth.data.tokenizer import load_tokenizer
+from codsworth.model import storage
+from codsworth.model.flops import flops_per_token, parameter_count
+from codsworth.model.identity import identify, qwen3_logits
+from codsworth.model.kernels import document_mask, rms_norm
+from codsworth.model.loss import IGNORE, Objective, fusable_logit_gradient, has_plain_head, logit_gradient
+from codsworth.model.transformer import Transformer
+
+SHAPE = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=48)
+
+
+@pytest.mark.parametrize(
+    ("size", "vocab", "count"),
+    [
+        ("tiny", 320, 894_336),
+        ("30m", 50304, 29_939_328),
+        ("124m", 50304, 123_588_864),
+        ("350m", 50304, 354_727_936),
+        ("1b", 50304, 1_011_423_232),
+    ],
+)
+def test_sizes(size, vocab, count):
+    with torch.device("meta"):
+        model = Transformer(compose([f"model={size}"]).model, vocab)
+    assert parameter_count(model) == count
+    assert size != "350m" or round(flops_per_token(model, 2048) / 1e9, 2) == 2.32
+
+
+@pytest.mark.parametrize(
+    "overrides", [["model.tied=true", "data.tokenizer=bytes"], ["model.tied=false", "data.vocab_size=400"]]
+)
+def test_a_checkpoint_is_a_stock_qwen3(small, store, overrides):
+    run([*small, "data.dir=own", f"data.source={store.parent}/stories.jsonl", "run.dir=run", *overrides]).ok()
+    folder = "run/checkpoints/latest"
+    stock, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert type(stock).__name__ == "Qwen3ForCausalLM" and not any(report.values())
+    text = "Zoë hid  a kite.\n\t日本語 <|endoftext|> it's 1234"
+    ids = AutoTokenizer.from_pretrained(folder)(text).input_ids
+    assert ids == load_tokenizer("own").encode([text])[0].tolist()
+    ours, batch = storage.load(folder, False), torch.tensor([ids])
+    assert isinstance(ours.model, Transformer)
+    torch.testing.assert_close(ours.model(batch), stock(batch).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        qwen3_logits(ours.config, ours.model.state_dict(), batch), stock(batch).logits, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(chunk):
+    torch.manual_seed(0)
+    model, (inputs, targets) = Transformer(SHAPE, 64), torch.randint(64, (2, 3, 11))
+    targets[0, 4:] = targets[2] = IGNORE
+    results = []
+    for chunked in (True, False):
+        loss = Objective(model, chunk, chunked)(inputs, targets) / 15
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+    torch.testing.assert_close(*results)
+
+
+def test_a_batch_with_nothing_to_learn_stays_finite():
+    model, inputs = Transformer(SHAPE, 64), torch.zeros(2, 5, dtype=torch.long)
+    loss = Objective(model, 4)(inputs, torch.full_like(inputs, IGNORE))
+    assert loss == 0 and not any(grad.any() for grad in torch.autograd.grad(loss, list(model.parameters())))
+
+
+def test_the_fast_kernels_equal_the_plain_ones():
+    torch.manual_seed(0)
+    logits, targets = torch.randn(5, 9), torch.randint(9, (5, 1))
+    torch.testing.assert_close(fusable_logit_gradient(logits, targets), logit_gradient(logits.clone(), targets))
+    x, weight, push = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(2, 3, 8)
+    outputs = rms_norm(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, (x, weight), push)) for out in outputs))
+
+
+def test_with_masking_a_document_ignores_its_neighbours():
+    torch.manual_seed(0)
+    model, document = Transformer(SHAPE, 64), [5, 6, 7, 8, 0]
+    row = torch.tensor([9, 9, 9, 0, *document, 3, 3]).numpy()
+    inputs, _, positions, starts = Layout(end_id=0, mask_documents=True).tensors([row, row])
+    alone = model(torch.tensor([document]))[0]
+    torch.testing.assert_close(model(inputs, positions, document_mask(positions))[1, 4:9], alone)
+    assert not torch.allclose(model(inputs)[1, 4:9], alone, atol=1e-3)
+    assert starts.tolist() == [0, 4, 9, 10, 14, 19, 20]
+
+
+def test_a_logit_cap_changes_the_identity_and_the_loss(monkeypatch):
+    before, plain = identify(SHAPE, 32), Transformer.forward
+    monkeypatch.setattr(Transformer, "forward", lambda *args: 50 * torch.tanh(plain(*args) / 50))
+    after = identify(SHAPE, 32)
+    assert before.is_qwen3 and not after.is_qwen3 and not after.matches(before.probe)
+    assert not has_plain_head(Transformer(SHAPE, 64))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("F.silu", "F.gelu"),
+        (
+            "self.up_proj = nn.Linear(config.width, config.ffn, bias=False)",
+            "self.up_proj = nn.Linear(config.width, config.ffn)",
+        ),
+    ],
+)
+def test_an_edited_model_works_but_never_passes_for_another(small, edit):
+    edited = edited_copy("model/transformer.py", *edit)
+    run([*small, "run.dir=old", "train.stop_at=2"]).ok()
+    before = load_file("old/checkpoints/latest/model.safetensors")
+    edited(*small, "run.dir=old").refused("different model", "run.tag")
+    assert len(metrics("old")) == 2 and before.keys() == load_file("old/checkpoints/latest/model.safetensors").keys()
+
+    edited(*small, "run.dir=new", "train.stop_at=4").ok()
+    edited(*small, "run.dir=new").ok()
+    assert len(metrics("new")) == 8 and Path("new/checkpoints/latest/transformer.py").exists()
+    with pytest.raises(ValueError, match="codsworth-edited"):
+        AutoModelForCausalLM.from_pretrained("new/checkpoints/latest")
+    sample = ["sample", "new", "Story", "--max-tokens=20"]
+    run(sample).refused("--trust-remote-code")
+    assert run([*sample, "--trust-remote-code"]).ok().output == edited(*sample).ok().output

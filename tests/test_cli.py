@@ -1,0 +1,80 @@
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, SMALL, column, run, spawn, torchrun
+
+import codsworth
+from codsworth.cli import COMMANDS
+
+
+def test_help_lists_every_command_without_importing_torch():
+    output = spawn(sys.executable, "-X", "importtime", "-m", "codsworth", "--help").ok().output
+    assert all(f"  {name} " in output for name in COMMANDS) and "torch" not in output
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help_with_an_example(name):
+    assert f"example: codsworth {name} " in run([name, "--help"]).ok().output
+
+
+def test_a_near_miss_gets_a_suggestion():
+    run(["trian"]).refused("Did you mean train?")
+    run(["train", "train.stesp=1"], ranks=2).refused("Did you mean train.steps?")
+
+
+def test_the_public_names_are_the_documented_ones():
+    manual = (ROOT / "docs/api.md").read_text()
+    assert all(callable(getattr(codsworth, name)) and f"## {name}" in manual for name in codsworth.__all__)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.source=nowhere.txt"], "matches no file"),
+        (["data.source=empty.txt"], "is empty"),
+        (["data.source=short.txt", "data.tokenizer=bytes"], "too few for one sequence"),
+        (["data.dir=STORE", "data.tokenizer=bpe"], "another tokenizer"),
+        (["data.dir=STORE", "model.vocab_size=100"], "model.vocab_size=auto"),
+        (["data.dir=STORE", "eval.tasks=piqq"], "Did you mean piqa"),
+        (["data.dir=STORE", "init.checkpoint=nowhere"], "not a checkpoint"),
+        (["data.dir=STORE", "run.dir=short.txt/run"], "Not a directory"),
+    ],
+)
+def test_bad_input_is_one_message_and_exit_code_2(store, overrides, message, ranks):
+    Path("empty.txt").touch()
+    Path("short.txt").write_text("Hardly any text.")
+    run(["train", *SMALL, *(one.replace("STORE", str(store)) for one in overrides)], ranks).refused(message)
+
+
+def test_a_global_batch_smaller_than_the_world_is_refused(small):
+    run([*small, "train.global_batch=2"], ranks=3).refused("3 ranks")
+
+
+def test_torchrun_prepares_once_and_sweeps(store):
+    source = store.parent / "stories.jsonl"
+    output = (
+        torchrun(2, ROOT / "train.py", "-m", *SMALL, f"data.source={source}", "seed=1,2", "run.dir=sweep").ok().output
+    )
+    assert output.count("Preparing") == 1 and output.count("Finished") == 2
+    one, other = Path("sweep").iterdir()
+    assert column(one, "step") == list(range(1, 9)) and column(one, "loss") != column(other, "loss")
+    assert sorted(path.name for path in (one / "logs").iterdir()) == ["rank0.log", "rank1.log"]
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(small):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([sys.executable, "-m", "codsworth", *small], stdout=theirs, stderr=theirs, env=environment):
+        os.close(theirs)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal says that the program has ended
+            while True:
+                shown += os.read(ours, 4096)
+    assert all(word in shown.decode() for word in ("━", "tokens/s", "MFU", "left"))
+    plain = run([*small, "run.tag=plain"]).ok().output
+    assert "step 8/8  loss" in plain and "\x1b" not in plain and "Samples" in plain

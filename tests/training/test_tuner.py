@@ -1,0 +1,194 @@
+import os
+import random
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from harness import assert_same_run, column, command, metrics, read, run, spawn
+
+from codsworth import connect, tune_batch_size
+from codsworth.cluster import cgroups, memory
+from codsworth.config.schema import TrainConfig
+from codsworth.training.plan import Footprint, candidates, choose, peak
+
+MIB = 2**20
+# Rows that are heavy in memory and light in arithmetic.
+WIDE = ["model.ffn=8192", "model.width=8", "train.seq_len=128", "train.global_batch=16", "train.steps=4", "optim=adamw"]
+
+
+def limit_data(extra):
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + extra, resource.RLIM_INFINITY))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(seed):
+    draw = random.Random(seed)
+    footprint = Footprint(
+        draw.choice(["cpu", "cuda"]), 12, {"weights": 500 * MIB}, 0, 30 * MIB, MIB, MIB, 200_000, 0, 0
+    )
+    train, world = TrainConfig(global_batch=draw.randint(13, 300), seq_len=512), draw.choice([1, 2, 7, 13])
+    room = draw.randint(600, 3000) * MIB
+    plan = choose(footprint, train, world, room)
+    assert peak(footprint, plan, 512) <= room
+    assert 0 <= plan.micro_batch * plan.accumulation - -(-train.global_batch // world) < plan.micro_batch
+    fewer = [
+        p for p in candidates(footprint, train, world) if p.activation_checkpointing < plan.activation_checkpointing
+    ]
+    assert all(peak(footprint, p, 512) > room for p in fewer)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": "1000",
+                "job/memory.stat": "anon 300\nfile 600",
+                "job/step/memory.max": "max",
+                "job/cpu.max": "150000 100000",
+            },
+        ),
+        (
+            "4:memory:/job\n3:cpu:/",
+            {
+                "memory/job/memory.limit_in_bytes": "1000",
+                "memory/job/memory.stat": "total_rss 300",
+                "cpu/cpu.cfs_quota_us": "150",
+                "cpu/cpu.cfs_period_us": "100",
+            },
+        ),
+    ],
+)
+def test_cgroup_limits_of_either_version(membership, files):
+    for name, text in (files | {"membership": membership}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    assert (
+        cgroups.memory_room(Path(), Path("membership")) == 700 and cgroups.cpu_quota(Path(), Path("membership")) == 1.5
+    )
+
+
+def test_slurms_grant_is_shared_among_the_ranks(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2048")
+    budget = memory.host_budget(sharers=2)
+    assert "Slurm" in budget.limit and budget.room < 1024 * MIB
+
+
+def test_all_ranks_take_the_tightest_ranks_plan(small):
+    def one_is_tight():
+        if os.environ["RANK"] == "1":
+            limit_data(480 * MIB)
+        command([*small, *WIDE, "run.dir=tight"])
+
+    assert "data limit" in run(one_is_tight, ranks=2).ok().output
+    run([*small, *WIDE, "run.dir=free"], ranks=2).ok()
+    assert read("tight/plan.json")["micro_batch"] < read("free/plan.json")["micro_batch"] == 8
+    assert_same_run("tight", "free")
+
+
+def test_memory_that_shrinks_in_mid_run_ends_all_ranks_and_the_rerun_fits(small):
+    recipe = [*small, *WIDE, "checkpoint.every=1"]
+
+    def shrinking():
+        from codsworth.training.step import Trainer
+
+        step = Trainer.step
+
+        def squeezed(trainer, number, *args):
+            if number == 3 and trainer.world.rank == 1:
+                limit_data(40 * MIB)
+            return step(trainer, number, *args)
+
+        Trainer.step = squeezed
+        command([*recipe, "run.dir=run"])
+
+    run(shrinking, ranks=2).refused("[rank 1]", "smaller plan", code=3)
+    smaller = read("run/plan.json")["micro_batch"]
+    assert "Resuming" in run([*recipe, "run.dir=run"], ranks=2).ok().output
+    run([*recipe, "run.dir=whole"], ranks=2).ok()
+    assert read("run/plan.json")["micro_batch"] == smaller < 8 and column("run", "step") == [1, 2, 3, 4]
+    assert_same_run("run", "whole")
+
+
+def test_when_nothing_fits_it_says_what_is_needed(small):
+    run([*small, "model=1b", "model.width=4096", "model.layers=40", "train.memory_limit=1GiB"]).refused(
+        "need", "train.memory_limit leaves"
+    )
+    run([*small, *WIDE, "train.global_batch=4000", "train.micro_batch=4000", "train.memory_limit=2GiB"]).refused(
+        "Nothing fits", "train.micro_batch=auto"
+    )
+
+
+def test_plan_needs_no_gpu_and_no_data():
+    large, tight = (run(["plan", "+experiment=350m", f"plan.card={card}"]).ok().output for card in ("H100", "12GiB"))
+    assert "354,727,936 parameters" in large and " 0 blocks recomputed" in large and "1.43 hours" in large
+    assert " 0 blocks recomputed" not in tight and not Path("data").exists()
+    run(["plan", "plan.card=H10"]).refused("Did you mean H100")
+
+
+def test_tuning_a_users_model_leaves_no_trace_and_fits():
+    def tuned():
+        model = torch.nn.Sequential(
+            torch.nn.Linear(4, 2**14), torch.nn.BatchNorm1d(64), torch.nn.Dropout(), torch.nn.Linear(2**14, 1)
+        )
+
+        def step(rows):
+            model(torch.randn(rows, 64, 4)).sum().backward()
+
+        with connect() as world:
+            step(2)
+            model.zero_grad()
+            before = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
+            limit_data((400 if world.rank else 4000) * MIB)
+            micro_batch, accumulation = tune_batch_size(model, step, 96)
+            torch.testing.assert_close((dict(model.state_dict()), torch.get_rng_state()), before, atol=0, rtol=0)
+            assert all(parameter.grad is None for parameter in model.parameters())
+            step(micro_batch)
+            return micro_batch, accumulation
+
+    first, second = run(tuned, ranks=2).ok().values
+    assert first == second and first[0] * first[1] == 48 and 4 <= first[0] <= 16
+
+
+@pytest.mark.slow
+def test_the_30m_model_trains_the_same_under_a_real_cap(store):
+    recipe = [sys.executable, "-m", "codsworth", "train", "model=30m", "model.vocab_size=50304", f"data.dir={store}"]
+    recipe += [
+        "train.seq_len=512",
+        "train.global_batch=4",
+        "train.steps=2",
+        "train.precision=fp32",
+        "eval.max_tokens=512",
+    ]
+    spawn("prlimit", f"--data={1280 * MIB}", *recipe, "run.dir=capped").ok()
+    spawn(*recipe, "run.dir=free").ok()
+    assert read("capped/plan.json")["micro_batch"] < read("free/plan.json")["micro_batch"]
+    assert_same_run("capped", "free")
+
+
+@pytest.mark.slow
+def test_the_350m_experiment_steps_saves_and_resumes(store):
+    recipe = [
+        "train",
+        "+experiment=350m",
+        f"data.dir={store}",
+        "data.source=null",
+        "data.tokenizer=bytes",
+        "optim=adamw",
+    ]
+    recipe += [
+        "train.steps=3",
+        "train.seq_len=16",
+        "train.global_batch=1",
+        "eval.max_tokens=16",
+        "checkpoint.keep=1",
+        "run.dir=run",
+    ]
+    assert "354,727,936 parameters" in run([*recipe, "train.stop_at=1"]).ok().output
+    assert "Resuming" in run([*recipe, "train.stop_at=2"]).ok().output
+    assert len(metrics("run")) == 2
+    spawn("rm", "-r", "run").ok()  # gigabytes
