@@ -58,6 +58,12 @@ def table(rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def quoted(text: str) -> str:
+    """Generated text as an indented block. A young model writes control characters, which a terminal would obey."""
+    lines = text.expandtabs(4).split("\n")
+    return "\n".join("  | " + "".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+
 def describe_scores(record: dict[str, Any]) -> str:
     return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name) and x is not None)
 

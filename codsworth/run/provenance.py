@@ -91,8 +91,8 @@ def record_launch(folder: RunFolder, config: Config, data: dict[str, Any], hardw
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
     launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
     launch |= {"git": git_state(), "versions": versions(), "hardware": hardware}
-    if folder.has_steps():
-        record = folder.provenance()
+    record = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
+    if step > record.get("after_step", step):  # Otherwise nothing of an earlier launch is left, and this is the first.
         warn_of_changed_source(folder)
         last = record["launches"][-1]
         kept = ("device", "precision", "cuda")
@@ -112,7 +112,7 @@ def record_launch(folder: RunFolder, config: Config, data: dict[str, Any], hardw
     }
     record = {
         "format": FORMAT,
-        "id": uuid.uuid4().hex[:12],
+        "id": record["id"],
         **launch,
         "data": data,
         "parent": parent,

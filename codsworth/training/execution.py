@@ -84,21 +84,18 @@ def _compiler_problem(device: torch.device) -> str | None:
     return None
 
 
-def accelerate(
-    objective: Objective, execution: Execution, recomputed: int, compiler: Callable[..., Any] | None = None
-) -> None:
+def accelerate(objective: Objective, execution: Execution, recomputed: int) -> None:
     """Compile block by block, and recompute the first few in the backward pass.
 
     All blocks share one graph, so compiling takes as long at any depth, and DDP still gets each block's gradients as
     soon as they exist. The first blocks are recomputed last, when the others' activations have been freed.
     """
-    compiler = compiler or torch.compile
     for index, block in enumerate(objective.model.blocks):
-        fast = compiler(block.forward, dynamic=False) if execution.compiled else block.forward
+        fast = torch.compile(block.forward, dynamic=False) if execution.compiled else block.forward
         if execution.compiled or index < recomputed:
             block.forward = _for_training(block, fast, index < recomputed)
     if execution.compiled and execution.device.type == "cuda":
-        objective.logit_gradient = compiler(fusable_logit_gradient, dynamic=False)
+        objective.logit_gradient = torch.compile(fusable_logit_gradient, dynamic=False)
 
 
 def _for_training(block: Any, fast: Callable[..., Any], recompute: bool) -> Callable[..., Any]:

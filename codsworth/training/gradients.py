@@ -22,9 +22,7 @@ class FloatSum:
         if world.world_size == 1:
             return
         world._sync()
-        self.module = torch.nn.parallel.DistributedDataParallel(
-            objective, gradient_as_bucket_view=True, broadcast_buffers=False
-        )
+        self.module = torch.nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
         if reduce_dtype == "bf16":
             self.module.register_comm_hook(None, _reduce_in_bf16)
         # DDP reorders its buckets after its first backward pass, and with them the order of summation. Spend that

@@ -22,7 +22,7 @@ from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.tasks import load_tasks
 from codsworth.files import write_json
 from codsworth.run import provenance
-from codsworth.run.console import Progress, describe_scores, log_to_file
+from codsworth.run.console import Progress, describe_scores, log_to_file, quoted
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import append_metrics, read_metrics, rewrite_metrics
 from codsworth.run.tracking import Tracker
@@ -151,9 +151,7 @@ def _finish(run: Run, tracker: Tracker) -> None:
     run.loaded.model.eval()
     opening = tokenizer.decode(run.corpus.val[0].read(0, min(8, run.config.train.seq_len)))
     samples = [opening + "".join(generate(run.loaded, tokenizer, opening, 48, seed=seed)) for seed in range(2)]
-    logger.info(
-        "Samples:\n" + "\n  ...\n".join("\n".join(f"  | {line}" for line in text.splitlines()) for text in samples)
-    )
+    logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
     tracker.log_samples(run.step, samples)
     draw([folder], folder / "report.png")
     last = read_metrics(folder / "metrics.jsonl")[-1]

@@ -25,7 +25,7 @@ def test_verify_catches_a_changed_token(small, store):
 
 
 def test_verify_catches_a_changed_optimizer_and_rerun_does_not_use_it(finished):
-    edited = edited_copy("training/muon.py", "ITERATIONS = 5", "ITERATIONS = 4")
+    edited = edited_copy("training/muon.py", "3.4445", "3.4")
     edited("verify", finished).refused("first at step 8", "code: codsworth/training/muon.py", code=1)
     assert "Packages that differ from the original's: none" in edited("rerun", finished, "run.dir=again").ok().output
     assert same_weights("again", finished)
