@@ -1,6 +1,7 @@
 """The `codsworth` command. Anything slow to import is imported by the command that needs it."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -81,6 +82,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> None:
     """Returns on success, and otherwise ends the process."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Large tensors come in huge pages, which spares the CPU most of its page faults. torch reads these on first use.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -43,7 +43,7 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
 
 
 def _innermost(env: Mapping[str, str]) -> Launch:
-    node = env.get("SLURMD_NODENAME") or socket.gethostname()
+    node = socket.gethostname()  # mpirun passes the first node's SLURMD_NODENAME to every rank
     cpus = int(env["SLURM_CPUS_PER_TASK"]) if "SLURM_CPUS_PER_TASK" in env else None
     if "RANK" in env:
         return Launch(

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -107,18 +108,22 @@ def join(settings: DistConfig, folder: Path, device: str = "auto") -> Iterator[W
 
 
 def make_roster(cards: list[dict[str, Any]]) -> list[Member]:
-    nodes = list(dict.fromkeys(card["node"] for card in cards))
     roster: list[Member] = []
-    taken: dict[str, int] = {}
+    nodes: dict[object, int] = {}
+    seen: Counter[object] = Counter()
+
+    def earlier(*key: object) -> int:
+        seen[key] += 1
+        return seen[key] - 1
+
     for rank, card in enumerate(cards):
-        node_rank = nodes.index(card["node"])
-        local_rank = card["local_rank"]
-        if local_rank is None:
-            local_rank = sum(member.node_rank == node_rank for member in roster)
+        local_rank = earlier("ranks", card["node"]) if card["local_rank"] is None else card["local_rank"]
+        # A local rank that comes again belongs to another node of the same name, as containers may have.
+        node_rank = nodes.setdefault((card["node"], earlier("slot", card["node"], local_rank)), len(nodes))
         device = "cpu"
         if gpus := card["gpus"]:
             # Slurm may show each task only its own GPUs, so count among the ranks that see the same ones.
-            index = taken[str(gpus)] = taken.get(str(gpus), -1) + 1
+            index = earlier("gpus", *gpus)
             if index >= len(gpus):
                 raise UserError(f"{card['host']} has more ranks than its {len(gpus)} GPUs. Start one rank per GPU.")
             device = f"cuda:{index}"

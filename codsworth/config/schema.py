@@ -82,7 +82,6 @@ class OptimConfig:
     head_lr: float | Auto = recipe("auto", "Peak rate of the head, tied or not; auto scales with width", above=0)
     gain_lr: float | Auto = recipe("auto", "Peak rate of norm gains and biases", above=0)
     momentum: float = recipe(0.95, "Muon's Nesterov momentum", least=0, below=1)
-    iterations: int = recipe(5, "Muon's Newton-Schulz iterations", least=1)
     beta1: float = recipe(0.8, "AdamW's decay of the gradient's mean", least=0, below=1)
     beta2: float = recipe(0.95, "AdamW's decay of the gradient's square", least=0, below=1)
     eps: float = recipe(1e-8, "AdamW's epsilon", above=0)

@@ -136,9 +136,12 @@ def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:
     csv.field_size_limit(RECORD_LIMIT)
     with open_text(source, data.encoding) as stream:
         lines = _lines(stream)
-        line, delimiter, header, column = _csv_header(lines, data.text_field)
+        line, delimiter, spaced, header, column = _csv_header(lines, data.text_field)
         quoting: Any = csv.QUOTE_MINIMAL if data.quotes else csv.QUOTE_NONE
-        rows, first = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True), line
+        rows, first = (
+            csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True),
+            line,
+        )
         while True:
             line = first + rows.line_num + 1
             try:
@@ -159,14 +162,17 @@ def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:
                 yield Record(line, row[column])
 
 
-def _csv_header(lines: Iterator[str], name: str) -> tuple[int, str, list[str], int]:
-    """The first line that has the column under some delimiter, which passes over any title above it."""
+def _csv_header(lines: Iterator[str], name: str) -> tuple[int, str, bool, list[str], int]:
+    """The first line that has the column under some delimiter, which passes over any title above it.
+
+    Returns its number, the delimiter, whether a space follows that, its cells and the column.
+    """
     seen = []
     for number, line in enumerate(itertools.islice(lines, 20), 1):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:BLOCK]], delimiter=delimiter, skipinitialspace=True), [])
             if (key := _match(name, cells)) is not None:
-                return number, delimiter if len(cells) > 1 else "\x1f", cells, cells.index(key)
+                return number, delimiter if len(cells) > 1 else "\x1f", f"{delimiter} " in line, cells, cells.index(key)
             seen.append((number, cells))
     number, cells = next(((n, cells) for n, cells in seen if len(cells) > 1), seen[0] if seen else (1, []))
     raise Broken(number, _missing(name, cells, cells))

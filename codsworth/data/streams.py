@@ -89,7 +89,11 @@ def open_text(source: Input, encoding: str) -> Iterator[io.TextIOWrapper]:
         marked = marked_encoding(head)
         if head.startswith((b"PK\x03\x04", b"%PDF")) or head[257:262] == b"ustar":
             raise UserError(f"{source.name} is an archive or a document, not text. Unpack or export it first.")
-        if b"\0" in head and not marked and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32")):
+        if (
+            head.count(0) > len(head) // 16
+            and not marked
+            and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+        ):
             raise UserError(f"{source.name}:1 is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le.")
         yield io.TextIOWrapper(stream, marked or encoding, errors="surrogateescape")
 

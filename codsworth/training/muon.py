@@ -9,27 +9,28 @@ import torch.distributed as dist
 from torch import Tensor
 
 from codsworth.cluster.world import World
-from codsworth.config.schema import OptimConfig
 
+ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
 MOST_MATRICES, MOST_ELEMENTS = 8, 1 << 23  # in one stack
 
 
-def orthogonalize(x: Tensor, iterations: int) -> Tensor:
+def orthogonalize(x: Tensor) -> Tensor:
     """Newton-Schulz on a stack of matrices: pushes every singular value towards 1."""
     tall = x.shape[1] > x.shape[2]
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
     x = x.mT if tall else x
     gram = x @ x.mT
-    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
-        # The same product, iterated on the small Gram matrix and applied once. Too ill-conditioned for bf16.
+    if x.dtype == torch.float32 and ITERATIONS <= 6 and x.shape[2] >= 2 * x.shape[1]:
+        # The same product, iterated on the small Gram matrix and applied once. Too ill-conditioned for bf16,
+        # or for many more iterations.
         product = factor = _factor(gram)
-        for _ in range(iterations - 1):
+        for _ in range(ITERATIONS - 1):
             gram = factor @ gram @ factor
             factor = _factor(gram)
             product = factor @ product
         return x.mT @ product.mT if tall else product @ x
-    for iteration in range(iterations):
+    for iteration in range(ITERATIONS):
         gram = x @ x.mT if iteration else gram
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=B, alpha=C), x, beta=A)
     return x.mT.contiguous() if tall else x
@@ -48,12 +49,11 @@ class Muon:
     """
 
     def __init__(
-        self, matrices: list[Any], lr: float, weight_decay: float, optim: OptimConfig, dtype: torch.dtype, world: World
+        self, matrices: list[Any], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype, world: World
     ) -> None:
         self.param_groups: list[dict[str, Any]] = [{"params": matrices, "lr": lr}]
         self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
-        self.momentum, self.iterations = optim.momentum, optim.iterations
-        self.weight_decay, self.dtype = weight_decay, dtype
+        self.momentum, self.weight_decay, self.dtype = momentum, weight_decay, dtype
         self.rank, self.world_size = world.rank, world.world_size
         by_shape = defaultdict(list)
         for matrix in matrices:
@@ -88,7 +88,7 @@ class Muon:
         grads, momenta = [matrix.grad for matrix in stack], [self._momentum(matrix) for matrix in stack]
         torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
         nesterov = torch._foreach_lerp(grads, momenta, self.momentum)
-        return orthogonalize(torch.stack(nesterov).to(self.dtype), self.iterations)
+        return orthogonalize(torch.stack(nesterov).to(self.dtype))
 
     def _momentum(self, matrix: Tensor) -> Tensor:
         if not self.state[matrix]:

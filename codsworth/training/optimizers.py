@@ -29,7 +29,7 @@ def adamw(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Wo
 def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: World) -> list[Any]:
     hidden, *others = groups
     return [
-        Muon(hidden["params"], hidden["lr"], hidden["weight_decay"], optim, dtype, world),
+        Muon(hidden["params"], hidden["lr"], hidden["weight_decay"], optim.momentum, dtype, world),
         *adamw(others, optim, dtype, world),
     ]
 

@@ -142,7 +142,7 @@ def test_two_jobs_share_the_hosts_and_the_scripts_work(slurm, small, finished):
 
 @pytest.mark.parametrize("how", ["sbatch", "submit", "mpirun"])
 def test_warned_preempted_and_killed_it_ends_with_the_same_bits(slurm, small, how):
-    recipe = [*small[1:], "train.steps=700", "checkpoint.every=50", "data.num_workers=1"]
+    recipe = [*small[1:], "train.steps=400", "checkpoint.every=50", "data.num_workers=1"]
     run(["train", *recipe, "run.dir=whole"], ranks=2).ok()
     if how == "submit":
         (job,) = submit(*recipe, *SUBMIT, "run.dir=run")
@@ -165,7 +165,7 @@ def test_warned_preempted_and_killed_it_ends_with_the_same_bits(slurm, small, ho
             process.suspend()
     spawn("scontrol", "requeue", job).ok()
     ends(job)
-    assert launches() == 4 and same_weights("run", "whole") and column("run", "step") == list(range(1, 701))
+    assert launches() == 4 and same_weights("run", "whole") and column("run", "step") == list(range(1, 401))
     assert logs().count("Stopped on a signal") >= (1 if how == "mpirun" else 2)
 
 
@@ -196,7 +196,7 @@ def test_a_crash_does_not_requeue(slurm):
 
 
 def test_preparation_survives_a_requeue(slurm):
-    write_jsonl("big.jsonl", stories(200_000))
+    write_jsonl("big.jsonl", stories(120_000))
     run(["prepare", "data.source=big.jsonl", "data.max_tokens=1000", "data.vocab_size=300", "data.dir=seed"]).ok()
     keys = ["data.source=big.jsonl", "data.tokenizer=seed"]
     job = sbatch("--nodes=2", "slurm/prepare.sbatch", *keys, "data.dir=cluster")

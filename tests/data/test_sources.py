@@ -72,6 +72,7 @@ FORMS = {
     "excel.csv": ("sep=;\r\nExport of 3 May;\r\n;\r\n" + table(("ID", " Text"), delimiter=";") + ";\r\n").encode(
         "utf-8-sig"
     ),
+    "spaced.csv": ("id, text\n" + "".join('1, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS)).encode(),
     "unicode.tsv": table(delimiter="\t").encode("utf-16"),
     "a.parquet": arrow(pyarrow.parquet.write_table),
     "a.parquet.gz": gzip.compress(arrow(pyarrow.parquet.write_table)),

@@ -8,7 +8,7 @@ from harness import assert_same_run, column, command, metrics, run, same_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from codsworth import connect
-from codsworth.config.schema import OptimConfig, ScheduleConfig
+from codsworth.config.schema import ScheduleConfig
 from codsworth.training.muon import Muon, orthogonalize
 from codsworth.training.optimizers import AdamW
 from codsworth.training.schedule import rate_share
@@ -21,7 +21,7 @@ def test_orthogonalizing_is_the_quintic_on_singular_values(shape):
     left, values, right = torch.linalg.svd(stack.double() / stack.norm(dim=(1, 2), keepdim=True), full_matrices=False)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    torch.testing.assert_close(orthogonalize(stack, 5).double(), left * values[:, None] @ right, atol=1e-4, rtol=0)
+    torch.testing.assert_close(orthogonalize(stack).double(), left * values[:, None] @ right, atol=1e-4, rtol=0)
 
 
 def test_the_optimizers_agree_with_torchs():
@@ -39,7 +39,7 @@ def test_the_optimizers_agree_with_torchs():
     ours = moved(lambda p: AdamW([{"params": p, "lr": 0.1, "weight_decay": 0.1}], (0.8, 0.95), 1e-8))
     torch.testing.assert_close(ours, moved(lambda p: torch.optim.AdamW(p, 0.1, (0.8, 0.95), weight_decay=0.1)))
     with connect(device="cpu") as world:
-        ours = moved(lambda p: Muon(p, 0.1, 0.1, OptimConfig(), torch.float32, world))
+        ours = moved(lambda p: Muon(p, 0.1, 0.1, 0.95, torch.float32, world))
     torch.testing.assert_close(
         ours, moved(lambda p: torch.optim.Muon(p, 0.1, 0.1, 0.95)), atol=5e-3, rtol=0
     )  # torch's is bf16
