@@ -1,9 +1,20 @@
 """The tuner: predicted against measured peak memory, its choice against other plans, and training under real caps."""
 
+import os
 import sys
+import time
 from collections import defaultdict
+from dataclasses import replace
 
-from bench.common import CODSWORTH, measure, ratio, scratch, speed, torchrun, train
+import torch
+
+from bench.common import CODSWORTH, measure, ratio, scratch, spread, torchrun, train
+from codsworth.cluster.memory import steady_allocator
+from codsworth.config.compose import compose
+from codsworth.model.loss import Objective
+from codsworth.model.transformer import Transformer
+from codsworth.training.execution import Execution, accelerate
+from codsworth.training.plan import Plan
 
 COMMON = ["model.vocab_size=50304", "train.precision=fp32", "train.compile=false"]
 SMALL = [*COMMON, "model=30m", "train.seq_len=512"]
@@ -29,22 +40,32 @@ def predictions(compiled: bool) -> None:
 
 
 def plans() -> None:
-    others = [
-        "train.micro_batch=1",
-        "train.micro_batch=2",
-        "train.micro_batch=8",
-        "train.loss_chunk=128",
-        "train.loss_chunk=2048",
+    """Eight rows forward and backward under each plan, in one process."""
+    chosen = Plan(
+        **{
+            key: value
+            for key, value in train(1, *SMALL, "optim=adamw", "train.global_batch=8")[1].items()
+            if key in Plan.__annotations__
+        }
+    )
+    others = [replace(chosen, micro_batch=size) for size in (1, 2, 8)] + [
+        replace(chosen, loss_chunk=size) for size in (128, 2048)
     ]
-    others.append("train.activation_checkpointing=true")
-    rates = defaultdict(list)
+    others.append(replace(chosen, activation_checkpointing=6))
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
+    steady_allocator()
+    rows, rates = torch.randint(50304, (8, 512)), defaultdict(list)
     for _ in range(5):
-        for choice in ("train.micro_batch=auto", *others):
-            rates[choice].append(speed(train(2, *SMALL, "optim=adamw", "train.global_batch=8", choice)[0]))
-    for choice in others:
-        print(
-            f"Speed of {choice} / the chosen plan: {ratio(rates[choice], rates['train.micro_batch=auto'])}", flush=True
-        )
+        for plan in (chosen, *others):
+            objective = Objective(Transformer(compose(SMALL).model, 50304), plan.loss_chunk)
+            accelerate(objective, Execution(torch.device("cpu"), torch.float32), plan.activation_checkpointing)
+            began = time.perf_counter()
+            for micro_batch in rows.split(plan.micro_batch):
+                objective(micro_batch, micro_batch).backward()
+            rates[plan].append(rows.numel() / (time.perf_counter() - began))
+    print(f"Chosen: {chosen}, {spread(rates[chosen], '.0f')} tokens/s")
+    for plan in others:
+        print(f"Speed of {plan} / the chosen plan: {ratio(rates[plan], rates[chosen])}", flush=True)
 
 
 def caps() -> None:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from codsworth import __version__
 from codsworth.cluster import signals
 from codsworth.cluster.launch import detect
-from codsworth.errors import CodsworthError, UserError, explaining_disk_errors, suggest
+from codsworth.errors import CodsworthError, Diverged, UserError, explaining_disk_errors, suggest
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _exit_code(argv: list[str]) -> int:
         with explaining_disk_errors():
             name, calls = _parse(argv)
             shared = False
-            _run(name, calls)
+            return _run(name, calls)
     except CodsworthError as error:
         _report(f"error: {error}", shared)
         return error.exit_code
@@ -117,11 +117,10 @@ def _exit_code(argv: list[str]) -> int:
     except Exception:
         _report(traceback.format_exc().rstrip(), shared)
         return 1
-    return 0
 
 
 def _report(message: str, shared: bool) -> None:
-    """`shared` errors come from the command line, and so are the same on every rank."""
+    """A `shared` message is the same on every rank, as one about the command line is."""
     try:
         launch = detect()
     except UserError:
@@ -132,16 +131,23 @@ def _report(message: str, shared: bool) -> None:
         print(f"[rank {launch.rank}] {message}", file=sys.stderr, flush=True)
 
 
-def _run(name: str, calls: list[dict[str, Any]]) -> None:
+def _run(name: str, calls: list[dict[str, Any]]) -> int:
     from codsworth.run.console import log_to_console
 
     log_to_console(detect().rank)
     module, function = COMMANDS[name].function.split(":")
     command = getattr(import_module(f"codsworth.{module}"), function)
-    for arguments in calls:
-        command(**arguments)
-        if signals.stopped:
+    code = 0
+    for index, arguments in enumerate(calls, 1):
+        try:
+            command(**arguments)
+        except Diverged as error:
+            code = error.exit_code
+            _report(f"error: {error}", shared=True)
+        if signals.stopped and index < len(calls):
+            _report(f"{len(calls) - index} more runs of this sweep have not begun.", shared=True)
             break
+    return code
 
 
 def _parse(argv: list[str]) -> tuple[str, list[dict[str, Any]]]:

@@ -20,6 +20,10 @@ class UserError(CodsworthError, ValueError):
     exit_code = 2
 
 
+class Diverged(CodsworthError):
+    """Raised on all ranks once they have left the job in good order, so that a sweep can go on."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or lists them when they are few."""
     names = sorted(known)

@@ -3,6 +3,7 @@
 A job gets a snapshot of the source and a resolved config file. No value of the user's passes through a shell.
 """
 
+import os
 import shlex
 import shutil
 import sys
@@ -42,18 +43,24 @@ def submit(command: str, configs: list[Config]) -> None:
     has_slurm = bool(shutil.which("sbatch"))
     if cluster.launcher == "slurm" and not has_slurm and not cluster.dry_run:
         raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
-    local = cluster.launcher == "local" or (cluster.launcher == "auto" and not has_slurm)
+    local = cluster.launcher == "local" or (cluster.launcher == "auto" and not has_slurm and not cluster.dry_run)
 
     frozen = Path(
         cluster.log_dir.split("%")[0], f"code-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     ).resolve()
     if not cluster.dry_run:
         snapshot(frozen)
-    # Until its handlers are in place, a job ignores warnings instead of dying of them.
-    ignoring = [] if local and not cluster.dry_run else ["--ignore-signal=USR1,USR2"]
-    python = shlex.join(["env", *ignoring, f"PYTHONPATH={frozen}", sys.executable, "-P"])
+    if local:
+        search = os.pathsep.join(filter(None, [str(frozen), os.environ.get("PYTHONPATH")]))
+        python = shlex.join(["env", f"PYTHONPATH={search}", sys.executable, "-P"])
+    else:  # Until its handlers are in place, a job ignores warnings instead of dying of them.
+        search = shlex.quote(str(frozen)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
+        python = f"env --ignore-signal=USR1,USR2 PYTHONPATH={search} {shlex.quote(sys.executable)} -P"
     after = None
     for name, stage in stages:
+        if cluster.dry_run and local:
+            print(f"Would run {len(stage)} x {name} on this machine.")
+            continue
         if cluster.dry_run:
             script = _slurm_parameters(name, stage[0], after) | {"map_count": len(stage) if len(stage) > 1 else None}
             line = f"{python} -u -m submitit.core._submit {shlex.quote(cluster.log_dir)}"
@@ -119,12 +126,14 @@ def _run_here(executor: Any, command: str, configs: list[Config], arguments: lis
     for config, argv in zip(configs, arguments):
         job = executor.submit(cli.main, argv)
         _announce(command, job, config)
+        print("It runs on this machine. Waiting for it to end.", flush=True)
         job._process.wait()
         if not job.task(0).paths.result_pickle.exists():
             log = job.task(0).paths.stdout
             raise CodsworthError(
                 f"Job {job.job_id} failed. The end of {log}:\n" + "\n".join(log.read_text().splitlines()[-5:])
             )
+        print(f"Job {job.job_id} has ended.", flush=True)
 
 
 def _announce(command: str, job: Any, config: Config) -> None:

@@ -13,7 +13,7 @@ from codsworth.errors import UserError, first_line
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 10
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.py", "*.jinja"]
 
 
 def ask(what: str, question: Callable[[], T]) -> T:
@@ -50,9 +50,10 @@ def model_folder(name: str, need: Literal["tokenizer", "weights"]) -> Path:
     import huggingface_hub as client
 
     with suppress(ValueError):  # not a valid hub name, which the request below reports
-        cached = client.try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_complete(Path(cached).parent, need):
-            return Path(cached).parent
+        for known in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+            cached = client.try_to_load_from_cache(name, known)
+            if isinstance(cached, str) and _is_complete(Path(cached).parent, need):
+                return Path(cached).parent
     files = ask(name, lambda: client.list_repo_files(name))
     weights = ["*.safetensors"] if any(file.endswith(".safetensors") for file in files) else ["pytorch_model*.bin"]
     wanted = _SMALL_FILES + (weights if need == "weights" else [])

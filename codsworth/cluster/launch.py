@@ -97,7 +97,11 @@ def first_host(nodelist: str) -> str:
 
 def slurm_job(env: Mapping[str, str] = os.environ) -> tuple[str, int] | None:
     """This Slurm job's id and how often it has restarted."""
-    return (env["SLURM_JOB_ID"], int(env.get("SLURM_RESTART_COUNT", 0))) if "SLURM_JOB_ID" in env else None
+    if "SLURM_JOB_ID" not in env:
+        return None
+    # One task of an array has the whole array's id, and requeueing that would requeue them all.
+    task = "SLURM_ARRAY_TASK_ID" in env and f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return task or env["SLURM_JOB_ID"], int(env.get("SLURM_RESTART_COUNT", 0))
 
 
 def slurm_memory(env: Mapping[str, str] = os.environ) -> int | None:

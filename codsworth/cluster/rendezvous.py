@@ -7,7 +7,9 @@ a store entry left by an earlier launch is harmless, and why no file locking is 
 
 import itertools
 import json
+import math
 import selectors
+import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +21,13 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from codsworth.cluster import signals
 from codsworth.cluster.launch import LOOPBACK, Launch
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import digest, write_json
 
 Address = tuple[str, int]
+ARRIVAL_GRACE_SECONDS = 20
 _meetings = itertools.count()  # A sweep meets once for each run.
 
 
@@ -128,6 +132,7 @@ def _host(
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         while len(cards) < world_size and time.monotonic() < deadline:
+            _stop_if_asked()
             if not selector.select(0.2):
                 continue
             link = Link(listener.accept()[0])
@@ -170,6 +175,7 @@ def _call(
                 f"Gave up after {timeout:g} s: rank 0 never answered at {where}. "
                 "Check that it started and that this node can reach it, or raise dist.timeout."
             )
+        _stop_if_asked()
         time.sleep(0.1)
     try:
         reply = link.next(timeout + 5)
@@ -178,6 +184,13 @@ def _call(
     if "error" in reply:
         raise CodsworthError(reply["error"])
     return reply["roster"], {0: link}
+
+
+def _stop_if_asked() -> None:
+    """After a TERM the others get a moment to arrive, because only together can the ranks requeue their job."""
+    since_term = time.monotonic() - signals.received.get(signal.SIGTERM, math.inf)
+    if signal.SIGINT in signals.received or since_term > ARRIVAL_GRACE_SECONDS:
+        raise CodsworthError("Stopped on a signal, before all ranks had arrived.")
 
 
 def _answered(hints: Callable[[], list[Address]], hello: dict[str, Any]) -> Link | None:

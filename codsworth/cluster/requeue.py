@@ -69,6 +69,16 @@ def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Coll
     return True
 
 
+def is_queued(job: str) -> bool:
+    """Whether Slurm runs that job, or is going to."""
+    try:
+        return bool(
+            re.search(r"JobState=(PENDING|RUNNING|REQUEUED|SUSPENDED|COMPLETING)", _scontrol("show", "job", job))
+        )
+    except (OSError, subprocess.SubprocessError):
+        return False
+
+
 def _scontrol(*arguments: str) -> str:
     # Slurm keeps sending TERM to every process of the job, scontrol included.
     with signals.shielding_children():

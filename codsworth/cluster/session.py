@@ -72,7 +72,7 @@ def connect(
     owns_group = launch.world_size > 1 and not dist.is_initialized()
     try:
         if launch.rank:
-            store = dist.TCPStore(cards[0]["address"], cards[0]["store"], timeout=FOREVER)
+            store = dist.TCPStore(cards[0]["address"], int(cards[0]["store"]), timeout=FOREVER)
         cores = hardware.core_share(launch, cards)
         current = world = World(launch.rank, make_roster(cards), launch.launcher, cores, watchdog, store)
         _set_up(world, owns_group)

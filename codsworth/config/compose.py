@@ -53,7 +53,12 @@ def compose(overrides: Sequence[str], saved: Path | None = None, config_dir: Pat
         elif text in choices(key, config_dir):
             groups[key] = text
         else:
-            raise UserError(f"There is no {key} called {text!r}. {suggest(text, choices(key, config_dir))}")
+            hint = suggest(text, choices(key, config_dir))
+            raise UserError(
+                f"There is no {key} called {text!r}. {hint} Your own goes in {config_dir / key / text}.yaml."
+            )
+    if saved and "init.checkpoint" in values:  # A branch from a run's config is not that run.
+        values.setdefault("run.dir", None)
     if "train.steps" in values:
         if values.get("train.tokens"):
             raise UserError("train.tokens stands in for train.steps. Give only one of them.")
@@ -119,7 +124,10 @@ def _split(override: str) -> tuple[str, str]:
     key, equals, text = override.partition("=")
     key = key.lstrip("+")
     if not equals:
-        raise UserError(f"{override!r} is not an override. Write key=value, such as train.steps=100, or see --help.")
+        raise UserError(
+            f"{override!r} is not an override. Write key=value, as in data.source=FILE or eval.model=RUN, "
+            "or see --help."
+        )
     if key not in KEYS and key not in GROUPS:
         raise unknown_key(key)
     return key, text

@@ -55,7 +55,7 @@ class DataConfig:
     format: str = corpus("auto", "text, json, csv, parquet, arrow or bin; auto goes by each file's extension")
     text_field: str = corpus("text", "The field or column that holds the text; a.b reaches into a JSON object")
     separator: str | None = corpus(None, "Splits a plain-text file into documents; \\n stands for a line break")
-    encoding: str = corpus("utf-8", "Encoding of files that have no byte-order mark")
+    encoding: str = corpus("utf-8", "Encoding of files that have no byte-order mark and are not plainly UTF-8")
     quotes: bool = corpus(True, "In CSV and TSV, a double quote starts a quoted cell; false reads quotes as text")
     skip_bad: bool = corpus(False, "Count and skip bad records instead of stopping")
     hub_config: str | None = corpus(None, "The hub dataset's config, such as sample-10BT")

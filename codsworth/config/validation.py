@@ -1,6 +1,7 @@
 """From plain values to a checked Config, before any work starts."""
 
 import codecs
+import difflib
 import math
 import operator
 import re
@@ -10,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from codsworth.config.schema import Config, DataConfig
-from codsworth.errors import UserError, suggest
+from codsworth.errors import UserError
 
 _BOUNDS = {
     "least": (operator.ge, "at least"),
@@ -19,6 +20,12 @@ _BOUNDS = {
     "below": (operator.lt, "below"),
 }
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+_OTHER_NAMES = {  # as other trainers call them
+    "batch_size": "train.global_batch",
+    "learning_rate": "optim.lr",
+    "max_steps": "train.steps",
+    "block_size": "train.seq_len",
+}
 _MISMATCH = object()
 
 
@@ -82,9 +89,16 @@ def unknown_key(key: str, value: Any = None) -> UserError:
     while isinstance(value, Mapping) and value:
         inner, value = next(iter(value.items()))
         key = f"{key}.{inner}"
-    same_leaf = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
-    hint = f"Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else suggest(key, [*KEYS, "+experiment"])
-    return UserError(f"{key} is not a config key. {hint}")
+    leaf = key.split(".")[-1]
+    same_leaf = [known for known in KEYS if known.split(".")[-1] == leaf]
+    close = (
+        [_OTHER_NAMES[leaf]] if leaf in _OTHER_NAMES else difflib.get_close_matches(key, [*KEYS, "+experiment"], 1, 0.8)
+    )
+    if likely := same_leaf if len(same_leaf) == 1 else close:
+        return UserError(f"{key} is not a config key. Did you mean {likely[0]}?")
+    return UserError(
+        f"{key} is not a config key. --help lists them; a new one needs a line in codsworth/config/schema.py."
+    )
 
 
 def options(annotation: Any) -> tuple[Any, ...]:

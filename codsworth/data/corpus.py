@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from codsworth.cluster import signals
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
@@ -48,6 +49,8 @@ def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
     """Prepares what is missing. Every rank must call this."""
     folders: list[Path] = []
     for data, _ in corpora(config.data):
+        if config.data.mixture and not data.source:
+            TokenStore(str(data.dir))  # A mistyped folder must not become the default corpus.
         folders.append(ensure_store(_with_tokenizer(data, config, folders), world))
         if TokenStore(folders[-1]).manifest["tokenizer"] != TokenStore(folders[0]).manifest["tokenizer"]:
             raise UserError(
@@ -106,8 +109,9 @@ def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
         partial = aside(staged)
         try:
             with world.idle():
-                shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("lock", ".*"))
-            partial.rename(staged)
+                shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("lock", ".*"), copy_function=_copy)
+            if not signals.received:
+                partial.rename(staged)
         except OSError as error:
             if not staged.exists():  # Otherwise another job on this node was quicker.
                 raise UserError(
@@ -115,5 +119,11 @@ def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
                 ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    world.barrier()
+    if world.sum([bool(signals.received)])[0]:
+        raise signals.Interrupted("Staging stopped on a signal.")
     return staged
+
+
+def _copy(source: str, destination: str) -> None:
+    if not signals.received:
+        shutil.copyfile(source, destination)

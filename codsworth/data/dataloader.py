@@ -66,9 +66,11 @@ class DistributedLoader(DataLoader):
 
     def __iter__(self) -> Any:
         sampler = self.batch_sampler
-        if sampler.started:  # The last pass was left early.
-            sampler.epoch, sampler.done = sampler.epoch + 1, 0
-        sampler.started = True
+        if sampler.started is not None:  # The last pass was left early.
+            # One rank often takes a look at a single batch, and must stay in the same epoch as the others.
+            peeked = sampler.done <= sampler.started + 1 < len(self)
+            sampler.epoch, sampler.done = (sampler.epoch, sampler.started) if peeked else (sampler.epoch + 1, 0)
+        sampler.started = sampler.done
         for number, batch in enumerate(super().__iter__(), sampler.done):
             self.is_filler, sampler.done = not sampler.places(number), number + 1
             yield batch
@@ -76,7 +78,7 @@ class DistributedLoader(DataLoader):
 
     def set_epoch(self, epoch: int) -> None:
         """Never needed, but harmless in a loop written for DistributedSampler."""
-        if epoch != self.batch_sampler.epoch or self.batch_sampler.started:
+        if epoch != self.batch_sampler.epoch or self.batch_sampler.started is not None:
             self.load_state_dict({"epoch": epoch, "batches": 0})
 
     def state_dict(self) -> dict[str, int]:
@@ -86,7 +88,7 @@ class DistributedLoader(DataLoader):
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.batch_sampler.epoch, self.batch_sampler.done = state["epoch"], state["batches"]
-        self.batch_sampler.started = False
+        self.batch_sampler.started = None
 
 
 class _Sampler:
@@ -103,7 +105,8 @@ class _Sampler:
     ) -> None:
         self.size, self.shuffle, self.seed, self.fill = size, shuffle, seed, fill
         self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
-        self.epoch, self.done, self.started = 0, 0, False
+        self.epoch, self.done = 0, 0
+        self.started: int | None = None  # the batch at which an unfinished pass began
         self.full, rest = divmod(size, batch_size * world_size)
         self.steps = self.full + bool(rest and not drop_last)
         if self.steps > self.full > 0 and rest < world_size and batch_size > 1:

@@ -86,7 +86,7 @@ def _checked(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator
                     content.encode()
                 except UnicodeEncodeError as error:
                     if source.format == "text" and data.skip_bad:
-                        skipped["stretches of text with undecodable bytes removed"] += 1
+                        skipped[f"stretches of undecodable bytes in {source.name}"] += 1
                         content = content.encode(errors="ignore").decode()
                     else:
                         line += content.count("\n", 0, error.start) if source.format == "text" else 0
@@ -94,7 +94,7 @@ def _checked(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator
             if not isinstance(content, Bad):
                 yield Record(line, "" if content is None else content, closed)
             elif data.skip_bad:
-                skipped["bad records"] += 1
+                skipped[f"bad records in {source.name}"] += 1
             else:
                 raise Broken(line, f"{content.problem}, or set data.skip_bad=true")
 

@@ -1,7 +1,9 @@
 """What a store was made from, so that a stale one is never trained on. None of this is part of its fingerprint."""
 
+import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,10 @@ _CHECKED_APART = {"source", "val_source", "dir", "mixture", "tokenizer", "vocab_
 
 def find_inputs(data: DataConfig) -> dict[str, sources.Found]:
     val = sources.find(data.val_source, data, "data.val_source") if data.val_source else sources.Found([])
-    return {"train": sources.find(data.source, data), "val": val}
+    train, held_out = sources.find(data.source, data), {os.path.realpath(one.name) for one in val.inputs}
+    # data.source=corpus/ data.val_source=corpus/val.txt must not train on val.txt.
+    others = [one for one in train.inputs if os.path.realpath(one.name) not in held_out] if held_out else []
+    return {"train": sources.Found(others or train.inputs, train.skipped), "val": val}
 
 
 def describe(data: DataConfig, found: dict[str, sources.Found]) -> dict[str, Any]:
@@ -41,6 +46,8 @@ def store_path(data: DataConfig) -> Path:
         if data.source
         else "stdlib{}{}".format(*sys.version_info)
     )
+    if data.tokenizer not in ("auto", "bpe", "bytes") and Path(data.tokenizer).exists():
+        data = replace(data, tokenizer=load_tokenizer(data.tokenizer).fingerprint)  # as every checkpoint of a run has
     return Path("data", f"{name or 'corpus'}-{digest(describe(data, find_inputs(data)))[:8]}")
 
 

@@ -1,5 +1,6 @@
 """Making a token store, on every core of every task, in steps that a killed job never has to repeat."""
 
+import itertools
 import multiprocessing
 import shutil
 import time
@@ -17,7 +18,7 @@ from codsworth.cluster import signals
 from codsworth.cluster.lock import Busy, locked
 from codsworth.cluster.world import World
 from codsworth.config.schema import DataConfig
-from codsworth.data import origin, parts, shards, store
+from codsworth.data import origin, parts, remote, shards, store
 from codsworth.data.documents import documents
 from codsworth.data.streams import Input
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
@@ -26,6 +27,7 @@ from codsworth.files import digest, read_json, sha256, write_json
 
 WORK = ".parts"
 BPE_CHARACTERS = 32_000_000  # bpe learns from this much of the start of the corpus
+FEW_VAL_TOKENS = 1000
 REPORT_SECONDS = 5.0
 _job: Callable[[Any], None]  # what a forked worker does with each unit of work
 
@@ -71,8 +73,10 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     round_size = sum(world.gather(world.cores)) if data.max_tokens else len(planned)
     done: list[parts.Part] = []
     summaries: list[dict[str, Any]] = []
-    for start in range(0, len(planned), round_size):
-        done += (batch := planned[start : start + round_size])
+    while batch := planned[len(done) : len(done) + round_size]:
+        if data.max_tokens:  # What a capped fetch left out must not be asked for unless it is needed.
+            batch = batch[: world.broadcast(_count_local(batch))] or batch
+        done += batch
         _share("Tokenizing", batch, lambda part: parts.tokenize(part, data, tokenizer, work), work, world)
         summaries += world.broadcast([read_json(part.summary(work)) for part in batch if world.is_main])
         if data.max_tokens and sum(s["tokens"] for p, s in zip(done, summaries) if not p.is_val) >= data.max_tokens:
@@ -85,7 +89,16 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     world.on_main(lambda: _finish(folder, cut, tokenizer, made_from))
 
 
+def _count_local(batch: list[parts.Part]) -> int:
+    return len(list(itertools.takewhile(lambda part: all(remote.local_path(one.name) for one in part.inputs), batch)))
+
+
 def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, Any]]:
+    begun_from = folder / WORK / "source"
+    if not data.source and begun_from.exists():
+        raise UserError(
+            f"{folder} is half made. Finish it with the same keys: data.source={begun_from.read_text()} ..."
+        )
     found = origin.find_inputs(data)
     made_from, inputs, work = origin.describe(data, found), found["train"].inputs, folder / WORK
     learns = data.tokenizer in ("auto", "bpe")
@@ -95,11 +108,14 @@ def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, 
     planned = parts.plan_parts(inputs, found["val"].inputs, data)
     plan = work / f"plan-{digest([made_from, repr(planned), given and given.fingerprint])[:16]}"
     size = sum(source.size for source in inputs)
-    logger.info(f"Preparing {folder} from {len(inputs):,} file{'s' * (len(inputs) > 1)}, {size / 1e6:,.1f} MB.")
+    what = data.source or "Python's standard library, since there is no data.source"
+    logger.info(f"Preparing {folder} from {what}: {len(inputs):,} file{'s' * (len(inputs) > 1)}, {size / 1e6:,.1f} MB.")
     if not plan.exists():  # Whatever lies here was begun from other input.
         work.mkdir(exist_ok=True)
         for leftover in (*work.iterdir(), *folder.glob("*.bin")):
             leftover.unlink()
+        if data.source:
+            begun_from.write_text(data.source)
         (given or train_bpe(_opening_text(inputs, data), data.vocab_size)).save(folder)
         plan.touch()
     return planned, made_from | {"skipped_files": found["train"].skipped + found["val"].skipped}
@@ -156,6 +172,8 @@ def _finish(folder: Path, cut: list[shards.Shard], tokenizer: Tokenizer, made_fr
     shutil.rmtree(folder / WORK)
     for line in summary_lines(folder):
         logger.info(line)
+    if splits["val"]["tokens"] < FEW_VAL_TOKENS:
+        logger.warning("So few validation tokens give a noisy score. Raise data.val_fraction, or set data.val_source.")
 
 
 def summary_lines(folder: Path) -> list[str]:
@@ -168,10 +186,11 @@ def summary_lines(folder: Path) -> list[str]:
             f"{per_token:.2f} bytes per token"
         )
     made_from = read_json(folder / origin.ORIGIN) if (folder / origin.ORIGIN).exists() else {}
-    lines += [f"  skipped {count:,} {what}" for what, count in made_from.get("skipped", {}).items()]
+    counted = [f"  skipped {count:,} {what}" for what, count in made_from.get("skipped", {}).items()]
+    lines += counted[:20] + [f"  and more, listed in {origin.ORIGIN}"] * (len(counted) > 20)
     if stray := made_from.get("skipped_files"):
         more = f" and {len(stray) - 20} more, listed in {origin.ORIGIN}" if len(stray) > 20 else ""
-        lines.append(f"  skipped, as not data: {', '.join(stray[:20])}{more}")
+        lines.append(f"  skipped, by name or extension: {', '.join(stray[:20])}{more}")
     return lines
 
 

@@ -136,7 +136,11 @@ def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:
     csv.field_size_limit(RECORD_LIMIT)
     with open_text(source, data.encoding) as stream:
         lines = _lines(stream)
-        line, delimiter, spaced, header, column = _csv_header(lines, data.text_field)
+        try:
+            line, delimiter, spaced, header, column = _csv_header(lines, data.text_field)
+        except KeyError as error:
+            yield Record(error.args[0], Bad(error.args[1]))
+            return
         quoting: Any = csv.QUOTE_MINIMAL if data.quotes else csv.QUOTE_NONE
         rows, first = (
             csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True),
@@ -175,7 +179,7 @@ def _csv_header(lines: Iterator[str], name: str) -> tuple[int, str, bool, list[s
                 return number, delimiter if len(cells) > 1 else "\x1f", f"{delimiter} " in line, cells, cells.index(key)
             seen.append((number, cells))
     number, cells = next(((n, cells) for n, cells in seen if len(cells) > 1), seen[0] if seen else (1, []))
-    raise Broken(number, _missing(name, cells, cells))
+    raise KeyError(number, _missing(name, cells, cells))
 
 
 def _lines(stream: io.TextIOWrapper) -> Iterator[str]:

@@ -13,7 +13,7 @@ from codsworth.data.tokenizer import Tokenizer
 from codsworth.files import sha256, sync, write_json
 
 SHARD_TOKENS = 1 << 27
-FEW_DOCUMENTS = 20  # With fewer, or only long ones, no whole document is a fair validation share.
+FEW_DOCUMENTS = 20  # With fewer, or mostly long ones, no whole document is a fair validation share.
 Segment = tuple[Path, np.ndarray | None]  # a block, and its runs if they differ from those stored
 
 
@@ -32,14 +32,15 @@ class Shard:
 def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> list[Shard]:
     """Decide each document's split, write the offsets, and say which blocks make which shard."""
     segments = _capped(blocks, data.max_tokens)
-    documents, lowest = 0, ALWAYS_TRAIN
+    documents, lowest, long_excess = 0, ALWAYS_TRAIN, 0
     for runs in map(_runs, segments):
         documents, lowest = documents + int(runs["closed"].sum()), min(lowest, runs["draw"].min())
-    threshold = 0.0
-    if not data.val_source and (documents < FEW_DOCUMENTS or lowest == ALWAYS_TRAIN):
-        segments = _with_tails(segments, data.val_fraction, tokenizer)
+        long_excess += int(runs["length"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1))
+    threshold = 0.0 if data.val_source else data.val_fraction
+    if not data.val_source and (documents < FEW_DOCUMENTS or long_excess > 0):
+        segments = _with_tails(segments, data.val_fraction, tokenizer, documents < FEW_DOCUMENTS)
     elif not data.val_source:
-        threshold = max(data.val_fraction, np.nextafter(lowest, 1))  # at least one document
+        threshold = max(threshold, np.nextafter(lowest, 1))  # at least one document
     return [shard for split in SPLITS for shard in _lay_out(split, segments, threshold, folder)]
 
 
@@ -97,16 +98,20 @@ def _capped(blocks: list[Path], max_tokens: int | None) -> list[Segment]:
     return segments
 
 
-def _with_tails(segments: list[Segment], fraction: float, tokenizer: Tokenizer) -> list[Segment]:
-    """Hold out the end of each document, from the start of a character on."""
+def _with_tails(segments: list[Segment], fraction: float, tokenizer: Tokenizer, of_all: bool) -> list[Segment]:
+    """Hold out the end of each long document, or of all, from the start of a character on."""
     lengths = _document_lengths(segments)
     rewritten: list[Segment] = []
     head: int | None = None  # tokens of this document still to go to training; negative once past the cut
     for segment in segments:
         runs, start, tokens = [], 0, _tokens(segment[0])
-        for length, _, closed in _runs(segment).tolist():
+        for length, draw, closed in _runs(segment).tolist():
             if head is None:
                 total = next(lengths)
+                if draw != ALWAYS_TRAIN and not of_all:
+                    runs.append((length, draw, closed))
+                    start += length
+                    continue
                 head = max(1, total - max(4, round(total * fraction))) if total > 8 else total
             while 0 <= head < length - 1 and tokenizer.decode(tokens[start + head :][:8]).startswith("\ufffd"):
                 head += 1

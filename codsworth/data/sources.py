@@ -86,8 +86,8 @@ def _choose(listed: dict[Path, bool], data: DataConfig) -> Found:
     # In the hub's layout the splits lie side by side, and only one of them is for training.
     splits = {path: match[1] for path in formats if (match := re.match(r"(\w+)-\d{5}-of-\d{5}", path.name))}
     other_splits = {path for path in splits if splits[path] != data.hub_split and data.hub_split in splits.values()}
-    has_records = any(kind != "text" for kind in formats.values())
-    notes = {path for path in formats if has_records and path.suffix.lower() in (".md", ".rst")}
+    holds_records = {path.parent for path, kind in formats.items() if kind != "text"}
+    notes = {path for path in formats if path.parent in holds_records and path.suffix.lower() in (".md", ".rst")}
     left_out = listed.keys() - formats.keys() | other_splits | notes
     inputs = [Input.local(path, kind) for path, kind in formats.items() if path not in left_out]
     return Found(inputs, [str(path) for path in listed if path in left_out])

@@ -95,7 +95,16 @@ def open_text(source: Input, encoding: str) -> Iterator[io.TextIOWrapper]:
             and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
         ):
             raise UserError(f"{source.name}:1 is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le.")
+        if not marked and not source.start and _is_plainly_utf8(stream.peek(1)):
+            encoding = "utf-8"  # A legacy encoding is given for some files of a folder, and would garble the others.
         yield io.TextIOWrapper(stream, marked or encoding, errors="surrogateescape")
+
+
+def _is_plainly_utf8(head: bytes) -> bool:
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
+    except UnicodeError:
+        return False
 
 
 def lines_before(source: Input) -> int:

@@ -64,20 +64,35 @@ class Tokenizer:
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
 
-    def save(self, folder: Path, for_training: bool = True) -> None:
-        """A model trained from scratch never sees a start token, so its tokenizer must not add one."""
+    def save(self, folder: Path) -> None:
+        """As training used it: with no start token, and with special tokens' strings read as text."""
         backend = copy.copy(self.backend)
-        if for_training:
-            backend.post_processor = None
+        backend.post_processor = None
         write_text(folder / "tokenizer.json", backend.to_str())
         settings = {
             # Without this, a Qwen3 folder loads as Qwen2's tokenizer, which gives other ids.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": backend.id_to_token(self.end_id),
-            "split_special_tokens": for_training or not self.parses_special,
+            "pad_token": backend.id_to_token(self.end_id),
+            "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
         }
         write_json(folder / "tokenizer_config.json", settings)
+
+
+def tokenizer_files(model: str) -> dict[str, bytes]:
+    """A pretrained model's own, which its checkpoints keep as they are."""
+    folder = hub.model_folder(model, "tokenizer")
+    patterns = (
+        "tokenizer*",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.*",
+        "merges.txt",
+        "*.model",
+        "*.jinja",
+    )
+    return {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
 def byte_tokenizer() -> Tokenizer:

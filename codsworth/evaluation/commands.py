@@ -33,7 +33,7 @@ from codsworth.run.metrics import EVALUATIONS, append_metrics, read_metrics
 Scores = dict[str, dict[str, float]]
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 LOSS_CHUNK = {"cpu": 256, "cuda": 4096}
-ABANDONED_SECONDS = 30  # A watched run that stays stopped this long, and was not requeued, has ended.
+ABANDONED_SECONDS = 30  # A watched run that no job has worked on for this long, and none is queued for, has ended.
 
 
 def evaluate(config: Config) -> None:
@@ -79,7 +79,12 @@ def _with_default_tasks(config: Config, name: str) -> EvalConfig:
             tasks=tuple(task for task in TASKS if Path(settings.data_dir, f"{task}.jsonl").exists()) or tuple(TASKS),
         )
     has_text = (
-        config.data.source or config.data.dir or settings.watch or _run_of(name) or RunFolder(Path(name)).exists()
+        config.data.source
+        or config.data.val_source
+        or config.data.dir
+        or settings.watch
+        or _run_of(name)
+        or RunFolder(Path(name)).exists()
     )
     return replace(settings, tasks=(VALIDATION,) if has_text else tuple(TASKS))
 
@@ -117,11 +122,15 @@ def _score_run(run: RunFolder, config: Config, tasks: dict[str, list[Item]], wor
 
 def _checkpoint_steps(run: RunFolder, watch: bool) -> Iterator[int]:
     seen: set[int] = set()
-    alive_at = time.monotonic()
+    alive_at, pulse = time.monotonic(), None
+    if not run.exists():
+        logger.info(f"Waiting for a run to begin in {run.path}.")
     while not signals.received:
-        if not run.is_stopped():
-            alive_at = time.monotonic()
-        ended = not watch or run.is_finished() or time.monotonic() - alive_at > ABANDONED_SECONDS
+        before, pulse = pulse, run.pulse()
+        abandoned = time.monotonic() - alive_at > ABANDONED_SECONDS
+        if pulse != before or not run.exists() or (abandoned and run.awaits_slurm()):
+            alive_at, abandoned = time.monotonic(), False
+        ended = not watch or run.is_finished() or abandoned
         if new := set(checkpoints.steps_in(run / "checkpoints")) - seen:
             seen.add(min(new))
             yield min(new)
@@ -171,9 +180,11 @@ def _score(name: str, config: Config, tasks: dict[str, list[Item]], world: World
 def _validation_text(name: str, config: Config, world: World) -> tuple[Corpus, Any]:
     """What the config names, or else what the checkpoint's run was validated on."""
     data = config.data
+    if data.val_source and not data.source:  # A store has both splits, and only the second is read.
+        data = replace(data, source=data.val_source)
     if not (data.source or data.dir or data.mixture) and (run := _run_of(name)):
         return run.corpus(), run.config().data
-    return open_corpus(changed(config, model={"name": name}), world), data
+    return open_corpus(changed(replace(config, data=data), model={"name": name}), world), data
 
 
 def _run_of(checkpoint: str) -> RunFolder | None:

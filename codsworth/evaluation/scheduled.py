@@ -7,6 +7,7 @@ from typing import Any
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
+from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
 from codsworth.evaluation.validation import Validation
@@ -34,7 +35,9 @@ class Evaluation:
         self._validation = Validation(
             corpus, seq_len, data.packing, data.mask_documents, config.eval.max_tokens, micro_batch
         )
-        self._scorer = Scorer(loaded, objective, corpus.tokenizer, micro_batch * seq_len)
+        # A pretrained model's own tokenizer may add a start token, which the store's copy never does.
+        self.tokenizer = load_tokenizer(config.model.name) if config.model.name else corpus.tokenizer
+        self._scorer = Scorer(loaded, objective, self.tokenizer, micro_batch * seq_len)
 
     def due(self, step: int) -> bool:
         return (
@@ -56,7 +59,7 @@ class Evaluation:
         finally:
             self._objective.train()
         scores |= {f"{task}/{name}": value for task, summary in tasks.items() for name, value in summary.items()}
-        return {name: value for name, value in scores.items() if name.split("/")[-1] != "n"}
+        return {name: value for name, value in scores.items() if name != "n"}
 
     def _tasks_due(self, step: int) -> bool:
         every = self._settings.every if self._settings.tasks_every is None else self._settings.tasks_every

@@ -59,7 +59,10 @@ def weights(model: nn.Module) -> dict[str, Tensor]:
 
 def save(folder: Path, loaded: Loaded, tensors: dict[str, Tensor], end_id: int) -> None:
     if loaded.identity is None:
-        loaded.model.inner.save_pretrained(folder, state_dict=dict(tensors))
+        # One file, under the names that the model has in memory, which is what restore() reads.
+        loaded.model.inner.save_pretrained(
+            folder, state_dict=dict(tensors), save_original_format=False, max_shard_size="1000GB"
+        )
         return
     config, vocab_size = loaded.config, loaded.model.lm_head.out_features
     ours = {
@@ -112,7 +115,7 @@ def restore(folder: Path, loaded: Loaded) -> None:
             return
     raise UserError(
         f"{folder} holds a different model: {problem}. Go back to its model config and code "
-        "(the run folder has both), or set run.tag to start a fresh run."
+        "(its run folder has both), or start afresh, with a new run.tag and no init.checkpoint."
     )
 
 

@@ -3,11 +3,12 @@
 import difflib
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
 from codsworth.config.recipe import differing_keys, value
+from codsworth.files import digest
 from codsworth.run import provenance
 from codsworth.run.console import table
 from codsworth.run.folder import RunFolder
@@ -18,15 +19,22 @@ DIFF_LINES = 60
 
 
 def report(runs: list[Path], output: Path) -> None:
-    draw([RunFolder.existing(path) for path in runs], output)
+    draw(_find_runs(runs), output)
     print(f"Wrote {output}.")
 
 
 def compare(runs: list[Path]) -> None:
-    folders = [RunFolder.existing(path) for path in runs]
+    folders = _find_runs(runs)
     print(_ranking(folders))
     if len(folders) == 2:
         print("\n" + "\n".join(_contrast(*folders)))
+
+
+def _find_runs(paths: list[Path]) -> list[RunFolder]:
+    """A sweep's folder stands for its runs, and what else `runs/*` matches is passed over."""
+    below = [found for path in paths for found in ([path] if RunFolder(path).exists() else sorted(path.glob("*")))]
+    runs = [path for path in below if RunFolder(path).exists()]
+    return [RunFolder.existing(path) for path in [path for path in paths if not path.exists()] or runs or paths]
 
 
 def first_difference(one: list[dict[str, Any]], other: list[dict[str, Any]], name: str) -> int | None:
@@ -36,35 +44,40 @@ def first_difference(one: list[dict[str, Any]], other: list[dict[str, Any]], nam
 
 
 def _ranking(runs: list[RunFolder]) -> str:
-    """Runs that differ only in their seed share a row."""
+    """Runs that differ only in their seed share a row, under the first one's name."""
     configs = [run.config() for run in runs]
     keys = [key for key in differing_keys(configs) if key != "seed"]
-    groups: dict[Any, list[tuple[RunFolder, dict[str, Any]]]] = defaultdict(list)
-    repeats: dict[Any, int] = defaultdict(int)
-    for run, config in zip(runs, configs):
-        latest = {name: x for record in read_history(run.path) for name, x in record.items()}
-        values = tuple(str(value(config, key)) for key in keys)
-        alike = (values, tuple(sorted(provenance.source_files(run / "code/codsworth").items())), latest.get("step", 0))
+    codes = [digest(repr(provenance.source_files(run / "code/codsworth")))[:6] for run in runs]
+    groups: dict[Any, list[dict[str, Any]]] = defaultdict(list)
+    repeats: Counter[Any] = Counter()
+    for run, config, code in zip(runs, configs, codes):
+        history = read_history(run.path)
+        scored_at = max((record["step"] for record in history if "val_loss" in record), default=0)
+        alike = (
+            *(value(config, key) for key in keys),
+            *[code] * (len(set(codes)) > 1),
+            f"{scored_at}/{config.train.steps}",
+        )
+        alike = tuple(map(str, alike))
         repeats[alike, config.seed] += 1
-        groups[alike, repeats[alike, config.seed]].append((run, latest))
-    names = list(
-        dict.fromkeys(name for group in groups.values() for _, latest in group for name in latest if is_score(name))
-    )
+        latest = {name: x for record in history for name, x in record.items() if is_score(name) or name.endswith("/n")}
+        groups[alike, repeats[alike, config.seed]].append({"run": run.path} | latest)
+    names = list(dict.fromkeys(name for group in groups.values() for latest in group for name in latest))[1:]
 
-    def column(group: list[Any], name: str) -> list[float]:
-        return [latest[name] for _, latest in group if latest.get(name) is not None]
+    def column(group: list[dict[str, Any]], name: str) -> list[float]:
+        return [latest[name] for latest in group if latest.get(name) is not None]
 
     def cell(values: list[float]) -> str:
-        spread = f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else ""
-        return f"{statistics.fmean(values):.4f}{spread}" if values else "-"
+        if not values or isinstance(values[0], int):
+            return str(min(values, default="-"))
+        return f"{statistics.fmean(values):.4f}" + (f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else "")
 
-    rows = [["run", *keys, "seeds", "step", *names]]
+    rows: list[list[Any]] = [["run", *keys, *["code"] * (len(set(codes)) > 1), "scored at", "seeds", *names]]
     # By bits per byte, which unlike the loss compares across tokenizers.
-    for ((values, _, step), _), group in sorted(
+    for (alike, _), group in sorted(
         groups.items(), key=lambda g: statistics.fmean(column(g[1], "val_bpb") or [math.inf])
     ):
-        name = str(group[0][0].path) + (f" +{len(group) - 1}" if len(group) > 1 else "")
-        rows.append([name, *values, str(len(group)), str(step), *(cell(column(group, name)) for name in names)])
+        rows.append([group[0]["run"], *alike, len(group), *(cell(column(group, name)) for name in names)])
     return table(rows)
 
 

@@ -1,9 +1,12 @@
 """A run folder, and whether a config may go on in it."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from codsworth.cluster.requeue import is_queued
 from codsworth.config.compose import read_config
 from codsworth.config.recipe import differing_keys, value
 from codsworth.config.schema import Config
@@ -22,9 +25,7 @@ class RunFolder:
     def existing(path: str | Path) -> "RunFolder":
         folder = RunFolder(Path(path).expanduser())
         if not folder.exists():
-            raise UserError(
-                f"{path} is not a run folder. Name one that holds a config.yaml, such as runs/demo-44136fa3."
-            )
+            raise UserError(f"{path} is not a run folder. Name one that holds a config.yaml.")
         folder.provenance()
         return folder
 
@@ -43,12 +44,21 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self / "summary.json").exists()
 
-    def is_stopped(self) -> bool:
-        """It began, its job has left in good order, and no requeue is pending."""
-        requeued = self / "requeues.json"
-        if not self.exists() or (self / "lock").exists():
-            return False
-        return not requeued.exists() or requeued.stat().st_mtime < (self / "provenance.json").stat().st_mtime
+    def pulse(self) -> bytes | None:
+        """Changes every few seconds while a job is working here."""
+        try:
+            return (self / "lock").read_bytes()
+        except OSError:
+            return None
+
+    def awaits_slurm(self) -> bool:
+        """Whether the job that last worked here is still in the queue, to come back."""
+        jobs = []
+        with suppress(OSError, ValueError, TypeError):
+            jobs.append(json.loads(self.pulse() or b"")["job"][0])
+        with suppress(OSError):
+            jobs.append(read_json(self / "requeues.json")["job"])
+        return any(map(is_queued, jobs))
 
     def corpus(self) -> Corpus:
         """The stores that the run last read."""

@@ -28,8 +28,10 @@ def read_history(run: Path) -> list[dict[str, Any]]:
     by_step = {record["step"]: record for record in read_metrics(run / "metrics.jsonl")}
     for entry in read_metrics(run / EVALUATIONS):
         for task, summary in entry["scores"].items():
-            if task != "val" and entry["step"] in by_step:  # That may be other text than the run's own.
-                by_step[entry["step"]] |= {f"{task}/{name}": value for name, value in summary.items() if name != "n"}
+            # val may be other text than the run's own, and a quick look at a few items must not hide a full score.
+            record = by_step.get(entry["step"], {})
+            if task != "val" and summary["n"] >= record.get(f"{task}/n", 0):
+                record |= {f"{task}/{name}": value for name, value in summary.items()}
     return list(by_step.values())
 
 
@@ -47,7 +49,7 @@ def append_metrics(path: Path, record: dict[str, Any]) -> None:
 
 def is_score(name: str) -> bool:
     """Validation figures, and task scores such as piqa/acc."""
-    return name.startswith("val_") or ("/" in name and not name.endswith("_stderr") and "_norm/" not in name)
+    return name.startswith("val_") or ("/" in name and not name.endswith(("_stderr", "/n")) and "_norm/" not in name)
 
 
 def _line(record: dict[str, Any]) -> str:

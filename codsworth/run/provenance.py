@@ -87,11 +87,13 @@ def warn_of_changed_source(folder: RunFolder) -> None:
         logger.warning(f"The source changed since this run began: {names}. For a fresh run with it, add run.tag=NAME.")
 
 
-def record_launch(folder: RunFolder, config: Config, data: dict[str, Any], hardware: dict[str, Any], step: int) -> None:
+def record_launch(
+    folder: RunFolder, config: Config, data: dict[str, Any], hardware: dict[str, Any], step: int, source: Path | None
+) -> None:
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
     launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
     launch |= {"git": git_state(), "versions": versions(), "hardware": hardware}
-    record = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
+    record: dict[str, Any] = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
     if step > record.get("after_step", step):  # Otherwise nothing of an earlier launch is left, and this is the first.
         warn_of_changed_source(folder)
         last = record["launches"][-1]
@@ -106,10 +108,7 @@ def record_launch(folder: RunFolder, config: Config, data: dict[str, Any], hardw
         record["launches"].append(launch | {"changed_source": changed_source(folder)})
         write_json(folder / "provenance.json", record)
         return
-    parent = config.init.checkpoint and {
-        "checkpoint": str(Path(config.init.checkpoint).resolve()),
-        "state": config.init.state,
-    }
+    parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
     record = {
         "format": FORMAT,
         "id": record["id"],

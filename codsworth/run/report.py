@@ -37,6 +37,8 @@ def draw(runs: Sequence[RunFolder], output: Path) -> None:
         raise UserError(f"{output} must end in .png or .svg.")
     from matplotlib.figure import Figure
 
+    named = sorted(zip(labels(runs), runs), key=lambda pair: pair[0])
+    runs = [run for _, run in named]
     histories = [read_history(run.path) for run in runs]
     if empty := [run for run, history in zip(runs, histories) if not history]:
         raise UserError(f"{empty[0].path} has taken no step yet. Try again when it has.")
@@ -49,12 +51,12 @@ def draw(runs: Sequence[RunFolder], output: Path) -> None:
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        for number, (run, history, label) in enumerate(zip(runs, histories, labels(runs))):
+        for number, ((label, run), history) in enumerate(zip(named, histories)):
             _curve(axes, history, name, f"C{number}", label.replace("$", r"\$"))
             for launch in run.provenance()["launches"][1:]:
                 axes.axvline(launch["after_step"], color=f"C{number}", linestyle=":", linewidth=1, label="restart")
         axes.set_xlim(0, max(history[-1]["step"] for history in histories) * 1.02)
-        if name in ("lr", "grad_norm", "tokens_per_s"):
+        if name in ("lr", "grad_norm", "tokens_per_s") or "/acc" in name:
             axes.set_ylim(bottom=0)
     handles = dict(zip(*figure.axes[0].get_legend_handles_labels()[::-1]))
     figure.legend(

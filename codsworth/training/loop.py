@@ -1,5 +1,6 @@
 """Training, from top to bottom."""
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from codsworth.config.recipe import run_path
 from codsworth.config.schema import Config
 from codsworth.data.batches import read_ahead
 from codsworth.data.corpus import open_corpus
-from codsworth.errors import CodsworthError, UserError
+from codsworth.errors import Diverged, UserError
 from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.tasks import load_tasks
 from codsworth.files import write_json
@@ -44,14 +45,29 @@ def train(config: Config | Mapping[str, Any] | Sequence[str]) -> Path:
     folder = RunFolder(run_path(config))
     memory.steady_allocator()
     with join(config.dist, folder.path) as world, ExitStack() as stack:
-        try:
-            if run := _start(config, folder, world, stack):
-                with _shrinking_on_failure(run), closing(run.saver):
-                    _train(run, stack.enter_context(closing(Tracker(config, folder, world.is_main))))
-        except signals.Interrupted as stop:
-            logger.info(str(stop))
-            requeue.after_signal(world, config.cluster, stop)
+        divergence = _launch(config, folder, world, stack)
+    gc.collect()  # The next run of a sweep must find the memory free.
+    if divergence:
+        raise Diverged(divergence)
     return folder.path
+
+
+def _launch(config: Config, folder: RunFolder, world: World, stack: ExitStack) -> str | None:
+    """Returns what went wrong, if the run diverged."""
+    try:
+        if run := _start(config, folder, world, stack):
+            with _shrinking_on_failure(run), closing(run.saver):
+                _train(run, stack.enter_context(closing(Tracker(config, folder, world.is_main))))
+    except signals.Interrupted as stop:
+        logger.info(str(stop))
+        requeue.after_signal(world, config.cluster, stop)
+    except Diverged as error:
+        return str(error)
+    except Exception:
+        if signals.received:  # Slurm signals every process of a job, and a compiler's do not survive that.
+            requeue.requeue(config.cluster, folder.path, 0, signals.received)
+        raise
+    return None
 
 
 def _train(run: Run, tracker: Tracker) -> None:
@@ -137,17 +153,17 @@ def _check_divergence(run: Run, record: dict[str, Any]) -> None:
             f"gradient norm {record['grad_norm']:.4g}."
         )
     if (count := run.trainer.history.bad_in_a_row) >= min(run.config.train.max_bad_steps, run.config.train.steps):
-        raise CodsworthError(
+        raise Diverged(
             f"{count} steps in a row had a non-finite or overflowing loss or gradient. "
             "Look at the first with `codsworth inspect "
-            f"{run.folder.path} --step {run.step - count + 1}`, and branch from a checkpoint with a lower optim.lr."
+            f"{run.folder.path} --step {run.step - count + 1}`, and try a lower optim.lr."
         )
 
 
 def _finish(run: Run, tracker: Tracker) -> None:
     from codsworth.run.report import draw
 
-    folder, tokenizer = run.folder, run.corpus.tokenizer
+    folder, tokenizer = run.folder, run.evaluation.tokenizer
     run.loaded.model.eval()
     opening = tokenizer.decode(run.corpus.val[0].read(0, min(8, run.config.train.seq_len)))
     samples = [opening + "".join(generate(run.loaded, tokenizer, opening, 48, seed=seed)) for seed in range(2)]

@@ -85,6 +85,8 @@ def rerun(run: Path, overrides: list[str]) -> None:
     changes = provenance.differences(folder.provenance()["versions"], provenance.versions())
     logger.info(f"Packages that differ from the original's: {'; '.join(changes) or 'none'}.")
     arguments = ["--config", str(folder / "config.yaml"), f"run.dir={run.resolve()}-rerun", "train.stop_at=null"]
+    if parent := folder.provenance()["parent"]:
+        arguments.append(f"init.checkpoint={parent['checkpoint']}")
     if (
         not any(override.startswith("data.") for override in overrides)
         and Path(store := folder.provenance()["data"]["stores"][0]).exists()

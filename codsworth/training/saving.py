@@ -14,7 +14,7 @@ from torch import Tensor
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
-from codsworth.data.tokenizer import Tokenizer, load_tokenizer
+from codsworth.data.tokenizer import Tokenizer, tokenizer_files
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import sync
 from codsworth.model import storage
@@ -35,7 +35,7 @@ class Saver:
         background: bool,
     ) -> None:
         self._folder, self._loaded, self._optimizers = folder, loaded, optimizers
-        self._tokenizer = load_tokenizer(config.model.name) if config.model.name else tokenizer
+        self._tokenizer, self._inherited = tokenizer, tokenizer_files(config.model.name) if config.model.name else {}
         self._config, self._world, self._background = config, world, background
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
@@ -104,7 +104,10 @@ class Saver:
 
         def fill(folder: Path) -> None:
             storage.save(folder, self._loaded, weights, self._tokenizer.end_id)
-            self._tokenizer.save(folder, for_training=not self._config.model.name)
+            for name, content in self._inherited.items():
+                (folder / name).write_bytes(content)
+            if not self._inherited:
+                self._tokenizer.save(folder)
             save_file(optimizer_state, folder / checkpoints.OPTIMIZER)
 
         sync(self._folder / "metrics.jsonl")  # No checkpoint may be ahead of the metrics.

@@ -54,6 +54,7 @@ class Run:
             "step": self.step,
             "position": self.batches.samples.position(self.step),
             "history": asdict(self.trainer.history),
+            "decayed": self.step > (decay_start(self.config.schedule, train.steps) or self.config.schedule.warmup),
             "optimizer": self.config.optim.name,
             "seq_len": train.seq_len,
             "data": self.corpus.fingerprint,
@@ -88,7 +89,7 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
     _introduce(loaded, objective, machine)
     tuned = tuner.tune(objective, optimizers, execution, config, world, folder / "plan.json")
 
-    source, state = world.on_main(lambda: _starting_point(config, folder))
+    source, state = world.on_main(lambda: _starting_point(config, folder, corpus))
     branching = source is not None and source.parent != folder / "checkpoints"
     with world.idle():
         if source:
@@ -112,7 +113,7 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
             "weights": corpus.weights,
             "offset": samples.offset,
         }
-        provenance.record_launch(folder, config, data, machine, step)
+        provenance.record_launch(folder, config, data, machine, step, source)
         write_json(folder / "plan.json", tuned.record)
         # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
         history = (source.resolve().parents[1] if source and branching else folder.path) / "metrics.jsonl"
@@ -146,13 +147,15 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
     )
 
 
-def _starting_point(config: Config, folder: RunFolder) -> tuple[Path | None, dict[str, Any] | None]:
+def _starting_point(config: Config, folder: RunFolder, corpus: Corpus) -> tuple[Path | None, dict[str, Any] | None]:
     """The checkpoint whose weights to take, and its state if that is to be taken too."""
     if state := checkpoints.newest_sound(folder / "checkpoints"):
         return checkpoints.path_of(folder / "checkpoints", state["step"]), state
     if not config.init.checkpoint:
         return None, None
-    parent = Path(checkpoints.locate(config.init.checkpoint))
+    # A run folder, or its latest link, may have moved on since this branch began.
+    recorded = folder.provenance()["parent"]["checkpoint"] if folder.has_steps() else ""
+    parent = Path(checkpoints.locate(recorded if recorded and Path(recorded).exists() else config.init.checkpoint))
     if config.init.state == "weights":
         return parent, None
     state = checkpoints.read_state(parent)
@@ -160,6 +163,17 @@ def _starting_point(config: Config, folder: RunFolder) -> tuple[Path | None, dic
         raise UserError(f"{parent} has the state of optim={state['optimizer']}. Use that, or init.state=weights.")
     if state["step"] >= config.train.steps:
         raise UserError(f"{parent} is at step {state['step']}, and train.steps counts from the very start. Raise it.")
+    if state["data"] != corpus.fingerprint and not (config.data.source or config.data.dir or config.data.mixture):
+        raise UserError(
+            f"{parent} was not trained on the default corpus. Repeat its run's overrides, "
+            "or add --config RUN/config.yaml."
+        )
+    if (state["data"], state["seq_len"]) != (corpus.fingerprint, config.train.seq_len):
+        logger.warning(
+            "The parent had other data or another train.seq_len, so its data position means other text here."
+        )
+    if state["decayed"]:
+        logger.warning("The parent's rate had begun to decay. To extend a run, branch from before its decay.")
     return parent, state
 
 
@@ -170,7 +184,7 @@ def _introduce(loaded: storage.Loaded, objective: Objective, machine: dict[str, 
         f"{machine['threads']} threads a rank."
     )
     if loaded.identity and not loaded.identity.is_qwen3:
-        logger.info("The model's maths is not Qwen3's, so its checkpoints will carry their own model file.")
+        logger.info("The model's maths is not Qwen3's, so transformers will not load its checkpoints. Codsworth will.")
     if not objective.chunked:
         logger.info("This model changes its logits after the head, so the loss uses all of them at once.")
 
@@ -182,6 +196,10 @@ def _forecast(config: Config, folder: RunFolder, samples: Samples, tuned: tuner.
         logger.info(
             f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} ({rows.store.tokens:,} "
             f"tokens){again}."
+        )
+    if config.schedule.warmup > 2 * train.steps // 3:
+        logger.warning(
+            f"schedule.warmup={config.schedule.warmup} takes most of this run, so it never reaches its peak rate."
         )
     lasting = train.steps // settings.keep_every if settings.keep_every else 0
     whole = settings.keep + 1 + (decay_start(config.schedule, train.steps) is not None)  # with one being written

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from codsworth.cluster import hardware
-from codsworth.cluster.launch import Launch, detect, first_host
+from codsworth.cluster.launch import Launch, detect, first_host, slurm_job
 from codsworth.cluster.requeue import wants_requeue
 from codsworth.cluster.session import make_roster
 from codsworth.errors import UserError
@@ -28,6 +28,11 @@ STEP = BATCH | {"SLURM_STEP_ID": "0", "SLURM_LOCALID": "1", "SLURM_STEP_NODELIST
 def test_the_innermost_launcher_wins(env, expected):
     launch = detect(env)
     assert (launch.launcher, launch.rank, launch.world_size) == expected
+
+
+def test_a_task_of_an_array_is_named_apart_from_the_array():
+    assert slurm_job(BATCH) == ("7", 0)
+    assert slurm_job(BATCH | {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}) == ("7_2", 0)
 
 
 def test_the_first_host_of_a_list():

@@ -151,6 +151,14 @@ def test_a_rank_that_never_arrives_is_named(small, missing, message):
     assert done.codes == [1, 1] and all(message in output for output in done.outputs)
 
 
+def test_ctrl_c_while_waiting_for_ranks_leaves_no_file(small):
+    job = Job([*small, "run.dir=run", "dist.rendezvous=file"], 2, only=[0])
+    until(lambda: list(Path().glob("run/rendezvous*")))
+    job.signal(signal.SIGINT)
+    job.wait().refused("before all ranks had arrived", code=1)
+    assert not os.listdir("run")
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGKILL, "rank {} (on"), (signal.SIGSTOP, "No heartbeat from rank {}")]

@@ -87,6 +87,7 @@ def test_a_loader_reshuffles_and_resumes_with_its_workers_seeded(stop):
         return (rows.tolist() for _ in range(9) for rows in loader)
 
     whole, first, second = (create_distributed_dataloader(Noisy(), 3, num_workers=n) for n in (1, 2, 1))
+    next(iter(first))  # a look at one batch changes nothing
     expected, stream = list(batches(whole)), batches(first)
     seen = [next(stream) for _ in range(stop)]
     second.load_state_dict(first.state_dict())

@@ -76,6 +76,20 @@ def test_a_few_long_documents_give_their_tails():
     assert all(len(tail) == pytest.approx(len(book) / 10, rel=0.05) for tail, book in zip(tails, books))
 
 
+def test_long_documents_give_their_tails_when_they_are_most_of_the_text():
+    write_jsonl("a.jsonl", [*TEXTS[:25], *(str(n) * 5000 for n in range(3))])
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1").ok()
+    assert decoded("store", "val")[-3:] == [str(n) * 500 for n in range(3)]
+    assert set(TEXTS[:25]) <= {*decoded("store", "train"), *decoded("store", "val")}
+
+
+def test_a_validation_file_inside_the_source_folder_is_not_trained_on():
+    write_jsonl("corpus/train.jsonl", TEXTS[:5])
+    write_jsonl("corpus/val.jsonl", TEXTS[5:7])
+    prepare("data.source=corpus", "data.val_source=corpus/val.jsonl", "data.dir=store").ok()
+    assert (decoded("store", "train"), decoded("store", "val")) == (TEXTS[:5], TEXTS[5:7])
+
+
 def test_duplicates_never_straddle_the_split():
     write_jsonl("a.jsonl", TEXTS + TEXTS[::-1])
     prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.2").ok()
@@ -93,6 +107,7 @@ def test_a_killed_job_redoes_only_unfinished_parts(stop):
     assert job.wait().codes != [0]
     with pytest.raises(UserError, match="not a finished token store"):
         TokenStore("broken")
+    run(["train", "data.dir=broken"]).refused("half made", "data.source=a.jsonl")
     assert "were done before" in prepare("data.source=a.jsonl", "data.dir=broken", ranks=2).ok().output
     assert stored("broken") == stored("whole")
 

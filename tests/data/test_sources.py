@@ -157,11 +157,17 @@ def test_a_broken_file_names_the_place_and_the_fix(name, content, message):
         texts(name)
 
 
+def test_a_legacy_encoding_leaves_utf_8_files_alone():
+    Path("old.txt").write_bytes("it’s a café".encode("cp1252"))
+    Path("new.txt").write_bytes("it’s a café".encode())
+    assert texts("*.txt", encoding="cp1252") == ["it’s a café"] * 2
+
+
 def test_skipping_is_counted():
     Path("a.jsonl").write_text('{"text": "a"}\n{"text": null}\n{"text": ""}\nnonsense\n')
     skipped = Counter()
     assert texts("a.jsonl", skipped, skip_bad=True) == ["a"]
-    assert skipped == {"null or empty texts": 2, "bad records": 1}
+    assert skipped == {"null or empty texts": 2, "bad records in a.jsonl": 1}
 
 
 @pytest.mark.parametrize("form", ['{"text": "%s"}\n', '[{"text": "%s"}]', 'id,text\n1,"%s"\n'])

@@ -124,6 +124,13 @@ def test_validation_of_a_checkpoint_repeats_the_runs_own(finished):
     assert read("val.json")["val"]["val_bpb"] == pytest.approx(column(finished, "val_bpb")[-1], abs=1e-5)
 
 
+def test_any_text_can_be_scored_with_one_store_for_all_checkpoints(finished):
+    shutil.copytree(finished, "run", symlinks=True)
+    Path("other.txt").write_text("x" * 100)
+    run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok()
+    assert read("val.json")["val"]["n"] == 100 and len(list(Path("data").iterdir())) == 1
+
+
 def test_a_watcher_scores_each_checkpoint_once_and_ends_with_the_run(small, tasks):
     watch = ["eval", "eval.model=run", *tasks, "eval.watch=true"]
     watcher = Job(watch, ranks=2)

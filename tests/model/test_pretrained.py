@@ -31,8 +31,11 @@ def test_the_loss_is_the_models_own(config, chunked):
     torch.testing.assert_close(objective(ids[:, :-1], ids[:, 1:]) / 22, inner(ids, labels=ids).loss)
 
 
-def test_a_local_model_trains_and_resumes_in_the_same_loop(small, store):
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(**SHAPE, n_positions=32)).save_pretrained("base")
+@pytest.mark.parametrize(
+    "config", [transformers.GPT2Config(**SHAPE), transformers.GPTNeoXConfig(**SHAPE, intermediate_size=48)]
+)
+def test_a_local_model_trains_and_resumes_in_the_same_loop(small, store, config):
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
     TokenStore(store).tokenizer.save(Path("base"))
     command = [*small, "model=pretrained", "model.name=base", "train.activation_checkpointing=1"]
     run([*command, "run.dir=whole"]).ok()

@@ -52,4 +52,6 @@ def test_a_branch_can_skip_batches_or_take_only_the_weights(small, finished):
     assert column("fresh", "batch_hash") == column(finished, "batch_hash")
     assert column("fresh", "loss")[0] < column(finished, "loss")[0] - 0.2
     run([*small, parent, "init.state=all", "optim=adamw"]).refused("optim=muon")
+    run(["train", "--config", finished / "config.yaml", parent, "init.state=all"]).ok()
+    assert same_weights(next(Path("runs").glob("*/summary.json")).parent, finished)
     run([*small, parent, "model.width=64"]).refused("different model")

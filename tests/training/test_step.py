@@ -170,6 +170,11 @@ def test_several_bad_steps_stop_the_run_and_name_the_first(small):
     run(poisoned([*small, "run.dir=run"], range(3, 9), math.inf), ranks=2).refused("--step 3", code=1)
 
 
+def test_a_sweep_goes_on_after_a_run_diverges(small):
+    run([*small, "-m", "optim.lr=1e30,0.02", "run.dir=sweep"], ranks=2).refused("in a row", "Finished", code=1)
+    assert len(list(Path("sweep").glob("*/summary.json"))) == 1
+
+
 def test_skipping_spikes_resumes_exactly(small):
     recipe = [*small, "train.steps=16", "train.skip_spikes=5"]
     for folder, stop in (("whole", "null"), ("broken", 12), ("broken", "null")):
