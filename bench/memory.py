@@ -1,6 +1,5 @@
 """The tuner: predicted against measured peak memory, its choice against other plans, and training under real caps."""
 
-import os
 import sys
 import time
 from collections import defaultdict
@@ -52,7 +51,6 @@ def plans() -> None:
         replace(chosen, loss_chunk=size) for size in (128, 2048)
     ]
     others.append(replace(chosen, activation_checkpointing=6))
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
     steady_allocator()
     rows, rates = torch.randint(50304, (8, 512)), defaultdict(list)
     for _ in range(5):

@@ -1,16 +1,16 @@
 """How long a save of the 350M model holds up training, against a bare copy of as many bytes."""
 
-import os
 import re
 import time
 from pathlib import Path
 
+import torch
+
 from bench.common import CODSWORTH, measure, scratch
+from codsworth.cluster.memory import steady_allocator
 
 if __name__ == "__main__":
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the command does
-    import torch
-
+    steady_allocator()
     with scratch():
         shape = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=64", "train.global_batch=1"]
         measure(*CODSWORTH, "train", *shape, "data.tokenizer=bytes", "eval.every=0", "train.stop_at=1", "run.dir=run")

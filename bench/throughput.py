@@ -18,7 +18,7 @@ CPU = [
     "model=30m",
     "model.vocab_size=50304",
     "train.seq_len=512",
-    "train.global_batch=8",
+    "train.global_batch=4",
     "optim=adamw",
     "train.precision=fp32",
 ]
@@ -44,7 +44,7 @@ def on_cpu(rounds: int) -> None:
     with torch.device("meta"):
         flops = flops_per_token(Transformer(compose(CPU).model, 50304), 512)
     best = {
-        compiled: max((2, 8) if compiled else (1, 2, 4, 8), key=lambda size: peer(CPU, size, 2, compiled)[0])
+        compiled: max((1, 4) if compiled else (1, 2, 4), key=lambda size: peer(CPU, size, 2, compiled)[0])
         for compiled in (False, True)
     }
     print(f"The Trainer's best micro-batch: {best[False]} eager, {best[True]} compiled")
@@ -61,7 +61,8 @@ def on_cpu(rounds: int) -> None:
     ):
         print(f"{ours} / {theirs}: {ratio(rates[ours], rates[theirs])}")
     for size in (4, 8):
-        ours, theirs = train(2, *CPU, f"train.micro_batch={size}")[2].peak, peer(CPU, size, 2, False)[2].peak
+        shape = [*CPU, f"train.global_batch={size}", f"train.micro_batch={size}"]
+        ours, theirs = train(2, *shape)[2].peak, peer(shape, size, 2, False)[2].peak
         print(f"Peak memory at micro-batch {size}: {ours / 2**30:.2f} / {theirs / 2**30:.2f} GiB = {ours / theirs:.2f}")
 
 

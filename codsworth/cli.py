@@ -84,9 +84,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Large tensors come in huge pages, which spares the CPU most of its page faults. torch reads these on first use.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # From the very start, because a warning from Slurm can come while torch is still being imported.
     with signals.caught() if argv[:1] in (["train"], ["prepare"], ["eval"]) else nullcontext():
         code = _exit_code(argv)

@@ -1,6 +1,7 @@
 """How much more memory this rank may use, and which limit says so."""
 
 import ctypes
+import os
 import resource
 import sys
 from dataclasses import dataclass
@@ -69,10 +70,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def steady_allocator() -> None:
-    """Make glibc return each large tensor's memory when it is freed, and keep the small ones' for reuse.
-
-    Its own threshold drifts up to 32 MiB, and then holes in the heap make the peak unpredictable.
-    """
+    """Make memory use follow the live tensors, so that it can be predicted. Call it before making any."""
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare large CPU tensors most of their page faults.
+    # glibc's own threshold for returning memory drifts up to 32 MiB, and below it the heap fills with holes.
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
         libc.mallopt(mmap_threshold, 2 * MIB)

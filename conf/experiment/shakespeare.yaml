@@ -11,6 +11,7 @@ model:
 optim:
   lr: 0.015
   momentum: 0.85 # A run of 200 steps has no use for a long memory.
+  head_lr: 0.009
   beta1: 0.9
 schedule:
   warmup: 5
