@@ -47,10 +47,9 @@ def plans() -> None:
             if key in Plan.__annotations__
         }
     )
-    others = [replace(chosen, micro_batch=size) for size in (1, 2, 8)] + [
+    others = [replace(chosen, micro_batch=size) for size in (1, 8)] + [
         replace(chosen, loss_chunk=size) for size in (128, 2048)
     ]
-    others.append(replace(chosen, activation_checkpointing=6))
     steady_allocator()
     rows, rates = torch.randint(50304, (8, 512)), defaultdict(list)
     for _ in range(5):

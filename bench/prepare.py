@@ -28,9 +28,9 @@ def write(name: str, megabytes: int) -> None:
             file.write((json.dumps({"text": piece}) + "\n" if name.endswith("jsonl") else piece).encode())
 
 
-def ours(name: str) -> Measured:
+def ours(name: str, tokenizer: str) -> Measured:
     shutil.rmtree("store", ignore_errors=True)
-    return measure(*CODSWORTH, "prepare", f"data.source={name}", f"data.tokenizer={TOKENIZER}", "data.dir=store")
+    return measure(*CODSWORTH, "prepare", f"data.source={name}", f"data.tokenizer={tokenizer}", "data.dir=store")
 
 
 def theirs() -> Measured:
@@ -40,12 +40,14 @@ def theirs() -> Measured:
 
 if __name__ == "__main__":
     with scratch():
-        write("corpus.jsonl", 50)
-        own, peer = zip(*((ours("corpus.jsonl").seconds, theirs().seconds) for _ in range(3)))
-        print(f"50 MB of JSONL, our speed / datasets.map's: {ratio(peer, own)}", flush=True)
+        write("corpus.jsonl", 40)
+        runs, peer = zip(*((ours("corpus.jsonl", TOKENIZER), theirs().seconds) for _ in range(3)))
+        own = [run.seconds for run in runs]
+        print(f"Largest process with {TOKENIZER}: {max(run.peak for run in runs) / 2**20:.0f} MiB")
+        print(f"40 MB of JSONL, our speed / datasets.map's: {ratio(peer, own)}", flush=True)
         for name, megabytes in itertools.product(("corpus.jsonl", "corpus.txt"), (100, 1000)):
             write(name, megabytes)
-            measured = ours(name)
+            measured = ours(name, "bytes")  # the most tokens for a byte, and so the most to hold and to write
             print(
                 f"{megabytes} MB {name}: {megabytes / measured.seconds:.1f} MB/s, "
                 f"largest process {measured.peak / 2**20:.0f} MiB",

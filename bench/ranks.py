@@ -12,7 +12,7 @@ if __name__ == "__main__":
         measure(*CODSWORTH, "prepare", "data.dir=store", "data.tokenizer=bytes")
         together, apart, waits, exact, ordinary = [], [], [], [], []
         for _ in range(3):
-            records = train(3, *SHAPE, "train.threads=1", "train.global_batch=8", launcher=torchrun(2))[0]
+            records = train(2, *SHAPE, "train.threads=1", "train.global_batch=8", launcher=torchrun(2))[0]
             together.append(speed(records))
             waits.append(
                 100 * statistics.fmean(r["data_s"] / (r["data_s"] + r["compute_s"] + r["optimizer_s"]) for r in records)
@@ -20,13 +20,13 @@ if __name__ == "__main__":
             apart.append(
                 sum(
                     side_by_side.map(
-                        lambda _: speed(train(3, *SHAPE, "train.threads=1", "train.global_batch=4")[0]), "ab"
+                        lambda _: speed(train(2, *SHAPE, "train.threads=1", "train.global_batch=4")[0]), "ab"
                     )
                 )
             )
             same = [*SHAPE, "train.threads=2", "train.global_batch=8", "train.micro_batch=2"]
-            exact.append(1 / speed(train(3, *same, "train.bitwise=true")[0]))
-            ordinary.append(1 / speed(train(3, *same)[0]))
+            exact.append(1 / speed(train(2, *same, "train.bitwise=true")[0]))
+            ordinary.append(1 / speed(train(2, *same)[0]))
         print(
             f"Two ranks / two independent runs: {ratio(together, apart)}; waiting for data: "
             f"{spread(waits, '.3f')}% of a step"

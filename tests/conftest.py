@@ -12,6 +12,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These tests start more ranks than a machine has cards.
+    os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and idle threads spin.
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Otherwise datasets reports even a local file's loading.
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         del os.environ[name]  # A test that is run inside a job must never requeue it.

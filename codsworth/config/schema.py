@@ -77,7 +77,9 @@ class DataConfig:
 @dataclass(frozen=True)
 class OptimConfig:
     name: str = recipe("muon", "Set by the group: optim=muon or optim=adamw")
-    lr: float | Auto = recipe("auto", "Peak rate of hidden matrices; auto is 0.02 for Muon, 0.4/width else", above=0)
+    lr: float | Auto = recipe(
+        "auto", "Peak rate of hidden matrices; auto is 0.02 for Muon, and scales with width for others", above=0
+    )
     embed_lr: float | Auto = recipe("auto", "Peak rate of an untied embedding; auto scales with width", above=0)
     head_lr: float | Auto = recipe("auto", "Peak rate of the head, tied or not; auto scales with width", above=0)
     gain_lr: float | Auto = recipe("auto", "Peak rate of norm gains and biases", above=0)

@@ -74,9 +74,9 @@ def peak_rates(optim: OptimConfig, width: int, pretrained: bool) -> dict[str, fl
     else:
         # Muon's update has the same spectral norm at any width. Adam's grows with it, so its rates must shrink.
         rates = {
-            "lr": 0.02 if optim.name == "muon" else 0.4 / width,
+            "lr": 0.02 if optim.name == "muon" else 0.02 * width**-0.5,
             "head_lr": 2 / width,
-            "embed_lr": 0.5 * width**-0.5,
+            "embed_lr": 1.5 * width**-0.5,
             "gain_lr": 0.01,
         }
     return {key: rate if getattr(optim, key) == "auto" else getattr(optim, key) for key, rate in rates.items()}
