@@ -13,7 +13,16 @@ if __name__ == "__main__":
     steady_allocator()
     with scratch():
         shape = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=64", "train.global_batch=1"]
-        measure(*CODSWORTH, "train", *shape, "data.tokenizer=bytes", "eval.every=0", "train.stop_at=1", "run.dir=run")
+        measure(
+            *CODSWORTH,
+            "train",
+            *shape,
+            "data.tokenizer=bytes",
+            "eval.every=0",
+            "train.stop_at=2",
+            "checkpoint.every=1",
+            "run.dir=run",
+        )
         log = Path("run/logs/rank0.log").read_text()
         held, written = (
             float(re.findall(pattern, log)[0]) for pattern in (r"training for ([\d.]+) s", r"Saved .* in ([\d.]+) s")

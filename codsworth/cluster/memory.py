@@ -3,7 +3,6 @@
 import ctypes
 import os
 import resource
-import sys
 from dataclasses import dataclass
 
 import psutil
@@ -16,6 +15,7 @@ MIB = 2**20
 # Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
 CUDA_HEADROOM_SHARE, CUDA_HEADROOM = 0.06, 1024 * MIB
 CPU_HEADROOM = 96 * MIB
+_LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True, order=True)
@@ -26,6 +26,8 @@ class Budget:
 
 def host_budget(sharers: int, cap: int | None = None) -> Budget:
     """`sharers` ranks divide what belongs to the whole node. `cap` bounds this process's resident memory."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)  # so that what has been freed doesn't count as used
     used = psutil.Process().memory_info()
     rooms = {"available memory": psutil.virtual_memory().available // sharers}
     if (room := cgroups.memory_room()) is not None:
@@ -74,8 +76,8 @@ def steady_allocator() -> None:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare large CPU tensors most of their page faults.
     # glibc's own threshold for returning memory drifts up to 32 MiB, and below it the heap fills with holes.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if hasattr(_LIBC, "mallopt"):
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        libc.mallopt(mmap_threshold, 2 * MIB)
-        libc.mallopt(trim_threshold, 256 * MIB)
-        libc.mallopt(arena_max, 2)
+        _LIBC.mallopt(mmap_threshold, 2 * MIB)
+        _LIBC.mallopt(trim_threshold, 256 * MIB)
+        _LIBC.mallopt(arena_max, 2)

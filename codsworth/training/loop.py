@@ -94,11 +94,11 @@ def _train(run: Run, tracker: Tracker) -> None:
                 tracker.log(record)
             _check_divergence(run, record)
             stopping, overdue = map(bool, world.sum([bool(signals.received), run.saver.overdue()]))
-            if stopping or overdue or run.saver.due(step) or step == steps[-1]:
-                run.saver.save(run.state())
+            last = stopping or step == steps[-1]
+            if last or overdue or run.saver.due(step):
+                run.saver.save(run.state(), last)
             if stopping:
                 break
-    run.saver.wait()
     if stopping:
         raise signals.Interrupted(
             f"Stopped on a signal after step {run.step}. The same command resumes.", run.folder.path, run.step

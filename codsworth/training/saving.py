@@ -52,10 +52,10 @@ class Saver:
             self.wait()
         return self._world.is_main and 0 < self._config.checkpoint.minutes * 60 <= time.monotonic() - self._saved_at
 
-    def save(self, state: dict[str, Any]) -> None:
-        """Holds up training only for the copy to host memory. Every rank must call this."""
+    def save(self, state: dict[str, Any], last: bool) -> None:
+        """Holds up training only for a copy to host memory, which the `last` save can spare. All ranks call this."""
         self.wait()
-        began = time.monotonic()
+        began, self._background = time.monotonic(), self._background and not last
         optimizer_state = {
             name: self._on_host(tensor) for name, tensor in self._optimizer_tensors() if self._world.is_main
         }

@@ -88,8 +88,10 @@ def tune(
     needed = peak(footprint, plan, train.seq_len)
     host_room = budget.room - needed if on_cpu else memory.host_budget(1).room
     background = footprint.whole_state <= host_room
-    if not background:
-        logger.info("There is no room for a copy of the state, so training will wait for each save.")
+    copy = f"a copy of {format_size(footprint.whole_state)} in host memory"
+    logger.info(
+        f"Saves in mid-run write {copy}." if background else f"Training waits for each save: {copy} does not fit."
+    )
     before = psutil.Process().memory_info().rss if on_cpu else torch.cuda.memory_allocated()
     record = asdict(plan) | {"predicted_peak_bytes": before - weights + needed, "made_for": setting}
     return Tuned(plan, footprint, background, record)
