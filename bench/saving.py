@@ -1,38 +1,37 @@
-"""How long a save of the 350M model holds up training, against a bare copy of as many bytes."""
+"""How long a save of the 350M model holds up training, against a bare copy of the same tensors just before it."""
 
-import re
 import time
-from pathlib import Path
+from typing import Any
 
-import torch
+from loguru import logger
 
-from bench.common import CODSWORTH, measure, scratch
-from codsworth.cluster.memory import steady_allocator
+from bench.common import scratch
+from codsworth import train
+from codsworth.model import storage
+from codsworth.training.saving import Saver
+
+SHAPE = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=16", "train.global_batch=1"]
+save = Saver.save
+
+
+def timed_save(saver: Saver, state: dict[str, Any], last: bool) -> None:
+    tensors = [*storage.weights(saver._loaded.model).values(), *dict(saver._optimizer_tensors()).values()]
+    times = [time.perf_counter()]
+    for _ in range(2):  # The first copy also pays for pages that the machine has never touched.
+        [tensor.clone() for tensor in tensors]
+        times.append(time.perf_counter())
+    save(saver, state, last)
+    held, copy = time.perf_counter() - times[2], times[2] - times[1]
+    saver.wait()
+    print(
+        f"Held up {held:.2f} s; bare copy {copy:.2f} s (the first {times[1] - times[0]:.2f} s); ratio {held / copy:.2f}"
+    )
+    print(f"Written {time.perf_counter() - times[2] - held:.1f} s later")
+    raise SystemExit
+
 
 if __name__ == "__main__":
-    steady_allocator()
+    logger.remove()
+    Saver.save = timed_save
     with scratch():
-        shape = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=64", "train.global_batch=1"]
-        measure(
-            *CODSWORTH,
-            "train",
-            *shape,
-            "data.tokenizer=bytes",
-            "eval.every=0",
-            "train.stop_at=2",
-            "checkpoint.every=1",
-            "run.dir=run",
-        )
-        log = Path("run/logs/rank0.log").read_text()
-        held, written = (
-            float(re.findall(pattern, log)[0]) for pattern in (r"training for ([\d.]+) s", r"Saved .* in ([\d.]+) s")
-        )
-        size = sum(file.stat().st_size for file in Path("run/checkpoints/latest").glob("*.safetensors"))
-    state = torch.ones(size // 4)
-    began = time.perf_counter()
-    state.clone()
-    copy = time.perf_counter() - began
-    print(
-        f"{size / 2**30:.1f} GiB: held up {held:.2f} s, bare copy {copy:.2f} s, ratio {held / copy:.2f}; "
-        f"written in {written:.1f} s behind"
-    )
+        train([*SHAPE, "data.tokenizer=bytes", "eval.every=0", "checkpoint.every=1"])
