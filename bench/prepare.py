@@ -45,7 +45,8 @@ if __name__ == "__main__":
         own = [run.seconds for run in runs]
         print(f"Largest process with {TOKENIZER}: {max(run.peak for run in runs) / 2**20:.0f} MiB")
         print(f"40 MB of JSONL, our speed / datasets.map's: {ratio(peer, own)}", flush=True)
-        for name, megabytes in itertools.product(("corpus.jsonl", "corpus.txt"), (100, 1000)):
+        sizes = () if "--peer-only" in sys.argv else (100, 1000)
+        for name, megabytes in itertools.product(("corpus.jsonl", "corpus.txt"), sizes):
             write(name, megabytes)
             measured = ours(name, "bytes")  # the most tokens for a byte, and so the most to hold and to write
             print(

@@ -26,6 +26,8 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         self.backend, self.end_id, self.parses_special = backend, end_id, parses_special
+        if hasattr(backend.model, "_resize_cache"):  # Its 10,000 words fill up early, and are never replaced.
+            backend.model._resize_cache(200_000)
         self._vocab = backend.get_vocab()
         self.size = max(self._vocab.values()) + 1
         self._is_bytes = self.size == 257 and backend.normalizer is None and self._vocab == _byte_vocab() | {END: 256}
