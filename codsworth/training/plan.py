@@ -25,7 +25,7 @@ class Sizes:
     chunks: tuple[int, ...]  # fastest first; the last is a last resort
 
 
-# The CPU figures come from `python -m bench.memory`. The CUDA ones are reasoned, and unmeasured.
+# `python -m bench.memory plans` times the CPU choice against its neighbours. The CUDA figures are only reasoned.
 SIZES = {"cpu": Sizes(2048, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
 BITWISE_TOKENS, BITWISE_CHUNK = 2048, 512
 
