@@ -86,12 +86,10 @@ def logs():
 
 
 def wait_for(job, condition, seconds=150):
-    """Lifts the delay that Slurm puts on a requeued job."""
+    """Sits out Slurm's delay on a requeued job. Without it, a restart meets its revoked credential and fails."""
 
     def check():
-        if (state := field(job, "JobState")) == "PENDING" and field(job, "Reason") == "BeginTime":
-            spawn("scontrol", "update", f"job={job}", "StartTime=now")
-        assert state != "FAILED" or condition(), logs()
+        assert field(job, "JobState") != "FAILED" or condition()
         time.sleep(0.2)
         return condition()
 
