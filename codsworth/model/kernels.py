@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SHORT_CONTEXT = 64
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """Causal attention over (B, T, H, K); k and v may have fewer heads.
@@ -21,6 +23,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
         flat = [x.to(v.dtype).flatten(0, 1) for x in (q, k, v)]
         out: Any = varlen_attn(flat[0], flat[1], flat[2], mask, mask, q.shape[1], q.shape[1], window_size=(-1, 0))
         return out.view(q.shape)
+    if _is_eager_cpu(q) and q.shape[1] <= SHORT_CONTEXT and mask is None and not dropout and v.dtype == torch.float32:
+        return _ShortAttention.apply(q, k, v)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
     return out.transpose(1, 2)
@@ -34,9 +38,13 @@ def document_mask(positions: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """In fp32, whatever the input."""
-    if x.device.type == "cpu" and not torch.compiler.is_compiling():
+    if _is_eager_cpu(x):
         return _EagerRMSNorm.apply(x.float(), weight, eps)
     return F.rms_norm(x.float(), weight.shape, weight, eps)
+
+
+def _is_eager_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
 class _EagerRMSNorm(torch.autograd.Function):
@@ -44,15 +52,41 @@ class _EagerRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        unit = x * scale
-        ctx.save_for_backward(unit, scale, weight)
-        return unit * weight
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+        ctx.save_for_backward(x, scale, weight)
+        return (x * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        unit, scale, weight = ctx.saved_tensors
-        product = (grad * unit).reshape(-1, len(weight))
-        along = (product @ weight).view_as(scale)  # the gradient's component along the input, which the norm removes
-        grad_x = (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
-        return grad_x, product.sum(0), None
+        x, scale, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        # LayerNorm has a fused kernel. With a mean of zero it differs only in centring the gradient, which is undone.
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
+        )
+        return grad_x.addcmul_((grad @ weight)[..., None], scale, value=1 / len(weight)), grad_weight, None
+
+
+class _ShortAttention(torch.autograd.Function):
+    """Plain causal attention. While its weights are few, keeping them beats the fused kernel, which redoes them."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        rows, length, heads, size = q.shape
+        groups = heads // k.shape[2]
+        # One matrix for each row and key-value head, in which the queries that share that head lie end to end.
+        q, k, v = (x.transpose(1, 2).reshape(rows * heads // groups, -1, size) for x in (q, k, v))
+        future = q.new_full((length, length), -torch.inf).triu_(1).repeat(groups, 1)
+        weights = torch.baddbmm(future, q, k.mT, alpha=size**-0.5)
+        ctx.save_for_backward(q, k, v, torch.softmax(weights, -1, out=weights))
+        return (weights @ v).view(rows, heads, length, size).transpose(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, weights = ctx.saved_tensors
+        rows, length, _, size = grad.shape
+        grad = grad.transpose(1, 2).reshape(q.shape)
+        grad_scores = torch._softmax_backward_data(grad @ (v * size**-0.5).mT, weights, -1, weights.dtype)
+        grads = grad_scores @ k, grad_scores.mT @ q, weights.mT @ grad
+        return tuple(x.view(rows, -1, length, size).transpose(1, 2) for x in grads)

@@ -73,7 +73,7 @@ class Backbone(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = nn.Embedding(vocab_size, config.width)
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(vocab_size, config.width), freeze=False)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -93,15 +93,16 @@ class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.model = Backbone(config, vocab_size)
-        self.lm_head = nn.Linear(config.width, vocab_size, bias=False)
-        if config.tied:
-            self.lm_head.weight = self.model.embed_tokens.weight
+        # The two largest matrices start empty, because filling them twice would slow down every launch.
+        embedding = self.model.embed_tokens.weight
+        self.lm_head = nn.Linear(config.width, vocab_size, bias=False, device="meta")
+        self.lm_head.weight = embedding if config.tied else nn.Parameter(torch.empty_like(embedding))
         self.initialize(config)
 
     def initialize(self, config: ModelConfig) -> None:
         """Every deviation scales with 1/sqrt(fan-in), so that signals start equally large at any width."""
         for module in self.modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear) and module.weight is not self.model.embed_tokens.weight:
                 nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
 

@@ -26,7 +26,7 @@ class Sizes:
 
 
 # `python -m bench.memory plans` times the CPU choice against its neighbours. The CUDA figures are only reasoned.
-SIZES = {"cpu": Sizes(2048, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
+SIZES = {"cpu": Sizes(1024, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
 BITWISE_TOKENS, BITWISE_CHUNK = 2048, 512
 
 
@@ -42,8 +42,8 @@ class Footprint:
     input_row: int  # what a recomputed block keeps
     outer_row: int  # what is kept outside the blocks
     logit_token: int
-    head: int  # the loss's own gradient and copies of the head
-    after_backward: int  # the most that the embedding's gradient, the optimizer or a save needs for a moment
+    head: int  # the loss's passing copies of the head and of its gradient
+    after_backward: int  # the most that the embedding's gradient, DDP, the optimizer or a save needs for a moment
     chunked: bool = True
     recompute_cost: int = 0  # libraries that recomputation loads
 
@@ -54,10 +54,12 @@ def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, 
         (footprint.layers - recomputed) * footprint.block_row + recomputed * footprint.input_row + footprint.outer_row
     )
     logit_tokens = min(plan.loss_chunk, rows * seq_len) if footprint.chunked else rows * seq_len
+    logits = logit_tokens * footprint.logit_token
+    held = logits if footprint.device == "cpu" and footprint.chunked else 0  # See Objective.logits_buffer.
     # These come one after another, so only the largest counts.
-    loss = logit_tokens * footprint.logit_token + footprint.head + rows * footprint.input_row
-    backward = footprint.head + int(rows * footprint.block_row * (1.4 if recomputed == footprint.layers else 0.4))
-    passing = max(loss, backward, footprint.after_backward) + (footprint.recompute_cost if recomputed else 0)
+    loss = logits - held + footprint.head + rows * footprint.input_row
+    backward = int(rows * footprint.block_row * (1.4 if recomputed == footprint.layers else 0.4))
+    passing = held + max(loss, backward, footprint.after_backward) + (footprint.recompute_cost if recomputed else 0)
     return footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
 
 

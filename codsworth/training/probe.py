@@ -77,6 +77,12 @@ def measure(
     }
     if on_cpu and (execution.compiled or world_size > 1):
         fixed["libraries"] = COMPILER if execution.compiled else LIBRARIES
+    passing = [
+        0 if on_cpu and objective.chunked else 2 * head.nbytes,  # On CPU the embedding's gradient is sparse.
+        weights * (world_size > 1),  # DDP makes its buckets anew in the first step.
+        scratch + weights * config.log.layer_norms,
+        (all_state - own_state) * on_cpu,
+    ]
     input_row = train.seq_len * head.shape[1] * 4
     return Footprint(
         device=kind,
@@ -87,10 +93,8 @@ def measure(
         input_row=input_row,
         outer_row=outer * train.seq_len // length + 2 * input_row,
         logit_token=len(head) * (16 if not objective.chunked else 8 if bf16 else 4),
-        head=head.nbytes * (2 if bf16 else 1),
-        after_backward=max(
-            2 * head.nbytes, scratch + weights * config.log.layer_norms, (all_state - own_state) * on_cpu
-        ),
+        head=head.nbytes * (2 if bf16 else not objective.chunked),
+        after_backward=max(passing),
         chunked=objective.chunked,
         recompute_cost=LIBRARIES if on_cpu and "libraries" not in fixed else 0,
     )

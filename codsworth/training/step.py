@@ -64,6 +64,11 @@ class Trainer:
         for parameter in self.parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        if world.device.type == "cpu":
+            # An embedding then adds only the rows that it used to its dense .grad. DDP must not see this switch.
+            for module in objective.modules():
+                if isinstance(module, torch.nn.Embedding):
+                    module.sparse = True
         accelerate(objective, execution, plan.activation_checkpointing)
 
     def step(self, step: int, batches: Iterator[Batch], rate_share: float) -> dict[str, Any]:
@@ -98,16 +103,16 @@ class Trainer:
     def backward(self, step: int, batch: Batch) -> list[Tensor]:
         """Leave the global batch's mean gradient in every parameter. Returns each own micro-batch's summed loss."""
         torch._foreach_zero_(self._grads())
-        losses = []
+        losses, scale = [], self.gradients.scale / max(batch.targets, 1)
         for places, tensors in zip(self.places, batch.micro_batches(self.world.device)):
             self._seed(step, places.start)
             last = places is self.places[-1]
             with self.gradients.micro_batch(last):
                 with self.execution.autocast():
-                    loss = self.gradients.module(*self.execution.arguments(tensors))
+                    loss = self.gradients.module(*self.execution.arguments(tensors), scale=scale)
                 if last:
                     self.world._sync()
-                (loss * (self.gradients.scale / max(batch.targets, 1))).backward()
+                (loss * scale).backward()
             self.gradients.add()
             losses.append(loss.detach())
             self.world.progress()

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from codsworth.data.tokenizer import load_tokenizer
 from codsworth.model import storage
 from codsworth.model.flops import flops_per_token, parameter_count
 from codsworth.model.identity import identify, qwen3_logits
-from codsworth.model.kernels import document_mask, rms_norm
+from codsworth.model.kernels import attend, document_mask, rms_norm
 from codsworth.model.loss import IGNORE, Objective, fusable_logit_gradient, has_plain_head, logit_gradient
 from codsworth.model.transformer import Transformer
 
@@ -69,6 +70,18 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(chunk):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_promised_scale_accumulates_the_same_gradients_and_must_be_kept(tied):
+    torch.manual_seed(0)
+    model, (inputs, targets) = Transformer(replace(SHAPE, tied=tied), 64), torch.randint(64, (2, 3, 11))
+    (Objective(model, 7, chunked=False)(inputs, targets) * 0.1).backward()
+    once = [parameter.grad.clone() for parameter in model.parameters()]
+    (Objective(model, 7)(inputs, targets, scale=0.1) * 0.1).backward()
+    torch.testing.assert_close([parameter.grad / 2 for parameter in model.parameters()], once)
+    with pytest.raises(RuntimeError, match="scale"):
+        Objective(model, 7)(inputs, targets, scale=0.1).backward()
+
+
 def test_a_batch_with_nothing_to_learn_stays_finite():
     model, inputs = Transformer(SHAPE, 64), torch.zeros(2, 5, dtype=torch.long)
     loss = Objective(model, 4)(inputs, torch.full_like(inputs, IGNORE))
@@ -78,10 +91,21 @@ def test_a_batch_with_nothing_to_learn_stays_finite():
 def test_the_fast_kernels_equal_the_plain_ones():
     torch.manual_seed(0)
     logits, targets = torch.randn(5, 9), torch.randint(9, (5, 1))
+    logits[0] *= 1000  # so that probabilities underflow
     torch.testing.assert_close(fusable_logit_gradient(logits, targets), logit_gradient(logits.clone(), targets))
     x, weight, push = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(2, 3, 8)
     outputs = rms_norm(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
     torch.testing.assert_close(*((out, torch.autograd.grad(out, (x, weight), push)) for out in outputs))
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_short_attention_equals_torchs(kv_heads):
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, 7, heads, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
+    causal, push = torch.ones(1, 1, 7, 7, dtype=torch.bool).tril(), torch.randn(3, 7, 4, 8)
+    outputs = attend(*inputs, None, 0.0), attend(*inputs, causal, 0.0)
+    assert "ShortAttention" in outputs[0].grad_fn.name()
+    torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, push)) for out in outputs))
 
 
 def test_with_masking_a_document_ignores_its_neighbours():

@@ -142,7 +142,9 @@ def poisoned(argv, steps, factor):
 
         def poisoning(trainer, step, batch):
             bad = step in steps and trainer.world.rank == trainer.world.world_size - 1
-            hook = trainer.objective.register_forward_hook(lambda _module, _inputs, loss: loss * (factor if bad else 1))
+            hook = trainer.objective.model.model.norm.register_full_backward_hook(
+                lambda _module, grads, _: (grads[0] * (factor if bad else 1),)
+            )
             losses = backward(trainer, step, batch)
             hook.remove()
             return losses
