@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 
 
 class Rows(torch.utils.data.Dataset):
     def __init__(self, seq_len: int) -> None:
-        self.store, self.seq_len = TokenStore("store"), seq_len
+        self.store, self.seq_len = Store("store"), seq_len
 
     def __len__(self) -> int:
         return self.store.tokens // self.seq_len

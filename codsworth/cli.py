@@ -1,13 +1,14 @@
 """The `codsworth` command. Anything slow to import is imported by the command that needs it."""
 
 import argparse
+import gc
 import io
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -85,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
     # From the very start, because a warning from Slurm can come while torch is still being imported.
-    with signals.caught() if argv[:1] in (["train"], ["prepare"], ["eval"]) else nullcontext():
+    with signals.caught() if _names_a_job(argv) else nullcontext():
         code = _exit_code(argv)
         for number in signals.STOPS:  # A launcher's TERM must not turn the exit code into its own.
             signal.signal(number, signal.SIG_IGN)
@@ -95,13 +96,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         os._exit(code)  # Tearing down a process group whose peers are gone can hang.
 
 
+def _names_a_job(arguments: list[str]) -> bool:
+    """These commands run for hours, under Slurm too."""
+    return arguments[:1] in (["train"], ["prepare"], ["eval"])
+
+
 def _exit_code(argv: list[str]) -> int:
     shared = True
     try:
         with explaining_disk_errors():
-            name, calls = _parse(argv)
-            shared = False
-            return _run(name, calls)
+            with _importing():
+                name, calls = _parse(argv)
+                shared = False
+                command = _load(name)
+            return _run(command, calls)
     except CodsworthError as error:
         _report(f"error: {error}", shared)
         return error.exit_code
@@ -128,12 +136,26 @@ def _report(message: str, shared: bool) -> None:
         print(f"[rank {launch.rank}] {message}", file=sys.stderr, flush=True)
 
 
-def _run(name: str, calls: list[dict[str, Any]]) -> int:
+@contextmanager
+def _importing() -> Iterator[None]:
+    """torch's import makes many objects that live for good, and collecting them again and again is wasted."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _load(name: str) -> Callable[..., Any]:
     from codsworth.run.console import log_to_console
 
     log_to_console(detect().rank)
     module, function = COMMANDS[name].function.split(":")
-    command = getattr(import_module(f"codsworth.{module}"), function)
+    return getattr(import_module(f"codsworth.{module}"), function)
+
+
+def _run(command: Callable[..., Any], calls: list[dict[str, Any]]) -> int:
     code = 0
     for index, arguments in enumerate(calls, 1):
         try:
@@ -177,20 +199,16 @@ def _parse(argv: list[str]) -> tuple[str, list[dict[str, Any]]]:
     parser.add_argument("--config", type=Path, help="start from a run's config.yaml instead of the defaults")
     parser.epilog = reference.help_text(command.sections)
     options = parser.parse_intermixed_args(rest)
-    job = (
-        options.overrides.pop(0)
-        if name == "submit" and options.overrides[:1] in (["train"], ["prepare"], ["eval"])
-        else "train"
-    )
+    job = options.overrides.pop(0) if name == "submit" and _names_a_job(options.overrides) else "train"
     sweep = compose.sweep(options.overrides) if options.multirun else [options.overrides]
     configs = [compose.compose(overrides, options.config, options.config_dir) for overrides in sweep]
     configs = compose.separate_folders(configs)
     if options.cfg:
         print("---\n".join(map(compose.to_yaml, configs)), end="")
         raise SystemExit(0)
-    return name, [{"command": job, "configs": configs}] if name == "submit" else [
-        {"config": config} for config in configs
-    ]
+    if name == "submit":
+        return name, [{"command": job, "configs": configs}]
+    return name, [{"config": config} for config in configs]
 
 
 def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:

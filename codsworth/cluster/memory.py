@@ -10,6 +10,8 @@ import torch
 
 from codsworth.cluster import cgroups
 from codsworth.cluster.launch import slurm_memory
+from codsworth.cluster.world import World
+from codsworth.config.validation import parse_size
 
 MIB = 2**20
 # Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
@@ -43,6 +45,13 @@ def host_budget(sharers: int, cap: int | None = None) -> Budget:
     if cap:
         rooms["train.memory_limit"] = cap - used.rss
     return min(Budget(room - CPU_HEADROOM, name) for name, room in rooms.items())
+
+
+def tightest_budget(world: World, limit: str | None) -> Budget:
+    """That of the rank with the least room, under train.memory_limit. Every rank must call this."""
+    world.barrier()  # Every rank on the node has allocated what it is going to.
+    cap = parse_size(limit, "train.memory_limit") if limit else None
+    return min(world.gather(device_budget(world.device, world._ranks_on_host, cap)))
 
 
 def device_budget(device: torch.device, sharers: int, cap: int | None = None) -> Budget:

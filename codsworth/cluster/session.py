@@ -59,8 +59,8 @@ def connect(
         "local_rank": launch.local_rank,
         "host": socket.gethostname(),
         "gpus": gpus,
+        "cpus": hardware.allowed_cpus(),
     }
-    card |= {"cpus": hardware.allowed_cpus()}
     if launch.world_size == 1:
         cards, links = [card | {"address": LOOPBACK}], dict[int, Link]()
     else:
@@ -74,7 +74,7 @@ def connect(
         if launch.rank:
             store = dist.TCPStore(cards[0]["address"], int(cards[0]["store"]), timeout=FOREVER)
         cores = hardware.core_share(launch, cards)
-        current = world = World(launch.rank, make_roster(cards), launch.launcher, cores, watchdog, store)
+        current = world = World(launch.rank, make_roster(cards), cores, watchdog, store)
         _set_up(world, owns_group)
         try:
             yield world

@@ -9,9 +9,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from codsworth.errors import CodsworthError
+
+if TYPE_CHECKING:
+    from codsworth.cluster.world import World
 
 WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
 STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *WARNINGS}
@@ -27,6 +30,11 @@ class Interrupted(CodsworthError):
         super().__init__(message)
         global stopped
         self.folder, self.progress, stopped = folder, progress, True
+
+
+def agreed(world: "World") -> bool:
+    """Whether any rank has had a signal. Every rank must call this."""
+    return bool(world.sum([bool(received)])[0])
 
 
 def _note(number: int, _frame: Any) -> None:

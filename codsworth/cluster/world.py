@@ -31,9 +31,10 @@ class Member:
 
 @dataclass
 class World:
+    """What connect() gives. Names with an underscore are for this package alone, and the others are public."""
+
     rank: int
     roster: list[Member]
-    launcher: str
     cores: int  # this rank's share of its host
     _watchdog: Watchdog
     _store: Any = None
@@ -47,7 +48,7 @@ class World:
         me = self.roster[self.rank]
         self.world_size, self.is_main = len(self.roster), self.rank == 0
         self.local_rank, self.node_rank, self.device = me.local_rank, me.node_rank, torch.device(me.device)
-        self.ranks_on_host = sum(member.host == me.host for member in self.roster)
+        self._ranks_on_host = sum(member.host == me.host for member in self.roster)
         self.backend = "nccl" if self.device.type == "cuda" else "gloo"
 
     def barrier(self) -> None:
@@ -116,10 +117,6 @@ class World:
         finally:
             self._watchdog.idling -= 1
 
-    def _sync(self) -> None:
-        """Note that this rank is about to wait for the others."""
-        self._watchdog.syncs += 1
-
     def sum(self, numbers: Sequence[int]) -> list[int]:
         """Sum 64-bit integers over the ranks: exact, and so the same in any order."""
         if self.world_size == 1:
@@ -136,3 +133,7 @@ class World:
         with self.idle():
             result = work()
         return self.broadcast(result)
+
+    def _sync(self) -> None:
+        """Note that this rank is about to wait for the others."""
+        self._watchdog.syncs += 1

@@ -20,6 +20,7 @@ from codsworth.data.order import SampleOrder
 from codsworth.data.rows import cut_rows
 from codsworth.errors import UserError
 
+ORDER_AHEAD = 256  # Finding this many samples takes hardly longer than finding one.
 HASH_BITS = 48  # A sum of these over 2**15 ranks still fits a 64-bit integer.
 
 
@@ -58,20 +59,15 @@ class Layout:
         starts[:, 0] = True
         index = torch.arange(inputs.shape[1])
         positions = index - (index * starts).cummax(1).values
-        return [
-            inputs,
-            targets,
-            positions,
-            torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([inputs.numel()])]),
-        ]
+        offsets = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([inputs.numel()])])
+        return [inputs, targets, positions, offsets]
 
 
 def share(global_batch: int, micro_batch: int, rank: int, world_size: int, bitwise: bool) -> list[range]:
     """The places in the global batch that make up each of this rank's micro-batches."""
     if bitwise:  # The same micro-batches on any world size, dealt out in turn.
-        return [range(global_batch)[start : start + micro_batch] for start in range(0, global_batch, micro_batch)][
-            rank::world_size
-        ]
+        starts = range(0, global_batch, micro_batch)[rank::world_size]
+        return [range(global_batch)[start : start + micro_batch] for start in starts]
     own = range(global_batch * rank // world_size, global_batch * (rank + 1) // world_size)
     return [own[start : start + micro_batch] for start in range(0, len(own), micro_batch)]
 
@@ -86,12 +82,12 @@ class Samples:
         for rows in self.rows:
             if not len(rows):
                 raise UserError(
-                    f"The corpus in {rows.store.path} has {rows.store.tokens} training tokens, "
-                    "too few for one sequence "
-                    f"of train.seq_len={seq_len}. Add text, or lower train.seq_len."
+                    f"The corpus in {rows.store.path} has {rows.store.tokens} training tokens, too few for one "
+                    f"sequence of train.seq_len={seq_len}. Add text, or lower train.seq_len."
                 )
         self.order = SampleOrder([len(rows) for rows in self.rows], corpus.weights, config.seed)
         self.global_batch, self.offset = config.train.global_batch, offset
+        self._ahead: tuple[int, list[tuple[int, int]]] = 0, []  # a first sample, and the rows from there on
 
     def position(self, step: int) -> int:
         """Samples consumed once `step` is done."""
@@ -99,7 +95,11 @@ class Samples:
 
     def spans(self, step: int) -> list[tuple[int, int, int]]:
         """(corpus, start, stop) of each row."""
-        chosen = self.order.rows(np.arange(self.position(step - 1), self.position(step)))
+        start, (first, ahead) = self.position(step - 1), self._ahead
+        if not first <= start <= first + len(ahead) - self.global_batch:
+            count = max(self.global_batch, ORDER_AHEAD)
+            first, ahead = self._ahead = start, self.order.rows(np.arange(start, start + count))
+        chosen = ahead[start - first :][: self.global_batch]
         return [(corpus, *self.rows[corpus].span(row)) for corpus, row in chosen]
 
     def read(self, span: tuple[int, int, int]) -> np.ndarray:

@@ -12,7 +12,7 @@ from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
 from codsworth.data import origin
 from codsworth.data.prepare import ensure_store, is_finished
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import aside, digest
@@ -22,15 +22,13 @@ from codsworth.files import aside, digest
 class Corpus:
     folders: list[Path]
     weights: list[float]
-    train: list[TokenStore]
-    val: list[TokenStore]
+    train: list[Store]
+    val: list[Store]
 
     @staticmethod
     def open(folders: list[Path], weights: list[float], read_from: list[Path] | None = None) -> "Corpus":
         paths = read_from or folders
-        return Corpus(
-            folders, weights, [TokenStore(path) for path in paths], [TokenStore(path, "val") for path in paths]
-        )
+        return Corpus(folders, weights, [Store(path) for path in paths], [Store(path, "val") for path in paths])
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -50,9 +48,9 @@ def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
     folders: list[Path] = []
     for data, _ in corpora(config.data):
         if config.data.mixture and not data.source:
-            TokenStore(str(data.dir))  # A mistyped folder must not become the default corpus.
+            Store(str(data.dir))  # A mistyped folder must not become the default corpus.
         folders.append(ensure_store(_with_tokenizer(data, config, folders), world))
-        if TokenStore(folders[-1]).manifest["tokenizer"] != TokenStore(folders[0]).manifest["tokenizer"]:
+        if Store(folders[-1]).manifest["tokenizer"] != Store(folders[0]).manifest["tokenizer"]:
             raise UserError(
                 f"{folders[0]} and {folders[-1]} have different tokenizers. Prepare them with the same one."
             )
@@ -87,7 +85,7 @@ def _tokenizer_owner(config: Config) -> str | None:
 
 
 def _has_tokenizer_of(folder: Path, owner: str) -> bool:
-    return TokenStore(folder).manifest["tokenizer"] == load_tokenizer(owner).fingerprint
+    return Store(folder).manifest["tokenizer"] == load_tokenizer(owner).fingerprint
 
 
 def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> DataConfig:
@@ -103,7 +101,7 @@ def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> Da
 
 
 def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
-    staged = stage_dir.expanduser() / TokenStore(folder).fingerprint[:16]
+    staged = stage_dir.expanduser() / Store(folder).fingerprint[:16]
     if world.local_rank == 0 and not staged.exists():
         logger.info(f"Copying {folder} to {staged}.")
         partial = aside(staged)
@@ -119,7 +117,7 @@ def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
                 ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    if world.sum([bool(signals.received)])[0]:
+    if signals.agreed(world):
         raise signals.Interrupted("Staging stopped on a signal.")
     return staged
 

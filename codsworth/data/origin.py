@@ -10,7 +10,7 @@ from typing import Any
 from codsworth.config.schema import DataConfig
 from codsworth.config.validation import KEYS
 from codsworth.data import sources
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 from codsworth.data.streams import Input
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
@@ -52,7 +52,7 @@ def store_path(data: DataConfig) -> Path:
 
 
 def check_fresh(folder: Path, data: DataConfig) -> None:
-    store = TokenStore(folder)
+    store = Store(folder)
     origin = read_json(folder / ORIGIN) if (folder / ORIGIN).exists() else {"settings": {}}
     made_with = origin["settings"].get("tokenizer", "auto").replace("auto", "bpe", 1)
     if data.tokenizer == "bpe":
@@ -64,9 +64,8 @@ def check_fresh(folder: Path, data: DataConfig) -> None:
         matches = load_tokenizer(data.tokenizer).fingerprint == store.manifest["tokenizer"]
     if not matches:
         raise UserError(
-            f"The store {folder} was made with another tokenizer ({made_with}, "
-            f"{store.manifest['vocab_size']} ids) than "
-            f"{data.tokenizer}. Use that one, or choose another data.dir."
+            f"The store {folder} was made with another tokenizer ({made_with}, {store.manifest['vocab_size']} ids) "
+            f"than {data.tokenizer}. Use that one, or choose another data.dir."
         )
     if data.source and (change := _change(origin, data)):
         raise UserError(

@@ -177,7 +177,7 @@ def _finish(folder: Path, cut: list[shards.Shard], tokenizer: Tokenizer, made_fr
 
 
 def summary_lines(folder: Path) -> list[str]:
-    manifest = store.TokenStore(folder).manifest
+    manifest = store.Store(folder).manifest
     lines = [f"Store {folder}: {manifest['vocab_size']:,} ids, fingerprint {manifest['fingerprint'][:16]}"]
     for split, figures in manifest["splits"].items():
         per_token = figures["bytes"] / figures["tokens"]
@@ -232,6 +232,6 @@ def _do(unit: Any) -> None:
 
 
 def _stop_if_signalled(world: World, work: Path) -> None:
-    if world.sum([bool(signals.received)])[0]:
+    if signals.agreed(world):
         done = world.on_main(lambda: sum(1 for _ in work.glob("[!r]*.json")))
         raise signals.Interrupted("Preparation stopped on a signal. The same command goes on from here.", work, done)

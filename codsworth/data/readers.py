@@ -137,15 +137,12 @@ def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:
     with open_text(source, data.encoding) as stream:
         lines = _lines(stream)
         try:
-            line, delimiter, spaced, header, column = _csv_header(lines, data.text_field)
+            first, delimiter, spaced, header, column = _csv_header(lines, data.text_field)
         except KeyError as error:
             yield Record(error.args[0], Bad(error.args[1]))
             return
         quoting: Any = csv.QUOTE_MINIMAL if data.quotes else csv.QUOTE_NONE
-        rows, first = (
-            csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True),
-            line,
-        )
+        rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
         while True:
             line = first + rows.line_num + 1
             try:

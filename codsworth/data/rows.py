@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 
 
 class PackedRows:
     """The stream, cut at every seq_len tokens. Training drops the short last row, and validation keeps it."""
 
-    def __init__(self, store: TokenStore, seq_len: int) -> None:
+    def __init__(self, store: Store, seq_len: int) -> None:
         self.store, self.seq_len = store, seq_len
 
     def __len__(self) -> int:
@@ -21,7 +21,7 @@ class PackedRows:
 class PaddedRows:
     """A row for each document, and further rows for a long one."""
 
-    def __init__(self, store: TokenStore, seq_len: int) -> None:
+    def __init__(self, store: Store, seq_len: int) -> None:
         self.store, self.seq_len = store, seq_len
         self._first_row = np.concatenate([[0], np.cumsum((np.diff(store.offsets) + seq_len - 2) // seq_len)])
 
@@ -38,5 +38,5 @@ class PaddedRows:
 Rows = PackedRows | PaddedRows
 
 
-def cut_rows(store: TokenStore, seq_len: int, packing: str) -> Rows:
+def cut_rows(store: Store, seq_len: int, packing: str) -> Rows:
     return PackedRows(store, seq_len) if packing == "packed" else PaddedRows(store, seq_len)

@@ -32,6 +32,23 @@ class TokenStore(Sequence[np.ndarray]):
     """One split of a store: a sequence of documents, each a 1-D array of ids that ends in the end-of-text id."""
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
+        self._store = Store(path, split)
+        self.fingerprint = self._store.fingerprint
+
+    def __len__(self) -> int:
+        return self._store.documents
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        index = range(len(self))[operator.index(index)]
+        return self._store.read(*self._store.offsets[index : index + 2].tolist())
+
+
+class Store:
+    """One split as this package reads it: a stream of tokens. TokenStore is its public face."""
+
+    def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
         self.path, self.split = Path(path).expanduser(), split
         if split not in SPLITS:
             raise UserError(f"A store has no split {split!r}. Choose train or val.")
@@ -41,19 +58,11 @@ class TokenStore(Sequence[np.ndarray]):
         check_format(self.path, self.manifest["format"], FORMAT)
         self.fingerprint: str = self.manifest["fingerprint"]
         self.tokens: int = self.manifest["splits"][split]["tokens"]
+        self.documents: int = self.manifest["splits"][split]["documents"]
         self._maps: dict[str, np.ndarray] = {}
         for name, entry in self.manifest["files"].items():
             if not (self.path / name).exists() or (self.path / name).stat().st_size != entry["size"]:
                 raise UserError(f"{self.path / name} is missing or cut short. Delete {path} and prepare it again.")
-
-    def __len__(self) -> int:
-        return self.manifest["splits"][self.split]["documents"]
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        index = range(len(self))[operator.index(index)]
-        return self.read(*self.offsets[index : index + 2].tolist())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tokenizer"} | {"_maps": {}}
@@ -69,11 +78,9 @@ class TokenStore(Sequence[np.ndarray]):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """A stretch of the stream, whatever documents and shards it spans."""
-        size, stop = self.manifest["shard_tokens"], min(stop, self.tokens)
+        size, dtype, stop = self.manifest["shard_tokens"], self.manifest["dtype"], min(stop, self.tokens)
         pieces = [
-            self._map(shard_name(self.split, shard), self.manifest["dtype"])[
-                max(start - shard * size, 0) : stop - shard * size
-            ]
+            self._map(shard_name(self.split, shard), dtype)[max(start - shard * size, 0) : stop - shard * size]
             for shard in range(start // size, (stop - 1) // size + 1)
         ]
         return np.concatenate(pieces, dtype=np.int64)

@@ -14,7 +14,6 @@ from codsworth.cluster.session import connect, join
 from codsworth.cluster.world import World
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config, EvalConfig
-from codsworth.config.validation import parse_size
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
@@ -113,7 +112,7 @@ def _score_run(run: RunFolder, config: Config, tasks: dict[str, list[Item]], wor
                 append_metrics(run / EVALUATIONS, {"step": step, "asked": asked, "scores": scores})
             except OSError as error:
                 logger.warning(f"These scores cannot be kept in {run.path}: {error.strerror}.")
-    if world.sum([bool(signals.received)])[0]:
+    if signals.agreed(world):
         raise signals.Interrupted("Evaluation stopped on a signal.", run / "logs", len(read_metrics(run / EVALUATIONS)))
     if scores is None:
         raise UserError(f"The run {run.path} has no checkpoint. Wait for its first save, or set eval.watch=true.")
@@ -158,11 +157,7 @@ def _score(name: str, config: Config, tasks: dict[str, list[Item]], world: World
         raise _Vanished
     kind, head = world.device.type, loaded.model.lm_head.weight
     objective = Objective(loaded.model, LOSS_CHUNK[kind]).to(world.device).eval()
-    cap = parse_size(config.train.memory_limit, "train.memory_limit") if config.train.memory_limit else None
-    room = (
-        min(world.gather(memory.device_budget(world.device, world.ranks_on_host, cap).room))
-        - objective.chunk * len(head) * 8
-    )
+    room = memory.tightest_budget(world, config.train.memory_limit).room - objective.chunk * len(head) * 8
     # One block's activations, a mask, and any logits that cannot be chunked.
     per_token = 4 * (32 * head.shape[1] + 2 * loaded.context + (0 if objective.chunked else 3 * len(head)))
     tokens = max(1, min(BATCH_TOKENS[kind], memory.rounded(room) // per_token))

@@ -50,7 +50,7 @@ class Scorer:
         results = world.dispatch(
             lambda _, rows: [] if signals.received else self._score(rows), feed, main_works=not scheduler
         )
-        if world.sum([bool(signals.received)])[0]:
+        if signals.agreed(world):
             raise signals.Interrupted("Evaluation stopped on a signal.")
         scores = {}
         for result in results:

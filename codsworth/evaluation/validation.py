@@ -9,7 +9,7 @@ from codsworth.cluster.world import World
 from codsworth.data.batches import Layout
 from codsworth.data.corpus import Corpus
 from codsworth.data.rows import cut_rows
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 from codsworth.model.kernels import document_mask
 from codsworth.model.loss import IGNORE, Objective
 
@@ -40,20 +40,18 @@ class Validation:
             log_probs, _ = objective.score(inputs, at, targets.to(world.device), positions, mask)
             own.append((-log_probs.double().sum().item(), len(targets), int(byte_lengths[targets.numpy()].sum())))
             world.progress()
-        if world.sum([bool(signals.received)])[0]:
+        if signals.agreed(world):
             raise signals.Interrupted("Validation stopped on a signal.")
         nats, count, size = (
             math.fsum(column) for column in zip(*(row for share in world.gather(own) for row in share))
         )
         return {"val_loss": nats / count, "val_bpb": nats / math.log(2) / max(size, 1), "n": int(count)}
 
-    def _batches(self) -> Iterator[tuple[TokenStore, list[tuple[int, int]]]]:
+    def _batches(self) -> Iterator[tuple[Store, list[tuple[int, int]]]]:
         """Each store's first rows, up to its weight's share of max_tokens."""
         for store, weight in zip(self.corpus.val, self.corpus.weights):
-            rows, left = (
-                cut_rows(store, self.seq_len, self.packing),
-                max(1, int(self.max_tokens * weight / sum(self.corpus.weights))),
-            )
+            rows = cut_rows(store, self.seq_len, self.packing)
+            left = max(1, int(self.max_tokens * weight / sum(self.corpus.weights)))
             spans = []
             for row in range(len(rows)):
                 start, stop = rows.span(row)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from codsworth.cluster import hardware
+from codsworth.cluster.launch import detect
 from codsworth.cluster.rendezvous import name_ranks
 from codsworth.cluster.session import join
 from codsworth.cluster.world import World
@@ -41,7 +42,7 @@ def doctor(folder: Path, timeout: float) -> None:
             "Network": _network(world),
         }
         slow = [rank for rank, rate in enumerate(rates) if rate < SLOW * statistics.median(rates)]
-        lines = [f"Launcher: {world.launcher}, backend: {world.backend}", table(rows)]
+        lines = [f"Launcher: {detect().launcher}, backend: {world.backend}", table(rows)]
         lines += [f"{name}: {'; '.join(found) or 'ok'}" for name, found in problems.items()]
         lines += [f"Speed: {f'slow on {name_ranks(slow)}' if slow else 'even'}", f"All-reduce: {_bandwidth(world)}"]
         if world.is_main:

@@ -95,7 +95,6 @@ class RunFolder:
         if self.has_steps() and (before := self.provenance()["data"]["fingerprint"]) != fingerprint:
             keys = ", ".join(differing_keys([self.config(), config])) or "the files' content"
             raise UserError(
-                f"{self.path} was trained on other data (fingerprint {before[:12]}, now {fingerprint[:12]}; changed: "
-                f"{keys}). "
-                "Point data.dir at the original store, or start a fresh run with run.tag or run.dir."
+                f"{self.path} was trained on other data (fingerprint {before[:12]}, now {fingerprint[:12]}; "
+                f"changed: {keys}). Point data.dir at the original store, or start a fresh run with run.tag or run.dir."
             )

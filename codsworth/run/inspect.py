@@ -6,7 +6,7 @@ import numpy as np
 
 from codsworth.data.batches import Samples
 from codsworth.data.prepare import summary_lines
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 from codsworth.errors import UserError
 from codsworth.run import checkpoints
 from codsworth.run.console import describe_scores, table
@@ -20,16 +20,16 @@ def inspect(path: Path, step: int | None) -> None:
     elif step is not None:
         raise UserError(f"--step needs a run folder, and {path} is not one.")
     else:
-        _inspect_store(TokenStore(path))
+        _inspect_store(Store(path))
 
 
-def _inspect_store(store: TokenStore) -> None:
+def _inspect_store(store: Store) -> None:
     print("\n".join(summary_lines(store.path)))
     if damaged := store.damaged_files():
         raise UserError(f"{store.path / damaged[0]} fails its checksum. Delete {store.path} and prepare it again.")
     print("All checksums match.\n\nTraining documents by length in tokens:")
     counts = np.zeros(64, np.int64)
-    for start in range(0, len(store), 1 << 22):
+    for start in range(0, store.documents, 1 << 22):
         lengths = np.diff(store.offsets[start : start + (1 << 22) + 1])
         counts += np.bincount(np.log2(lengths).astype(int), minlength=64)
     powers = range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1)
@@ -39,7 +39,7 @@ def _inspect_store(store: TokenStore) -> None:
             for p in powers
         )
     )
-    for index in sorted({0, len(store) // 2, len(store) - 1}):
+    for index in sorted({0, store.documents // 2, store.documents - 1}):
         start, stop = store.offsets[index : index + 2].tolist()
         text = store.tokenizer.decode(store.read(start, min(stop, start + 200)))
         print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
@@ -64,7 +64,5 @@ def _inspect_run(run: RunFolder, step: int | None) -> None:
         else f"step {step}"
     )
     for place, span in enumerate(samples.spans(step)):
-        print(
-            f"\n--- row {place}: tokens {span[1]} to {span[2]} of "
-            f"{corpus.folders[span[0]]}\n{corpus.tokenizer.decode(samples.read(span))}"
-        )
+        print(f"\n--- row {place}: tokens {span[1]} to {span[2]} of {corpus.folders[span[0]]}")
+        print(corpus.tokenizer.decode(samples.read(span)))

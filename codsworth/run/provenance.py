@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def snapshot(destination: Path) -> None:
     partial.rename(destination)
 
 
+@cache
 def git_state() -> dict[str, Any] | None:
     if (PACKAGE.parent / GIT_STATE).exists():  # This code is itself a snapshot.
         return read_json(PACKAGE.parent / GIT_STATE)

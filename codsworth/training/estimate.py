@@ -13,7 +13,7 @@ from codsworth.cluster.hardware import CARDS
 from codsworth.config.schema import Config
 from codsworth.config.validation import format_size, parse_size
 from codsworth.data.prepare import is_finished
-from codsworth.data.store import TokenStore
+from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError, suggest
 from codsworth.model.flops import flops_per_token, parameter_count
@@ -24,10 +24,10 @@ from codsworth.model.transformer import Transformer
 from codsworth.training import tuner
 from codsworth.training.execution import Execution
 from codsworth.training.optimizers import check_optimizer, create_optimizers
-from codsworth.training.plan import choose
 from codsworth.training.probe import measure
 
 CUDA_CONTEXT = 700 * memory.MIB
+UNKNOWN_PEAK = 100e12  # FLOP/s of a card that is given only by its size
 
 
 def estimate(config: Config) -> None:
@@ -43,15 +43,16 @@ def estimate(config: Config) -> None:
     world: Any = SimpleNamespace(rank=0, world_size=gpus)
     vocab_size = _vocab_size(config)
     with FakeTensorMode():
-        pretrained = config.model.name and load_pretrained(
-            config.model.name, config.model.trust_remote_code, weights=False
-        )
-        model = pretrained or Transformer(config.model, vocab_size)
+        model: Any
+        if config.model.name:
+            model = load_pretrained(config.model.name, config.model.trust_remote_code, weights=False)
+        else:
+            model = Transformer(config.model, vocab_size)
         optimizers = create_optimizers(model, config, execution.dtype, world)
         footprint = measure(
             Objective(model, 1, chunked=True), optimizers, execution, config, gpus, train.seq_len, "cuda"
         )
-    plan = choose(footprint, train, gpus, budget.room) or tuner.nothing_fits(footprint, train, gpus, budget)
+    plan = tuner.fit(footprint, train, gpus, budget)
     tokens, flops = train.steps * train.global_batch * train.seq_len, flops_per_token(model, train.seq_len)
     print(f"Estimates for {gpus} x {name}; a real run measures for itself.")
     print(
@@ -60,16 +61,10 @@ def estimate(config: Config) -> None:
     )
     print(tuner.explain(footprint, train, plan, budget, tuner.why(footprint, train, gpus, plan)))
     print(f"Checkpoint size: {format_size(footprint.whole_state)}")
-    if peak_flops:
-        rate = gpus * peak_flops * config.plan.mfu / flops
-        print(
-            f"Time at {config.plan.mfu:.0%} MFU (plan.mfu): {tokens / rate / 3600:,.2f} hours, at {rate:,.0f} tokens/s"
-        )
-    else:
-        print(
-            f"Time: {tokens * flops / gpus / 1e14 / config.plan.mfu / 3600:,.2f} hours at {config.plan.mfu:.0%} MFU, "
-            "if a card peaks at 100 TFLOP/s"
-        )
+    rate = gpus * (peak_flops or UNKNOWN_PEAK) * config.plan.mfu / flops
+    assumed = "" if peak_flops else f", if a card peaks at {UNKNOWN_PEAK / 1e12:.0f} TFLOP/s"
+    hours = tokens / rate / 3600
+    print(f"Time at {config.plan.mfu:.0%} MFU (plan.mfu): {hours:,.2f} hours, at {rate:,.0f} tokens/s{assumed}")
 
 
 def _card(text: str) -> tuple[str, int, float | None]:
@@ -91,7 +86,7 @@ def _vocab_size(config: Config) -> int:
     if config.model.vocab_size != "auto":
         return config.model.vocab_size
     if data.dir and is_finished(Path(data.dir)):
-        return padded_vocab(config.model, TokenStore(data.dir).manifest["vocab_size"])
+        return padded_vocab(config.model, Store(data.dir).manifest["vocab_size"])
     return padded_vocab(
         config.model, data.vocab_size if data.tokenizer in ("auto", "bpe") else load_tokenizer(data.tokenizer).size
     )

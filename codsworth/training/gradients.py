@@ -16,9 +16,8 @@ class FloatSum:
 
     def __init__(self, objective: Objective, world: World, reduce_dtype: str) -> None:
         self.module: Any = objective
-        self.scale = float(
-            world.world_size
-        )  # DDP averages over ranks, and the loss is already divided by the global count.
+        # DDP averages over ranks, and the loss is already divided by the global count.
+        self.scale = float(world.world_size)
         if world.world_size == 1:
             return
         world._sync()

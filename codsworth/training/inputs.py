@@ -1,5 +1,6 @@
 """Getting a run's inputs ready ahead of it: `codsworth fetch` and `codsworth prepare`."""
 
+from itertools import chain
 from pathlib import Path
 
 from loguru import logger
@@ -39,9 +40,7 @@ def prepare(config: Config) -> None:
     with join(config.dist, Path("data"), device="cpu") as world, requeue.on_interruption(world, config.cluster):
         config = world.on_main(lambda: with_parent_located(config))
         if folders := world.on_main(lambda: prepared_folders(config)):
-            logger.info(
-                "\n".join(["Already prepared.", *(line for folder in folders for line in summary_lines(folder))])
-            )
+            logger.info("\n".join(["Already prepared.", *chain(*map(summary_lines, folders))]))
         open_corpus(config, world, stage=False)
 
 

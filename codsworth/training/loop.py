@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,17 +74,15 @@ def _launch(config: Config, folder: RunFolder, world: World, stack: ExitStack) -
 def _train(run: Run, tracker: Tracker) -> None:
     config, world = run.config, run.world
     steps = range(run.step + 1, min(config.train.steps, config.train.stop_at or config.train.steps) + 1)
+    schedule = partial(rate_share, config.schedule, config.train.steps, warm=config.init.state == "all")
     _redo_interrupted_evaluation(run, tracker)
-    stopping = bool(world.sum([bool(signals.received)])[0])
-    with (
-        read_ahead(run.batches, steps, config.data, world.device) as batches,
-        closing(Progress(steps.start, config.train.steps, config.log.every, world.is_main)) as progress,
-    ):
-        for step in () if stopping else steps:
+    if signals.agreed(world):
+        raise _interruption(run)
+    progress = Progress(steps.start, config.train.steps, config.log.every, world.is_main)
+    with closing(progress), read_ahead(run.batches, steps, config.data, world.device) as batches:
+        for step in steps:
             with _traced(run, step):
-                record = run.trainer.step(
-                    step, batches, rate_share(config.schedule, config.train.steps, step, config.init.state == "all")
-                )
+                record = run.trainer.step(step, batches, schedule(step))
             run.step, record["mfu"] = step, record["tokens_per_s"] / run.tokens_per_s_at_peak
             if run.evaluation.due(step):
                 with suppress(signals.Interrupted):
@@ -93,20 +92,21 @@ def _train(run: Run, tracker: Tracker) -> None:
                 progress.show(record)
                 tracker.log(record)
             _check_divergence(run, record)
-            stopping, overdue = map(bool, world.sum([bool(signals.received), run.saver.overdue()]))
-            last = stopping or step == steps[-1]
+            stopping, overdue = world.sum([bool(signals.received), run.saver.overdue()])
+            last = bool(stopping) or step == steps[-1]
             if last or overdue or run.saver.due(step):
                 run.saver.save(run.state(), last)
             if stopping:
-                break
-    if stopping:
-        raise signals.Interrupted(
-            f"Stopped on a signal after step {run.step}. The same command resumes.", run.folder.path, run.step
-        )
+                raise _interruption(run)
     if run.step < config.train.steps:
         logger.info(f"Stopped after step {run.step}, as train.stop_at asks. Without it, the same command resumes.")
     else:
         world.on_main(lambda: _finish(run, tracker))
+
+
+def _interruption(run: Run) -> signals.Interrupted:
+    message = f"Stopped on a signal after step {run.step}. The same command resumes."
+    return signals.Interrupted(message, run.folder.path, run.step)
 
 
 def _start(config: Config, folder: RunFolder, world: World, stack: ExitStack) -> Run | None:
@@ -155,8 +155,8 @@ def _check_divergence(run: Run, record: dict[str, Any]) -> None:
     if (count := run.trainer.history.bad_in_a_row) >= min(run.config.train.max_bad_steps, run.config.train.steps):
         raise Diverged(
             f"{count} steps in a row had a non-finite or overflowing loss or gradient. "
-            "Look at the first with `codsworth inspect "
-            f"{run.folder.path} --step {run.step - count + 1}`, and try a lower optim.lr."
+            f"Look at the first with `codsworth inspect {run.folder.path} --step {run.step - count + 1}`, "
+            "and try a lower optim.lr."
         )
 
 
@@ -173,8 +173,9 @@ def _finish(run: Run, tracker: Tracker) -> None:
     last = read_metrics(folder / "metrics.jsonl")[-1]
     write_json(folder / "summary.json", last | {"samples": samples})
     logger.info(
-        f"Finished: {describe_scores(last)}\n  model   {folder / 'checkpoints/latest'}\n  curves  "
-        f"{folder / 'report.png'}"
+        f"Finished: {describe_scores(last)}\n"
+        f"  model   {folder / 'checkpoints/latest'}\n"
+        f"  curves  {folder / 'report.png'}"
     )
 
 

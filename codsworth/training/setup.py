@@ -25,7 +25,7 @@ from codsworth.run import checkpoints, provenance
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import read_metrics, rewrite_metrics
 from codsworth.training import tuner
-from codsworth.training.execution import choose_execution, configure_torch
+from codsworth.training.execution import Execution, choose_execution, configure_torch
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.saving import Saver, restore_optimizers
 from codsworth.training.schedule import decay_start
@@ -49,12 +49,13 @@ class Run:
     step: int  # the last one finished
 
     def state(self) -> dict[str, Any]:
-        train = self.config.train
+        train, schedule = self.config.train, self.config.schedule
+        start = decay_start(schedule, train.steps)
         return {
             "step": self.step,
             "position": self.batches.samples.position(self.step),
             "history": asdict(self.trainer.history),
-            "decayed": self.step > (decay_start(self.config.schedule, train.steps) or self.config.schedule.warmup),
+            "decayed": self.step > (schedule.warmup if start is None else start),
             "optimizer": self.config.optim.name,
             "seq_len": train.seq_len,
             "data": self.corpus.fingerprint,
@@ -77,15 +78,7 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
     flops = flops_per_token(loaded.model, train.seq_len)
     execution = choose_execution(config, flops, world)
     optimizers = create_optimizers(loaded.model, config, execution.dtype, world)
-    machine = {
-        "device": hardware.device_name(world.device),
-        "cuda": torch.version.cuda,
-        "world_size": world.world_size,
-        "nodes": len({member.node_rank for member in world.roster}),
-        "threads": torch.get_num_threads(),
-        "precision": "bf16" if execution.dtype == torch.bfloat16 else "fp32",
-        "compiled": execution.compiled,
-    }
+    machine = _describe_machine(world, execution)
     _introduce(loaded, objective, machine)
     tuned = tuner.tune(objective, optimizers, execution, config, world, folder / "plan.json")
 
@@ -105,31 +98,9 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
     if source:
         logger.info(f"{'Branching' if branching else 'Resuming'} from {source}.")
 
-    def begin() -> None:
-        stores = [str(path.resolve()) for path in corpus.folders]
-        data = {
-            "fingerprint": corpus.fingerprint,
-            "stores": stores,
-            "weights": corpus.weights,
-            "offset": samples.offset,
-        }
-        provenance.record_launch(folder, config, data, machine, step, source)
-        write_json(folder / "plan.json", tuned.record)
-        # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
-        history = (source.resolve().parents[1] if source and branching else folder.path) / "metrics.jsonl"
-        rewrite_metrics(
-            folder / "metrics.jsonl", [record for record in read_metrics(history) if record["step"] <= step]
-        )
-        _forecast(config, folder, samples, tuned)
-
-    world.on_main(begin)
+    world.on_main(lambda: _record_launch(config, folder, corpus, samples, tuned, machine, step, source))
     peak, basis = hardware.peak_flops(world.device, execution.dtype)
     logger.info(f"MFU is relative to {basis}: {peak / 1e12:.3g} TFLOP/s a rank.")
-    # Compiled, a micro-batch is always full and takes one of at most four widths.
-    width = max(n for n in (1, 2, 4) if train.seq_len % n == 0)
-    layout = Layout(corpus.tokenizer.end_id, 1, 0, config.data.mask_documents)
-    if execution.compiled:
-        layout = Layout(layout.end_id, train.seq_len // width, tuned.plan.micro_batch, layout.mask_documents)
     return Run(
         config,
         folder,
@@ -138,7 +109,7 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
         loaded,
         tuned,
         trainer,
-        Batches(samples, trainer.places, layout),
+        Batches(samples, trainer.places, _layout(config, corpus, execution, tuned)),
         Evaluation(config, corpus, tasks, loaded, objective, execution.autocast, tuned.plan.micro_batch, world),
         Saver(folder, loaded, optimizers, corpus.tokenizer, config, world, tuned.background_save),
         machine,
@@ -177,6 +148,47 @@ def _starting_point(config: Config, folder: RunFolder, corpus: Corpus) -> tuple[
     return parent, state
 
 
+def _record_launch(
+    config: Config,
+    folder: RunFolder,
+    corpus: Corpus,
+    samples: Samples,
+    tuned: tuner.Tuned,
+    machine: dict[str, Any],
+    step: int,
+    source: Path | None,
+) -> None:
+    stores = [str(path.resolve()) for path in corpus.folders]
+    data = {"fingerprint": corpus.fingerprint, "stores": stores, "weights": corpus.weights, "offset": samples.offset}
+    provenance.record_launch(folder, config, data, machine, step, source)
+    write_json(folder / "plan.json", tuned.record)
+    # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
+    origin = source.resolve().parents[1] if source and source.parent != folder / "checkpoints" else folder.path
+    history = read_metrics(origin / "metrics.jsonl")
+    rewrite_metrics(folder / "metrics.jsonl", [record for record in history if record["step"] <= step])
+    _forecast(config, folder, samples, tuned)
+
+
+def _layout(config: Config, corpus: Corpus, execution: Execution, tuned: tuner.Tuned) -> Layout:
+    """Compiled, a micro-batch is always full and takes one of at most four widths."""
+    seq_len = config.train.seq_len
+    widths = max(count for count in (1, 2, 4) if seq_len % count == 0)
+    multiple, rows = (seq_len // widths, tuned.plan.micro_batch) if execution.compiled else (1, 0)
+    return Layout(corpus.tokenizer.end_id, multiple, rows, config.data.mask_documents)
+
+
+def _describe_machine(world: World, execution: Execution) -> dict[str, Any]:
+    return {
+        "device": hardware.device_name(world.device),
+        "cuda": torch.version.cuda,
+        "world_size": world.world_size,
+        "nodes": len({member.node_rank for member in world.roster}),
+        "threads": torch.get_num_threads(),
+        "precision": "bf16" if execution.dtype == torch.bfloat16 else "fp32",
+        "compiled": execution.compiled,
+    }
+
+
 def _introduce(loaded: storage.Loaded, objective: Objective, machine: dict[str, Any]) -> None:
     logger.info(
         f"{parameter_count(loaded.model):,} parameters on {machine['world_size']} x {machine['device']}: "
@@ -194,12 +206,13 @@ def _forecast(config: Config, folder: RunFolder, samples: Samples, tuned: tuner.
     for rows, epochs in zip(samples.rows, samples.order.epochs(samples.position(train.steps))):
         again = ", reshuffled each time" if epochs > 1 else ""
         logger.info(
-            f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} ({rows.store.tokens:,} "
-            f"tokens){again}."
+            f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} "
+            f"({rows.store.tokens:,} tokens){again}."
         )
-    if config.schedule.warmup > 2 * train.steps // 3:
+    if config.schedule.warmup > 2 * train.steps // 3 and config.init.state != "all":
         logger.warning(
-            f"schedule.warmup={config.schedule.warmup} takes most of this run, so it never reaches its peak rate."
+            f"schedule.warmup={config.schedule.warmup} takes most of this run, "
+            "so it spends little time at its peak rate."
         )
     lasting = train.steps // settings.keep_every if settings.keep_every else 0
     whole = settings.keep + 1 + (decay_start(config.schedule, train.steps) is not None)  # with one being written

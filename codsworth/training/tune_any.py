@@ -52,7 +52,7 @@ def tune_batch_size(
     rows, parameters = math.ceil(global_batch / world_size), list(model.parameters())
     device, trained = parameters[0].device, sum(p.nbytes for p in parameters if p.requires_grad)
     cap = parse_size(memory_limit, "memory_limit") if isinstance(memory_limit, str) else memory_limit
-    sharers = session.current.ranks_on_host if session.current else detect().cpu_sharers
+    sharers = session.current._ranks_on_host if session.current else detect().cpu_sharers
     memory.steady_allocator()
     # Gradients and DDP's copy of them, then optimizer state and a step's scratch.
     fixed = trained * (1 + (world_size > 1)) + trained * (1 if optimizer and optimizer.state else 3)
@@ -68,8 +68,8 @@ def tune_batch_size(
     if not largest:
         raise UserError(
             f"Not even one row fits on every rank. Here a step needs at least {format_size(fixed + needed)}, and "
-            f"{budget.limit} leaves {format_size(max(budget.room, 0))}. Use shorter rows, "
-            "a smaller model or more memory."
+            f"{budget.limit} leaves {format_size(max(budget.room, 0))}. Use shorter rows, a smaller model "
+            "or more memory."
         )
     micro_batch = next(size for size in even_sizes(rows, largest) if rows % size == 0)
     return BatchSize(micro_batch, rows // micro_batch)

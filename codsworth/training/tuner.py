@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 import torch
@@ -12,16 +12,18 @@ from codsworth.cluster import hardware, memory
 from codsworth.cluster.memory import Budget
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, TrainConfig
-from codsworth.config.validation import format_size, parse_size
+from codsworth.config.validation import format_size
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json
+from codsworth.model.kernels import SHORT_CONTEXT
 from codsworth.model.loss import Objective
 from codsworth.run.console import table
 from codsworth.training.execution import Execution
 from codsworth.training.plan import Footprint, Plan, candidates, choose, memory_by_part, peak, smaller, smallest
 from codsworth.training.probe import measure
 
-SHORT_PROBE = 64
+SHORT_PROBE = 2 * SHORT_CONTEXT  # long enough for the same attention kernel as a full row
+TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
 
 
 class OutOfMemory(CodsworthError):
@@ -41,12 +43,11 @@ def check_weights_fit(config: Config, vocab_size: int, world: World) -> None:
     shape = config.model
     block = shape.width * (2 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
     weights = 0 if shape.name else 4 * (shape.layers * block + vocab_size * shape.width * (1 if shape.tied else 2))
-    budget = min(world.gather(_budget(config.train, world)))
+    budget = memory.tightest_budget(world, config.train.memory_limit)
     if 2 * weights > budget.room:
         raise UserError(
-            f"The model's weights and gradients alone need {format_size(2 * weights)} on each rank, "
-            "and optimizer state "
-            f"about as much again, but {budget.limit} leaves {format_size(max(budget.room, 0))}. "
+            f"The model's weights and gradients alone need {format_size(2 * weights)} on each rank, and optimizer "
+            f"state about as much again, but {budget.limit} leaves {format_size(max(budget.room, 0))}. "
             "Use a smaller model or more memory; `codsworth plan` shows what a run needs."
         )
 
@@ -61,21 +62,17 @@ def tune(
         footprint = world.broadcast(
             measure(objective, optimizers, execution, config, world.world_size, length, world.device.type)
         )
-        tightest = min(world.gather(_budget(train, world)))
+        tightest = memory.tightest_budget(world, train.memory_limit)
         budget = Budget(memory.rounded(tightest.room + weights), tightest.limit)
-        plan = choose(footprint, train, world.world_size, budget.room) or nothing_fits(
-            footprint, train, world.world_size, budget
-        )
+        plan = fit(footprint, train, world.world_size, budget)
 
     setting = {
         "device": hardware.device_name(world.device),
         "world_size": world.world_size,
         "compiled": execution.compiled,
+        **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},
+        "recipe": [train.global_batch, train.seq_len, train.bitwise, footprint.whole_state],
     }
-    setting |= {
-        key: getattr(train, key) for key in ("micro_batch", "loss_chunk", "activation_checkpointing", "memory_limit")
-    }
-    setting |= {"recipe": [train.global_batch, train.seq_len, train.bitwise, footprint.whole_state]}
     saved: dict[str, Any] = world.on_main(lambda: read_json(file) if file.exists() else {})
     reason = why(footprint, train, world.world_size, plan)
     if saved.get("made_for") == setting:
@@ -132,13 +129,12 @@ def explain(footprint: Footprint, train: TrainConfig, plan: Plan, budget: Budget
     return f"Plan: {describe(plan)}, because {reason}.\n{table(rows)}"
 
 
-def nothing_fits(footprint: Footprint, train: TrainConfig, world_size: int, budget: Budget) -> NoReturn:
+def fit(footprint: Footprint, train: TrainConfig, world_size: int, budget: Budget) -> Plan:
+    """The fastest plan within the budget, or an error that says what would help."""
+    if plan := choose(footprint, train, world_size, budget.room):
+        return plan
     parts = memory_by_part(footprint, smallest(footprint, train, world_size), train.seq_len)
-    remedies = [
-        f"train.{key}=auto"
-        for key in ("micro_batch", "activation_checkpointing", "loss_chunk")
-        if getattr(train, key) != "auto"
-    ]
+    remedies = [f"train.{key}=auto" for key in TUNED_KEYS if getattr(train, key) != "auto"]
     remedies += ["train.micro_batch=1"] if train.bitwise else []
     raise UserError(
         f"Nothing fits. The smallest plan needs {format_size(sum(parts.values()))} on each rank "
@@ -146,9 +142,3 @@ def nothing_fits(footprint: Footprint, train: TrainConfig, world_size: int, budg
         f"{format_size(max(budget.room, 0))}. Try {', '.join([*remedies, 'a shorter train.seq_len'])}, "
         "a smaller model or more memory."
     )
-
-
-def _budget(train: TrainConfig, world: World) -> Budget:
-    world.barrier()  # Every rank on the node has allocated what it is going to.
-    cap = parse_size(train.memory_limit, "train.memory_limit") if train.memory_limit else None
-    return memory.device_budget(world.device, world.ranks_on_host, cap)

@@ -6,10 +6,11 @@ import pytest
 import torch
 from harness import run
 
-from codsworth import PaddingCollator, TokenStore, create_distributed_dataloader
+from codsworth import PaddingCollator, create_distributed_dataloader
 from codsworth.data.batches import share
 from codsworth.data.order import SampleOrder, permute
 from codsworth.data.rows import cut_rows
+from codsworth.data.store import Store
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -42,7 +43,7 @@ def test_the_ranks_shares_make_up_the_global_batch(world, bitwise):
 
 
 def test_padded_rows_cover_each_documents_targets_once(store):
-    opened = TokenStore(store)
+    opened = Store(store)
     rows = cut_rows(opened, 32, "padded")
     targets = [index for row in range(len(rows)) for index in range(rows.span(row)[0] + 1, rows.span(row)[1])]
     assert targets == sorted(set(range(opened.tokens)) - set(opened.offsets.tolist()))

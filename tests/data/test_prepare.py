@@ -14,6 +14,7 @@ from harness import Job, command, contents, flip_byte, metrics, run, stories, un
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from codsworth import TokenStore
+from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 
 TEXTS = stories(400)
@@ -37,8 +38,9 @@ def prepare(*overrides, ranks=1, wait=True, small=True, delay=0.0):
 
 def decoded(folder, split):
     store = TokenStore(folder, split)
-    assert all(document[-1] == store.tokenizer.end_id for document in store)
-    return [store.tokenizer.decode(document[:-1]) for document in store]
+    tokenizer = load_tokenizer(folder)
+    assert all(document[-1] == tokenizer.end_id for document in store)
+    return [tokenizer.decode(document[:-1]) for document in store]
 
 
 def stored(folder):
@@ -63,7 +65,7 @@ def test_one_long_text_is_split_without_changing_a_token():
     prepare("data.source=a.txt", "data.val_source=b.txt", "data.dir=store", "data.tokenizer=bpe", ranks=2).ok()
     store = TokenStore("store")
     assert decoded("store", "train") == [text] and decoded("store", "val") == ["held out"]
-    whole = store.tokenizer.encode(["\n\n".join(TEXTS)])[0]
+    whole = load_tokenizer("store").encode(["\n\n".join(TEXTS)])[0]
     assert store[0][: len(whole) - 1].tolist() == whole[:-1].tolist()
 
 
@@ -125,7 +127,7 @@ def test_a_cap_stops_reading():
     for ranks in (1, 2):
         prepare("data.source=a.jsonl", f"data.dir={ranks}", "data.max_tokens=12000", ranks=ranks).ok()
     assert stored("1") == stored("2")
-    assert 12000 <= TokenStore("1").tokens + TokenStore("1", "val").tokens < 12400
+    assert 12000 <= sum(map(len, [*TokenStore("1"), *TokenStore("1", "val")])) < 12400
 
 
 def test_an_error_in_a_later_part_has_its_line_in_the_whole_file():

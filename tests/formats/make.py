@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import SMALL, column, read, run, stories, write_jsonl
 
 from codsworth import TokenStore
+from codsworth.data.tokenizer import load_tokenizer
 
 if __name__ == "__main__":
     target = Path(__file__).resolve().with_name(f"{sys.argv[1]}.tar.xz")
@@ -39,7 +40,7 @@ if __name__ == "__main__":
         expected = {
             "overrides": overrides,
             "run": str(folder),
-            "documents": [store.tokenizer.decode(d[:-1]) for d in store],
+            "documents": [load_tokenizer("store").decode(d[:-1]) for d in store],
         }
         Path("expected.json").write_text(
             json.dumps(expected | {name: column("whole", name) for name in ("batch_hash", "loss")})

@@ -6,7 +6,7 @@ import torch
 import transformers
 from harness import column, run, same_weights
 
-from codsworth import TokenStore
+from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model.loss import Objective
 from codsworth.model.pretrained import Pretrained, load_pretrained
@@ -36,7 +36,7 @@ def test_the_loss_is_the_models_own(config, chunked):
 )
 def test_a_local_model_trains_and_resumes_in_the_same_loop(small, store, config):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
-    TokenStore(store).tokenizer.save(Path("base"))
+    load_tokenizer(store).save(Path("base"))
     command = [*small, "model=pretrained", "model.name=base", "train.activation_checkpointing=1"]
     run([*command, "run.dir=whole"]).ok()
     run([*command, "run.dir=broken", "train.stop_at=3"]).ok()

@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT, column, command, flip_byte, read, run, same_weights
 
 from codsworth import TokenStore
+from codsworth.data.tokenizer import load_tokenizer
 from codsworth.run.checkpoints import read_state, steps_in
 
 
@@ -66,7 +67,7 @@ def test_every_released_format_opens_and_resumes(archive):
     with tarfile.open(archive) as files:
         files.extractall(filter="data")
     expected, store = read("expected.json"), TokenStore("store")
-    assert [store.tokenizer.decode(document[:-1]) for document in store] == expected["documents"]
+    assert [load_tokenizer("store").decode(document[:-1]) for document in store] == expected["documents"]
     assert "Resuming" in run(["train", *expected["overrides"]]).ok().output  # found by its default name
     assert column(expected["run"], "batch_hash") == expected["batch_hash"]
     assert column(expected["run"], "loss") == pytest.approx(expected["loss"], abs=1e-4)

@@ -25,6 +25,7 @@ from harness import (
 from soak import soak
 
 from codsworth import TokenStore, train
+from codsworth.data.store import Store
 from codsworth.model import storage
 
 
@@ -130,12 +131,12 @@ def test_an_evaluation_cut_short_by_a_signal_is_done_on_resume(small, finished):
 
 def test_validation_counts_every_target_once(small, store):
     run([*small, "run.dir=run", "eval.max_tokens=1e6"], ranks=3).ok()
-    model, val = storage.load("run/checkpoints/latest", False).model, TokenStore(store, "val")
+    model, val = storage.load("run/checkpoints/latest", False).model, Store(store, "val")
     stream = torch.tensor(val.read(0, val.tokens))
     windows = zip(stream[:-1].split(32), stream[1:].split(32))
     nats = sum(torch.nn.functional.cross_entropy(model(x[None])[0], y, reduction="sum").item() for x, y in windows)
     assert column("run", "val_loss")[-1] == pytest.approx(nats / (val.tokens - 1), abs=1e-5)
-    assert column("run", "val_bpb")[-1] == pytest.approx(nats / 0.693147 / (val.tokens - 1 - len(val)), abs=1e-4)
+    assert column("run", "val_bpb")[-1] == pytest.approx(nats / 0.693147 / (val.tokens - 1 - val.documents), abs=1e-4)
 
 
 def test_a_finished_run_says_so_and_changes_nothing(small, finished):

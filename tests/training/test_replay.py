@@ -3,8 +3,8 @@ from pathlib import Path
 
 from harness import column, edited_copy, read, run, same_weights
 
-from codsworth import TokenStore
 from codsworth.data.batches import Samples
+from codsworth.data.store import Store
 from codsworth.run.folder import RunFolder
 
 
@@ -20,7 +20,7 @@ def test_verify_catches_a_changed_token(small, store):
     _, start, _ = Samples(folder.corpus(), folder.config()).spans(3)[0]
     with open("store/train-00000.bin", "r+b") as file:
         file.seek(2 * (start + 5))
-        file.write(bytes([TokenStore("store").read(start + 5, start + 6)[0] ^ 1]))
+        file.write(bytes([Store("store").read(start + 5, start + 6)[0] ^ 1]))
     run(["verify", "run"]).refused("first at step 3", "batch_hash", "data: ", code=1)
 
 
