@@ -1,19 +1,27 @@
 """The tuner: predicted against measured peak memory, its choice against other plans, and training under real caps."""
 
+import statistics
 import sys
 import time
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
+from loguru import logger
 
 from bench.common import CODSWORTH, measure, ratio, scratch, spread, torchrun, train
+from codsworth import connect
 from codsworth.cluster.memory import steady_allocator
 from codsworth.config.compose import compose
+from codsworth.data.batches import Batch
 from codsworth.model.loss import Objective
 from codsworth.model.transformer import Transformer
-from codsworth.training.execution import Execution, accelerate
-from codsworth.training.plan import Plan
+from codsworth.training.execution import Execution
+from codsworth.training.optimizers import create_optimizers
+from codsworth.training.step import Trainer
+from codsworth.training.tuner import describe, tune
 
 COMMON = ["model.vocab_size=50304", "train.precision=fp32", "train.compile=false"]
 SMALL = [*COMMON, "model=30m", "train.seq_len=512"]
@@ -39,30 +47,35 @@ def predictions(compiled: bool) -> None:
 
 
 def plans() -> None:
-    """Eight rows forward and backward under each plan, in one process."""
-    chosen = Plan(
-        **{
-            key: value
-            for key, value in train(1, *SMALL, "optim=adamw", "train.global_batch=8")[1].items()
-            if key in Plan.__annotations__
-        }
-    )
-    others = [replace(chosen, micro_batch=size) for size in (1, 8)] + [
-        replace(chosen, loss_chunk=size) for size in (128, 2048)
-    ]
+    """A step of eight rows under the chosen plan and its neighbours, in one process."""
     steady_allocator()
-    rows, rates = torch.randint(50304, (8, 512)), defaultdict(list)
-    for _ in range(5):
-        for plan in (chosen, *others):
-            objective = Objective(Transformer(compose(SMALL).model, 50304), plan.loss_chunk)
-            accelerate(objective, Execution(torch.device("cpu"), torch.float32), plan.activation_checkpointing)
-            began = time.perf_counter()
-            for micro_batch in rows.split(plan.micro_batch):
-                objective(micro_batch, micro_batch).backward()
-            rates[plan].append(rows.numel() / (time.perf_counter() - began))
-    print(f"Chosen: {chosen}, {spread(rates[chosen], '.0f')} tokens/s")
+    config = compose([*SMALL, "optim=adamw", "train.global_batch=8"])
+    rows = torch.randint(50304, (2 * 8 * 512,))
+    with connect(device="cpu") as world:
+        execution = Execution(world.device, torch.float32)
+
+        def fresh() -> tuple[Objective, list[Any]]:
+            objective = Objective(Transformer(config.model, 50304), 1)
+            return objective, create_optimizers(objective.model, config, execution.dtype, world)
+
+        logger.remove()
+        probed, began = fresh(), time.perf_counter()
+        chosen = tune(*probed, execution, config, world, Path("plan.json")).plan
+        tuning = time.perf_counter() - began
+        others = [replace(chosen, micro_batch=size, accumulation=8 // size) for size in (1, 4, 8)]
+        others += [replace(chosen, loss_chunk=size) for size in (128, 1024)]
+        others += [replace(chosen, activation_checkpointing=3)]
+        trainers = {plan: Trainer(*fresh(), execution, plan, config, world) for plan in (chosen, *others)}
+        rates = defaultdict(list)
+        for step in range(6):
+            for plan, trainer in trainers.items():
+                batch = Batch(rows, [[[plan.micro_batch, 512]] * 2] * plan.accumulation, 8 * 512, 0)
+                rates[plan].append(trainer.step(step, iter([batch]), 0.01)["tokens_per_s"])
+    ours = rates[chosen][1:]
+    print(f"Chosen: {describe(chosen)}: {spread(ours, '.0f')} tokens/s")
+    print(f"Tuning took {tuning:.2f} s, or {tuning * statistics.median(ours) / (8 * 512):.2f} steps")
     for plan in others:
-        print(f"Speed of {plan} / the chosen plan: {ratio(rates[plan], rates[chosen])}", flush=True)
+        print(f"Relative speed of {describe(plan)}: {ratio(rates[plan][1:], ours)}", flush=True)
 
 
 def caps() -> None:

@@ -17,6 +17,7 @@ MIB = 2**20
 # Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
 CUDA_HEADROOM_SHARE, CUDA_HEADROOM = 0.06, 1024 * MIB
 CPU_HEADROOM = 96 * MIB
+LARGEST_ON_HEAP = 2 * MIB  # A larger CPU tensor gets pages of its own, and gives them back when it is freed.
 _LIBC = ctypes.CDLL(None)
 
 
@@ -87,6 +88,6 @@ def steady_allocator() -> None:
     # glibc's own threshold for returning memory drifts up to 32 MiB, and below it the heap fills with holes.
     if hasattr(_LIBC, "mallopt"):
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        _LIBC.mallopt(mmap_threshold, 2 * MIB)
+        _LIBC.mallopt(mmap_threshold, LARGEST_ON_HEAP)
         _LIBC.mallopt(trim_threshold, 256 * MIB)
         _LIBC.mallopt(arena_max, 2)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from codsworth.cluster.memory import MIB
+from codsworth.cluster.memory import LARGEST_ON_HEAP, MIB
 from codsworth.config.schema import TrainConfig
 
 
@@ -28,6 +28,7 @@ class Sizes:
 # `python -m bench.memory plans` times the CPU choice against its neighbours. The CUDA figures are only reasoned.
 SIZES = {"cpu": Sizes(1024, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
 BITWISE_TOKENS, BITWISE_CHUNK = 2048, 512
+HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the heap; `python -m bench.memory eager`
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, 
     loss = logits - held + footprint.head + rows * footprint.input_row
     backward = int(rows * footprint.block_row * (1.4 if recomputed == footprint.layers else 0.4))
     passing = held + max(loss, backward, footprint.after_backward) + (footprint.recompute_cost if recomputed else 0)
-    return footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
+    parts = footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
+    if footprint.device == "cpu" and rows * footprint.input_row < LARGEST_ON_HEAP:
+        parts["holes in the heap"] = int(HEAP_HOLES * (rows * kept + backward * bool(recomputed)))
+    return parts
 
 
 def peak(footprint: Footprint, plan: Plan, seq_len: int) -> int:
