@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -100,6 +101,8 @@ if __name__ == "__main__":
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
+    # One card for both, or the Trainer would spread over all that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] * options.gpu
     if options.gpu and not torch.cuda.is_available():
         sys.exit("torch sees no CUDA device. Use `make bench` on a CPU.")
     with scratch():

@@ -23,7 +23,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
         flat = [x.to(v.dtype).flatten(0, 1) for x in (q, k, v)]
         out: Any = varlen_attn(flat[0], flat[1], flat[2], mask, mask, q.shape[1], q.shape[1], window_size=(-1, 0))
         return out.view(q.shape)
-    if _is_eager_cpu(q) and q.shape[1] <= SHORT_CONTEXT and mask is None and not dropout and v.dtype == torch.float32:
+    plain = mask is None and not dropout and k.shape == v.shape and not torch.is_autocast_enabled("cpu")
+    if plain and _is_eager_cpu(q) and q.shape[1] <= SHORT_CONTEXT:
         return _ShortAttention.apply(q, k, v)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)

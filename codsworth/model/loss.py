@@ -134,6 +134,7 @@ class _ChunkedLoss(torch.autograd.Function):
                     grad_weight.addmm_(grad.T, states, alpha=factor)
                 else:
                     grad_weight.add_(grad.T @ states, alpha=factor)
+                del grad  # before the next chunk makes its own
         ctx.gradients, ctx.promised = (grad_hidden, None if direct else grad_weight), scale
         return total
 
@@ -142,7 +143,7 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.gradients
         del ctx.gradients  # Autograd adds into a gradient in place only if nothing else refers to it.
         if grad_weight is None:
-            torch._assert_async(scale == ctx.promised, "The loss was scaled by something else than Objective's scale.")
+            torch._assert_async(scale == ctx.promised, "Objective was promised another scale for this loss.")
         else:
             grad_weight.mul_(scale)
         return grad_hidden.mul_(scale), grad_weight, None, None, None

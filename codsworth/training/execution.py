@@ -90,6 +90,8 @@ def accelerate(objective: Objective, execution: Execution, recomputed: int) -> N
     All blocks share one graph, so compiling takes as long at any depth, and DDP still gets each block's gradients as
     soon as they exist. The first blocks are recomputed last, when the others' activations have been freed.
     """
+    if execution.compiled:
+        torch.compiler.reset()  # A sweep's earlier runs would use up the few graphs that a function may have.
     for index, block in enumerate(objective.model.blocks):
         fast = torch.compile(block.forward, dynamic=False) if execution.compiled else block.forward
         if execution.compiled or index < recomputed:

@@ -76,7 +76,7 @@ class Trainer:
         batch = next(batches)
         loaded = time.perf_counter()
         losses = self.backward(step, batch)
-        # The one point at which the host waits for the device.
+        # With our own model, the one point at which the host waits for the device.
         norm, *own_losses = torch.stack([get_total_norm(self._grads()), *losses]).tolist()
         loss, batch_hash = self._agree(own_losses, batch)
         computed = time.perf_counter()

@@ -2,7 +2,12 @@ import pytest
 import torch
 from harness import assert_same_run, column, command, read, run, same_weights
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        not torch.cuda.is_available(), reason="torch sees no CUDA device; only make test-gpu leaves them visible"
+    ),
+]
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 HEAVY = [
     "model=30m",

@@ -108,6 +108,19 @@ def test_all_blocks_share_one_graph_that_is_never_recompiled(small, extra):
     assert_same_run("compiled", "eager")
 
 
+def test_every_run_of_a_sweep_is_compiled(small):
+    def counted():
+        from codsworth.training import execution
+
+        graphs, torch._dynamo.config.recompile_limit = [], 1
+        execution._compiler_problem = lambda device: None
+        torch.compile = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        command([*small, "-m", "train.compile=true", "train.stop_at=1", "model.ffn=16,24"])
+        return len(graphs)
+
+    assert run(counted).ok().values == [2]
+
+
 @pytest.mark.slow
 def test_a_compiled_run_matches_eager_and_resumes_exactly(small, finished):
     for folder, stop in (("whole", "null"), ("broken", 3), ("broken", "null")):
