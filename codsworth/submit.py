@@ -9,82 +9,102 @@ import shutil
 import sys
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from codsworth import cli
 from codsworth.config.compose import to_yaml
-from codsworth.config.recipe import run_path
+from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config
 from codsworth.data.corpus import prepared_folders
 from codsworth.errors import CodsworthError, UserError, first_line, require
+from codsworth.evaluation.commands import model_to_score
 from codsworth.run.folder import RunFolder
 from codsworth.run.provenance import snapshot
 from codsworth.training.inputs import with_parent_located
 from codsworth.training.optimizers import check_optimizer
+
+Stage = tuple[str, list[Config]]  # a command, and a config for each of its jobs
 
 
 def submit(command: str, configs: list[Config]) -> None:
     submitit, cluster = require("submitit", "slurm", "codsworth submit"), configs[0].cluster
     if any(config.cluster != cluster for config in configs):
         raise UserError("The jobs of one array get the same resources. Sweep no cluster key.")
-    if command == "eval" and not all(config.eval.model for config in configs):
-        raise UserError("Say what to score: eval.model=CHECKPOINT, a run folder or a hub name.")
-    for config in configs if command == "train" else ():
-        check_optimizer(config.optim)
-        RunFolder(run_path(config)).check_recipe(config)
-    unprepared = {
-        repr((c.data, c.model.name)): c
-        for c in configs
-        if command != "eval" and not prepared_folders(with_parent_located(c))
-    }
-    stages = [("prepare", list(unprepared.values()))] if command == "train" and unprepared else []
-    stages.append((command, configs))
+    if not (stages := _stages(command, configs)):
+        return
     has_slurm = bool(shutil.which("sbatch"))
     if cluster.launcher == "slurm" and not has_slurm and not cluster.dry_run:
         raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
     local = cluster.launcher == "local" or (cluster.launcher == "auto" and not has_slurm and not cluster.dry_run)
-
-    frozen = Path(
-        cluster.log_dir.split("%")[0], f"code-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-    ).resolve()
-    if not cluster.dry_run:
-        snapshot(frozen)
-    if local:
-        search = os.pathsep.join(filter(None, [str(frozen), os.environ.get("PYTHONPATH")]))
-        python = shlex.join(["env", f"PYTHONPATH={search}", sys.executable, "-P"])
-    else:  # Until its handlers are in place, a job ignores warnings instead of dying of them.
-        search = shlex.quote(str(frozen)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
-        python = f"env --ignore-signal=USR1,USR2 PYTHONPATH={search} {shlex.quote(sys.executable)} -P"
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    frozen = Path(cluster.log_dir.split("%")[0], f"code-{stamp}").resolve()
+    if cluster.dry_run:
+        _show(submitit, stages, frozen, local)
+        return
+    snapshot(frozen)
     after = None
     for name, stage in stages:
-        if cluster.dry_run and local:
-            print(f"Would run {len(stage)} x {name} on this machine.")
-            continue
-        if cluster.dry_run:
-            script = _slurm_parameters(name, stage[0], after) | {"map_count": len(stage) if len(stage) > 1 else None}
-            line = f"{python} -u -m submitit.core._submit {shlex.quote(cluster.log_dir)}"
-            print(submitit.slurm.slurm._make_sbatch_string(line, cluster.log_dir, **script))
-            after = "PREPARE_JOB"
-            continue
         files = [frozen / f"{name}-{index}.yaml" for index in range(len(stage))]
         for file, config in zip(files, stage):
             file.write_text(to_yaml(config), encoding="utf-8")
         arguments = [[name, "--config", str(file)] for file in files]
         if local:
-            _run_here(submitit.LocalExecutor(cluster.log_dir, python=python), name, stage, arguments)
+            _run_here(submitit.LocalExecutor(cluster.log_dir, python=_python(frozen, local)), name, stage, arguments)
             continue
-        executor = submitit.SlurmExecutor(cluster.log_dir, python=python)
+        executor = submitit.SlurmExecutor(cluster.log_dir, python=_python(frozen, local))
         executor.update_parameters(**_slurm_parameters(name, stage[0], after))
         try:
-            jobs = (
-                executor.map_array(cli.main, arguments) if len(stage) > 1 else [executor.submit(cli.main, arguments[0])]
-            )
+            many = len(stage) > 1
+            jobs = executor.map_array(cli.main, arguments) if many else [executor.submit(cli.main, arguments[0])]
         except submitit.core.utils.FailedJobError as error:
+            if not after:  # Otherwise a queued job needs it.
+                shutil.rmtree(frozen)
             raise UserError(f"Slurm refused the job: {first_line(error)}. Check the cluster keys.") from error
         for job, config in zip(jobs, stage):
             _announce(name, job, config)
         after = jobs[0].job_id.split("_")[0]
+
+
+def _stages(command: str, configs: list[Config]) -> list[Stage]:
+    """What has to run, in order. Whatever can be checked is checked here, and not after hours in the queue."""
+    if command == "eval":
+        for config in configs:
+            model_to_score(config.eval)
+        return [(command, configs)]
+    unprepared = {repr((c.data, c.model.name)): c for c in configs if not prepared_folders(with_parent_located(c))}
+    if command == "prepare":
+        return [(command, configs)]
+    unfinished = []
+    for config in configs:
+        check_optimizer(config.optim)
+        (folder := RunFolder(run_path(config))).check_recipe(config)
+        if folder.is_finished():
+            print(f"{folder.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME.")
+        else:
+            unfinished.append(config)
+    preparations = [changed(config, cluster={"nodes": 1}) for config in unprepared.values()]
+    return [stage for stage in (("prepare", preparations), (command, unfinished)) if stage[1] and unfinished]
+
+
+def _python(frozen: Path, local: bool) -> str:
+    if local:
+        search = os.pathsep.join(filter(None, [str(frozen), os.environ.get("PYTHONPATH")]))
+        return shlex.join(["env", f"PYTHONPATH={search}", sys.executable, "-P"])
+    search = shlex.quote(str(frozen)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
+    # Until its handlers are in place, a job ignores warnings instead of dying of them.
+    return f"env --ignore-signal=USR1,USR2 PYTHONPATH={search} {shlex.quote(sys.executable)} -P"
+
+
+def _show(submitit: Any, stages: list[Stage], frozen: Path, local: bool) -> None:
+    for index, (name, configs) in enumerate(stages):
+        print(f"# Would run {len(configs)} x {name} {'on this machine' if local else 'with this script'}.")
+        if not local:
+            script = _slurm_parameters(name, configs[0], "PREPARE_JOB" if index else None)
+            log_dir, count = configs[0].cluster.log_dir, len(configs) if len(configs) > 1 else None
+            line = f"{_python(frozen, local)} -u -m submitit.core._submit {shlex.quote(log_dir)}"
+            print(submitit.slurm.slurm._make_sbatch_string(line, log_dir, map_count=count, **script))
 
 
 def _slurm_parameters(command: str, config: Config, after: str | None) -> dict[str, Any]:
@@ -125,6 +145,8 @@ def _run_here(executor: Any, command: str, configs: list[Config], arguments: lis
     executor.update_parameters(tasks_per_node=tasks, gpus_per_node=gpus, timeout_min=10**7, stderr_to_stdout=True)
     for config, argv in zip(configs, arguments):
         job = executor.submit(cli.main, argv)
+        with suppress(OSError):  # submitit makes a folder that is literally called %j.
+            Path(cluster.log_dir).rmdir()
         _announce(command, job, config)
         print("It runs on this machine. Waiting for it to end.", flush=True)
         job._process.wait()

@@ -16,11 +16,17 @@ python=(env --ignore-signal=USR1,USR2 "${container[@]}" python)
 
 # Runs a command, and outlives the signals that are meant for it.
 job() {
-  local status id=$SLURM_JOB_ID
+  local status id=$SLURM_JOB_ID log=/proc/$$/fd/1 begun
+  begun=$(stat -Lc %s "$log")
   [[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || id=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
   trap : TERM USR1 USR2
   "$@"
   status=$?
+  # torchrun ends with a traceback even after a clean stop, which buries what the ranks said.
+  if ((status)) && [[ -f $log ]]; then
+    echo "The launcher exited with $status. The ranks' last log line:" \
+      "$(tail -c +$((begun + 1)) "$log" | grep -aE '^([0-9:]{8} |(\[rank [0-9]+\] )?error: )' | tail -n 1)"
+  fi
   # Ranks requeue their job once they have saved. This is for a preemption that killed them before they could.
   if ((status)) && [[ " $* " != *" cluster.requeue=false "* ]] &&
     scontrol -o show job "$id" | grep -q 'JobState=RUNNING.* PreemptTime=[0-9]'; then

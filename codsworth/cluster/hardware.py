@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from loguru import logger
 
 from codsworth.cluster import cgroups
 from codsworth.cluster.launch import Launch
@@ -41,6 +42,8 @@ def usable_gpus(launch: Launch) -> list[str]:
             f"This job was granted GPUs, but torch (built for CUDA {torch.version.cuda}) cannot use them. "
             "Check the driver with nvidia-smi, and install a torch that matches it."
         )
+    if launch.gpus_granted and launch.rank == 0:
+        logger.warning("This job was granted GPUs, but this torch has no CUDA and uses the CPU. Install a CUDA build.")
     return []
 
 

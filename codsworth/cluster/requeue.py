@@ -61,7 +61,7 @@ def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Coll
             return False
         folder.mkdir(parents=True, exist_ok=True)
         write_json(record, {"format": 1, "job": job[0], "progress": progress, "count": fruitless + 1})
-        logger.info(f"Requeueing job {job[0]}.")
+        logger.info(f"Requeueing job {job[0]}, which then goes on by itself.")
         _scontrol("requeue", job[0])
     except (OSError, subprocess.SubprocessError) as error:
         logger.warning(f"Cannot requeue job {job[0]}: {getattr(error, 'stderr', None) or error}. Submit it again.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from loguru import logger
 
-from codsworth.cluster import memory, requeue, signals
+from codsworth.cluster import hub, memory, requeue, signals
 from codsworth.cluster.session import connect, join
 from codsworth.cluster.world import World
 from codsworth.config.recipe import changed
@@ -36,12 +36,10 @@ ABANDONED_SECONDS = 30  # A watched run that no job has worked on for this long,
 
 
 def evaluate(config: Config) -> None:
-    if not (name := config.eval.model):
-        raise UserError("Say what to score: eval.model=CHECKPOINT, a run folder or a hub name.")
-    config = replace(config, eval=_with_default_tasks(config, name))
-    run = RunFolder(Path(name).expanduser())
     memory.steady_allocator()
     with join(config.dist, Path("runs")) as world, requeue.on_interruption(world, config.cluster):
+        name = world.on_main(lambda: model_to_score(config.eval))
+        config, run = replace(config, eval=_with_default_tasks(config, name)), RunFolder(Path(name).expanduser())
         tasks = world.on_main(lambda: load_tasks(config.eval))
         if world.on_main(lambda: run.exists() or (config.eval.watch and not (run / "config.json").exists())):
             scores = _score_run(run, config, tasks, world)
@@ -51,6 +49,15 @@ def evaluate(config: Config) -> None:
         if world.is_main and config.eval.output:
             Path(config.eval.output).parent.mkdir(parents=True, exist_ok=True)
             write_json(Path(config.eval.output), scores)
+
+
+def model_to_score(settings: EvalConfig) -> str:
+    """Checked before any task is downloaded or any job is queued. A watched run may be yet to begin."""
+    if not settings.model:
+        raise UserError("Say what to score: eval.model=CHECKPOINT, a run folder or a hub name.")
+    if not settings.watch:
+        hub.model_folder(settings.model, "tokenizer")
+    return settings.model
 
 
 def sample(
@@ -116,6 +123,8 @@ def _score_run(run: RunFolder, config: Config, tasks: dict[str, list[Item]], wor
         raise signals.Interrupted("Evaluation stopped on a signal.", run / "logs", len(read_metrics(run / EVALUATIONS)))
     if scores is None:
         raise UserError(f"The run {run.path} has no checkpoint. Wait for its first save, or set eval.watch=true.")
+    if config.eval.watch:
+        logger.info(f"The run {run.path} has ended, and so does this watch.")
     return scores
 
 

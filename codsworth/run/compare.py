@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.config.recipe import differing_keys, value
+from codsworth.errors import UserError
 from codsworth.files import digest
 from codsworth.run import provenance
 from codsworth.run.console import table
@@ -32,9 +33,15 @@ def compare(runs: list[Path]) -> None:
 
 def _find_runs(paths: list[Path]) -> list[RunFolder]:
     """A sweep's folder stands for its runs, and what else `runs/*` matches is passed over."""
-    below = [found for path in paths for found in ([path] if RunFolder(path).exists() else sorted(path.glob("*")))]
-    runs = [path for path in below if RunFolder(path).exists()]
-    return [RunFolder.existing(path) for path in [path for path in paths if not path.exists()] or runs or paths]
+    runs = []
+    for path in paths:
+        nearby = [path] if RunFolder(path).exists() else sorted([*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])
+        runs += [RunFolder.existing(found) for found in nearby if RunFolder(found).exists()]
+    if missing := [path for path in paths if not path.exists()] or ([] if runs else paths):
+        raise UserError(
+            f"{missing[0]} is not a run folder, and holds none. Check the path, or wait for a run to begin."
+        )
+    return runs
 
 
 def first_difference(one: list[dict[str, Any]], other: list[dict[str, Any]], name: str) -> int | None:

@@ -28,7 +28,7 @@ from codsworth.training import tuner
 from codsworth.training.execution import Execution, choose_execution, configure_torch
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.saving import Saver, restore_optimizers
-from codsworth.training.schedule import decay_start
+from codsworth.training.schedule import decay_start, rate_share
 from codsworth.training.step import History, Trainer
 
 
@@ -209,11 +209,9 @@ def _forecast(config: Config, folder: RunFolder, samples: Samples, tuned: tuner.
             f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} "
             f"({rows.store.tokens:,} tokens){again}."
         )
-    if config.schedule.warmup > 2 * train.steps // 3 and config.init.state != "all":
-        logger.warning(
-            f"schedule.warmup={config.schedule.warmup} takes most of this run, "
-            "so it spends little time at its peak rate."
-        )
+    warmup = config.schedule.warmup if config.init.state == "weights" else 0
+    if warmup and rate_share(config.schedule, train.steps, min(warmup, train.steps)) < 0.9:
+        logger.warning(f"This run is too short for schedule.warmup={warmup}, so it never reaches its peak rate.")
     lasting = train.steps // settings.keep_every if settings.keep_every else 0
     whole = settings.keep + 1 + (decay_start(config.schedule, train.steps) is not None)  # with one being written
     lasting_size = tuned.footprint.fixed["weights"] if settings.keep_weights_only else tuned.footprint.whole_state

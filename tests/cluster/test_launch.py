@@ -2,6 +2,7 @@ import signal
 
 import pytest
 import torch
+from harness import command, run
 
 from codsworth.cluster import hardware
 from codsworth.cluster.launch import Launch, detect, first_host, slurm_job
@@ -55,6 +56,14 @@ def test_granted_gpus_that_cannot_be_used_are_an_error(monkeypatch):
     assert hardware.usable_gpus(detect({})) == []
     with pytest.raises(UserError, match="granted GPUs"):
         hardware.usable_gpus(detect({"SLURM_JOB_GPUS": "0,1"}))
+
+
+def test_granted_gpus_with_a_cpu_build_get_a_warning(small):
+    def on_a_cpu_build():
+        torch.version.cuda = None
+        command(small)
+
+    assert "granted GPUs" in run(on_a_cpu_build, env={"SLURM_JOB_GPUS": "0"}).ok().output
 
 
 def test_cores_are_shared_among_the_ranks_that_may_use_them(monkeypatch):

@@ -190,7 +190,8 @@ def test_the_time_limit_requeues_without_a_warning(slurm, small):
 def test_a_crash_does_not_requeue(slurm):
     job = sbatch(*TWO_NODES, "slurm/train.sbatch", "data.source=nowhere")
     ends(job, "FAILED")
-    assert field(job, "Restarts") == "0" and logs().count("matches no file") == 1
+    assert field(job, "Restarts") == "0" and logs().count("matches no file") == 2
+    assert "matches no file" in logs().splitlines()[-1]  # again, below the launcher's noise
 
 
 def test_preparation_survives_a_requeue(slurm):

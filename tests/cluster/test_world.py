@@ -219,9 +219,13 @@ def test_doctor_finds_a_folder_that_is_not_shared():
 def test_submit_runs_locally_and_has_a_dry_run(small, store, finished):
     run(["submit", *small, "cluster=local", "cluster.tasks=2", "run.dir=a b'$c"]).ok()
     assert_same_run("a b'$c", finished)
+    assert not Path("runs/jobs/%j").exists()
+    again = run(["submit", *small, "cluster=local", "run.dir=a b'$c"]).ok().output
+    assert "already finished" in again and "Submitted" not in again
+    run(["submit", "eval", "eval.model=./nowhere", "cluster=local"]).refused("no folder ./nowhere")
     keys = ["cluster.dry_run=true", "cluster.nodes=3", "cluster.account=lab", "cluster.parallel=2", "seed=1,2,3"]
     prepare, train = run(["submit", "-m", f"data.source={ROOT}/LICENSE", *keys]).ok().output.split("#!/bin/bash")[1:]
-    assert "--gpus" not in prepare and "--array" not in prepare
+    assert "--gpus" not in prepare and "--array" not in prepare and "--nodes=1" in prepare
     assert all(
         flag in train for flag in ("--nodes=3", "--account=lab", "--array=0-2%2", "--signal=USR1@120", "afterok")
     )

@@ -11,6 +11,7 @@ def test_compare_ranks_runs_and_pools_seeds(small):
     run([*small, "-m", "optim.lr=0.0001,0.02", "seed=0,1", "run.dir=sweep"]).ok()
     runs = sorted(Path("sweep").iterdir(), key=lambda run: column(run, "val_loss")[-1])
     header, best, worst = run(["compare", *runs]).ok().output.splitlines()
+    assert run(["compare", "."]).ok().output == run(["compare", "sweep"]).ok().output
     assert "optim.lr" in header and " 0.02 " in best and " 0.0001 " in worst
     assert f"{statistics.fmean(column(one, 'val_loss')[-1] for one in runs[:2]):.4f} ± " in best
 
