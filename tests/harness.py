@@ -167,7 +167,8 @@ def edited_copy(file, old, new):
     path = copy / "codsworth" / file
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
-    return lambda *argv: spawn(sys.executable, "-m", "codsworth", *argv, env={"PYTHONPATH": str(copy.resolve())})
+    search = {"PYTHONPATH": os.pathsep.join([str(copy.resolve()), os.environ["PYTHONPATH"]])}
+    return lambda *argv: spawn(sys.executable, "-m", "codsworth", *argv, env=search)
 
 
 def metrics(folder):

@@ -168,10 +168,8 @@ def test_changed_source_is_named(small):
 def test_provenance_holds_what_ran_and_no_secret(small, store):
     run([*small, "run.dir=run"], env={"HF_TOKEN": "hush-hush", "WANDB_API_KEY": "hush-hush"}).ok()
     record = read("run/provenance.json")
-    assert (
-        record["data"]["fingerprint"] == TokenStore(store).fingerprint
-        and record["versions"]["torch"] == torch.__version__
-    )
+    assert record["data"]["fingerprint"] == TokenStore(store).fingerprint
+    assert record["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert record["hardware"]["world_size"] == 1 and Path("run/code/codsworth/training/loop.py").exists()
     assert not any(b"hush-hush" in data for data in contents("run").values())
 

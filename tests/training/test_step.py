@@ -110,6 +110,8 @@ def test_all_blocks_share_one_graph_that_is_never_recompiled(small, extra):
 
 def test_every_run_of_a_sweep_is_compiled(small):
     def counted():
+        import torch._dynamo
+
         from codsworth.training import execution
 
         graphs, torch._dynamo.config.recompile_limit = [], 1

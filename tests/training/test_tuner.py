@@ -164,7 +164,7 @@ def test_the_30m_model_trains_the_same_under_a_real_cap(store):
         "train.precision=fp32",
         "eval.max_tokens=512",
     ]
-    spawn("prlimit", f"--data={1280 * MIB}", *recipe, "run.dir=capped").ok()
+    spawn("prlimit", f"--data={1150 * MIB}", *recipe, "run.dir=capped").ok()
     spawn(*recipe, "run.dir=free").ok()
     assert read("capped/plan.json")["micro_batch"] < read("free/plan.json")["micro_batch"]
     assert_same_run("capped", "free")
