@@ -145,11 +145,11 @@ def _run_here(executor: Any, command: str, configs: list[Config], arguments: lis
     executor.update_parameters(tasks_per_node=tasks, gpus_per_node=gpus, timeout_min=10**7, stderr_to_stdout=True)
     for config, argv in zip(configs, arguments):
         job = executor.submit(cli.main, argv)
-        with suppress(OSError):  # submitit makes a folder that is literally called %j.
-            Path(cluster.log_dir).rmdir()
         _announce(command, job, config)
         print("It runs on this machine. Waiting for it to end.", flush=True)
         job._process.wait()
+        with suppress(OSError):  # submitit makes a folder that is literally called %j.
+            Path(cluster.log_dir).rmdir()
         if not job.task(0).paths.result_pickle.exists():
             log = job.task(0).paths.stdout
             raise CodsworthError(
