@@ -1,4 +1,7 @@
-"""The fastest way to attend and to normalise on each device. Nothing here is a choice of architecture."""
+"""The fastest way to attend and to normalise on each device. Nothing here is a choice of architecture.
+
+Checkpoints of edited models import `attend` and `rms_norm`, so both keep their names and arguments.
+"""
 
 from typing import Any
 

@@ -65,6 +65,13 @@ def test_any_torch_optimizer_plugs_in_and_resumes(small):
     assert same_weights("whole", "broken")
 
 
+def test_an_untied_head_is_reduced_though_autograd_never_sees_its_gradient(small):
+    for ranks in (1, 3):
+        run([*small, "model.tied=false", "train.micro_batch=2", f"run.dir={ranks}"], ranks).ok()
+    assert_same_run("1", "3")
+    assert column("3", "grad_norm") == pytest.approx(column("1", "grad_norm"), rel=1e-4)
+
+
 def test_gradients_sync_once_and_the_host_never_waits_in_a_micro_batch(small):
     def watched():
         from codsworth.training.step import Trainer
