@@ -81,7 +81,7 @@ def _stages(command: str, configs: list[Config]) -> list[Stage]:
         check_optimizer(config.optim)
         (folder := RunFolder(run_path(config))).check_recipe(config)
         if folder.is_finished():
-            print(f"{folder.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME.")
+            print(folder.finished_notice())
         else:
             unfinished.append(config)
     preparations = [changed(config, cluster={"nodes": 1}) for config in unprepared.values()]

@@ -44,6 +44,9 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self / "summary.json").exists()
 
+    def finished_notice(self) -> str:
+        return f"{self.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME."
+
     def pulse(self) -> bytes | None:
         """Changes every few seconds while a job is working here."""
         try:

@@ -126,7 +126,7 @@ def _start(config: Config, folder: RunFolder, world: World, stack: ExitStack) ->
     world.on_main(lambda: folder.check_data(config, corpus.fingerprint))
     if not world.on_main(folder.is_finished):
         return set_up(config, folder, corpus, tasks, world)
-    logger.info(f"{folder.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME.")
+    logger.info(folder.finished_notice())
     provenance.warn_of_changed_source(folder)
     return None
 
