@@ -1,4 +1,4 @@
-"""Archives a tiny store and a half-done run in today's formats: `PYTHONPATH=tests python tests/formats/make.py NAME`.
+"""Archives half-done runs as this checkout writes them: `PYTHONPATH=tests python tests/formats/make.py NAME [CASE...]`.
 
 Run it once for each new format version. Never replace an archive: every later release must open them all.
 """
@@ -11,39 +11,82 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness import SMALL, column, read, run, stories, write_jsonl
+from harness import SMALL, column, edited_copy, read, run, spawn, stories, write_jsonl
 
 from codsworth import TokenStore
 from codsworth.data.tokenizer import load_tokenizer
 
-if __name__ == "__main__":
-    target = Path(__file__).resolve().with_name(f"{sys.argv[1]}.tar.xz")
-    with tempfile.TemporaryDirectory() as scratch, tarfile.open(target, "x:xz") as archive:
+HERE = Path(__file__).resolve().parent
+BASE = [*SMALL, "model.width=8", "model.ffn=16", "data.source=stories.jsonl", "data.vocab_size=300", "data.dir=store"]
+EDIT = ("model/transformer.py", "F.silu", "F.gelu")
+CASES = {
+    "plain": [],
+    "mixture": ["data.mixture=[{source:stories.jsonl,dir:store,weight:7},{source:more.jsonl,dir:more,weight:3}]"],
+    "branch": ["init.checkpoint=parent/checkpoints/step_00000002", "init.state=all", "init.skip_batches=1"],
+    "bitwise": ["train.bitwise=true", "train.micro_batch=5", "model.dropout=0.1"],
+    "padded": ["data.packing=padded", "optim=adamw", "model.tied=false"],
+    "edited": [],
+    "experts": ["model=pretrained", "model.name=base", "data.tokenizer=bytes"],
+}
+
+
+def save_experts(folder):
+    import transformers
+
+    shape = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    routing = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    config = transformers.MixtralConfig(vocab_size=320, num_hidden_layers=2, **shape, **routing)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    load_tokenizer("bytes").save(Path(folder))
+
+
+def make_portable(folder):
+    """Without its code, its logs, and the paths of the place where it was made."""
+    shutil.rmtree(folder / "code")
+    shutil.rmtree(folder / "logs")
+    provenance = folder / "provenance.json"
+    provenance.write_text(provenance.read_text().replace(f"{Path.cwd()}/", ""))
+
+
+def half_done_run(case):
+    overrides = [*BASE, *CASES[case]]
+    if case == "experts":
+        overrides = [one for one in overrides if not one.startswith("model.") or one == "model.name=base"]
+        save_experts("base")
+    if case == "branch":
+        run(["train", *BASE, "run.dir=parent", "train.stop_at=2"]).ok()
+        make_portable(Path("parent"))
+    launch = edited_copy(*EDIT) if case == "edited" else lambda *argv: run(argv)
+    launch("train", *overrides, "run.dir=whole").ok()
+    launch("train", *overrides, "train.stop_at=4").ok()
+    (folder,) = Path("runs").iterdir()
+    make_portable(folder)
+    expected = {"overrides": overrides, "run": str(folder), "edit": EDIT if case == "edited" else None}
+    expected["documents"] = [load_tokenizer("store").decode(document[:-1]) for document in TokenStore("store")]
+    if case == "edited":
+        expected["sample"] = launch("sample", folder, "Story", "--max-tokens=12", "--temperature=0").ok().output
+    return expected | {name: column("whole", name) for name in ("batch_hash", "loss", "val_loss")}
+
+
+def program_results():
+    shutil.copy(HERE / "program.py", ".")
+    spawn(sys.executable, "program.py").ok()
+    return read("results.json")
+
+
+def archive(name, case):
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(HERE / f"{name}-{case}.tar.xz", "x:xz") as file:
         os.chdir(scratch)
         write_jsonl("stories.jsonl", stories(30))
-        overrides = [
-            *SMALL,
-            "model.width=8",
-            "model.ffn=16",
-            "data.source=stories.jsonl",
-            "data.vocab_size=300",
-            "data.dir=store",
-        ]
-        run(["train", *overrides, "run.dir=whole"]).ok()
-        run(["train", *overrides, "train.stop_at=4"]).ok()
-        (folder,), store = Path("runs").iterdir(), TokenStore("store")
-        shutil.rmtree(folder / "code")
-        shutil.rmtree(folder / "logs")
-        provenance = read(folder / "provenance.json")
-        provenance["data"]["stores"] = ["store"]
-        (folder / "provenance.json").write_text(json.dumps(provenance))
-        expected = {
-            "overrides": overrides,
-            "run": str(folder),
-            "documents": [load_tokenizer("store").decode(d[:-1]) for d in store],
-        }
-        Path("expected.json").write_text(
-            json.dumps(expected | {name: column("whole", name) for name in ("batch_hash", "loss")})
-        )
-        for name in ("store", "runs", "expected.json"):
-            archive.add(name)
+        write_jsonl("more.jsonl", stories(25, seed=1))
+        expected = program_results() if case == "program" else half_done_run(case)
+        Path("expected.json").write_text(json.dumps(expected))
+        kept = ["program.py", "stories.jsonl"] if case == "program" else ["store", "more", "parent", "base", "runs"]
+        for path in filter(os.path.exists, [*kept, "expected.json"]):
+            file.add(path)
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    for case in sys.argv[2:] or [*CASES, "program"]:
+        archive(sys.argv[1], case)

@@ -2,14 +2,11 @@ import os
 import resource
 import shutil
 import signal
-import tarfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, column, command, flip_byte, read, run, same_weights
+from harness import command, flip_byte, run, same_weights
 
-from codsworth import TokenStore
-from codsworth.data.tokenizer import load_tokenizer
 from codsworth.run.checkpoints import read_state, steps_in
 
 
@@ -60,14 +57,3 @@ def test_a_newer_format_is_refused(small, file):
     path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
     run([*small, "run.dir=run"]).refused("Upgrade Codsworth")
     assert steps_in(Path("run/checkpoints")) == [2]
-
-
-@pytest.mark.parametrize("archive", sorted((ROOT / "tests/formats").glob("*.tar.xz")), ids=lambda path: path.name)
-def test_every_released_format_opens_and_resumes(archive):
-    with tarfile.open(archive) as files:
-        files.extractall(filter="data")
-    expected, store = read("expected.json"), TokenStore("store")
-    assert [load_tokenizer("store").decode(document[:-1]) for document in store] == expected["documents"]
-    assert "Resuming" in run(["train", *expected["overrides"]]).ok().output  # found by its default name
-    assert column(expected["run"], "batch_hash") == expected["batch_hash"]
-    assert column(expected["run"], "loss") == pytest.approx(expected["loss"], abs=1e-4)

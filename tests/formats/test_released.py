@@ -1,0 +1,54 @@
+"""What a release wrote, and programs written against it, keep working. make.py makes the archives."""
+
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from harness import column, edited_copy, read, run, spawn
+
+from codsworth import TokenStore
+from codsworth.data.tokenizer import load_tokenizer
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+def each(wanted):
+    return pytest.mark.parametrize("archive", [one for one in ARCHIVES if wanted(one.name)], ids=lambda one: one.name)
+
+
+def unpack(archive):
+    with tarfile.open(archive) as files:
+        files.extractall(filter="data")
+    return read("expected.json")
+
+
+def assert_goes_on_as_released(expected, launch):
+    assert "Resuming" in launch("train", *expected["overrides"]).ok().output  # found by its default name
+    assert column(expected["run"], "batch_hash") == expected["batch_hash"]
+    for name in expected.keys() & {"loss", "val_loss"}:
+        assert column(expected["run"], name) == pytest.approx(expected[name], abs=1e-4)
+
+
+@each(lambda name: "program" not in name)
+def test_a_released_run_resumes_with_the_same_batches_and_losses(archive):
+    expected, store = unpack(archive), TokenStore("store")
+    assert [load_tokenizer("store").decode(document[:-1]) for document in store] == expected["documents"]
+    launch = edited_copy(*expected["edit"]) if expected.get("edit") else lambda *argv: run(argv)
+    assert_goes_on_as_released(expected, launch)
+
+
+@each(lambda name: "edited" in name)
+def test_a_released_edited_model_runs_from_the_code_that_it_carries(archive):
+    expected = unpack(archive)
+    sample = ["sample", expected["run"], "Story", "--max-tokens=12", "--temperature=0", "--trust-remote-code"]
+    assert run(sample).ok().output == expected["sample"]
+
+
+@each(lambda name: "program" in name)
+def test_a_released_program_gives_the_same_results(archive):
+    expected = unpack(archive)
+    spawn(sys.executable, "program.py").ok()
+    results = read("results.json")
+    assert results.pop("losses") == pytest.approx(expected.pop("losses"), abs=1e-4)
+    assert results == expected
