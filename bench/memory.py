@@ -21,7 +21,7 @@ from codsworth.model.transformer import Transformer
 from codsworth.training.execution import Execution
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.step import Trainer
-from codsworth.training.tuner import describe, tune
+from codsworth.tuning.tuner import describe, tune
 
 COMMON = ["model.vocab_size=50304", "train.precision=fp32", "train.compile=false"]
 SMALL = [*COMMON, "model=30m", "train.seq_len=512"]

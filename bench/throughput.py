@@ -37,7 +37,7 @@ def peer(
 
 
 def matmul_rate() -> float:
-    code = "from codsworth.cluster.hardware import *; print(matmul_rate(torch.device('cpu'), torch.float32, 2048))"
+    code = "from codsworth.cluster.chips import *; print(matmul_rate(torch.device('cpu'), torch.float32, 2048))"
     return float(measure(sys.executable, "-c", code).output)
 
 

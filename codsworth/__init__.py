@@ -10,9 +10,9 @@ _HOMES = {
     "PaddingCollator": "data.collator",
     "TokenStore": "data.store",
     "connect": "cluster.session",
-    "create_distributed_dataloader": "data.dataloader",
+    "create_distributed_dataloader": "data.loader",
     "train": "training.loop",
-    "tune_batch_size": "training.tune_any",
+    "tune_batch_size": "tuning.tune_any",
 }
 __all__ = list(_HOMES)
 

@@ -33,44 +33,55 @@ COMMANDS = {
         "training.loop:train", "Train a model, or resume its run", "+experiment=350m optim.lr=0.01", ("",)
     ),
     "prepare": Command(
-        "training.inputs:prepare",
+        "commands.prepare:prepare",
         "Turn a corpus into a token store",
         "data.source=corpus/ data.dir=data/mine",
         ("data",),
     ),
     "fetch": Command(
-        "training.inputs:fetch",
+        "commands.prepare:fetch",
         "Download what a run needs, for nodes without internet",
         "+experiment=350m",
         ("data", "eval"),
     ),
     "plan": Command(
-        "training.estimate:estimate",
+        "commands.plan:estimate",
         "Estimate memory and time, with no GPU or data",
         "+experiment=350m plan.card=A100-40 plan.gpus=4",
         ("plan", "model", "train"),
     ),
+    "bench": Command(
+        "commands.bench:bench",
+        "Time the real step on random tokens, under any launcher",
+        "+experiment=350m bench.output=bench.json",
+        ("bench", "model", "train"),
+    ),
     "eval": Command(
-        "evaluation.commands:evaluate",
+        "commands.evaluate:evaluate",
         "Score a checkpoint, a run or any transformers causal LM",
         "eval.model=runs/my-run eval.tasks=piqa,hellaswag",
         ("eval",),
     ),
     "submit": Command(
-        "submit:submit", "Send train, prepare or eval to Slurm", "train +experiment=350m cluster.nodes=2", ("cluster",)
+        "commands.submit:submit",
+        "Send train, prepare or eval to Slurm",
+        "train +experiment=350m cluster.nodes=2",
+        ("cluster",),
     ),
-    "sample": Command("evaluation.commands:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
+    "sample": Command("commands.evaluate:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
     "inspect": Command(
-        "run.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
+        "commands.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
     ),
-    "report": Command("run.compare:report", "Draw the curves of one run or several", "runs/sweep/* --output sweep.svg"),
-    "compare": Command("run.compare:compare", "Rank runs, and show where two of them part", "runs/sweep/*"),
-    "verify": Command("training.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
+    "report": Command(
+        "commands.compare:report", "Draw the curves of one run or several", "runs/sweep/* --output sweep.svg"
+    ),
+    "compare": Command("commands.compare:compare", "Rank runs, and show where two of them part", "runs/sweep/*"),
+    "verify": Command("commands.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
     "rerun": Command(
-        "training.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"
+        "commands.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"
     ),
     "doctor": Command(
-        "run.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"
+        "commands.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"
     ),
 }
 

@@ -52,7 +52,7 @@ def tightest_budget(world: World, limit: str | None) -> Budget:
     """That of the rank with the least room, under train.memory_limit. Every rank must call this."""
     world.barrier()  # Every rank on the node has allocated what it is going to.
     cap = parse_size(limit, "train.memory_limit") if limit else None
-    return min(world.gather(device_budget(world.device, world._ranks_on_host, cap)))
+    return min(world.gather(device_budget(world.device, world.ranks_on_host, cap)))
 
 
 def device_budget(device: torch.device, sharers: int, cap: int | None = None) -> Budget:

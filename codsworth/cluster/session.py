@@ -98,11 +98,13 @@ def connect(
 
 
 @contextmanager
-def join(settings: DistConfig, folder: Path, device: str = "auto") -> Iterator[World]:
+def join(settings: DistConfig, folder: Path, device: str | None = None) -> Iterator[World]:
     """connect() as the dist keys ask, with any rendezvous file in `folder`."""
     by_file = settings.rendezvous == "file" or settings.file or not detect().address
     file = (settings.file or folder / "rendezvous") if by_file else None
-    joining = connect(rendezvous=settings.rendezvous, file=file, timeout=settings.timeout, device=device)
+    joining = connect(
+        rendezvous=settings.rendezvous, file=file, timeout=settings.timeout, device=device or settings.device
+    )
     with signals.caught(), joining as world, explaining_disk_errors():
         yield world
 
@@ -169,7 +171,7 @@ def _set_up(world: World, owns_group: bool) -> None:
     # Left alone, gloo binds to whatever the hostname resolves to, often 127.0.1.1.
     if interface := interfaces().get(world.roster[world.rank].address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    world._sync()
+    world.note_collective()
     if owns_group:
         dist.init_process_group(
             world.backend,

@@ -48,7 +48,7 @@ class World:
         me = self.roster[self.rank]
         self.world_size, self.is_main = len(self.roster), self.rank == 0
         self.local_rank, self.node_rank, self.device = me.local_rank, me.node_rank, torch.device(me.device)
-        self._ranks_on_host = sum(member.host == me.host for member in self.roster)
+        self.ranks_on_host = sum(member.host == me.host for member in self.roster)
         self.backend = "nccl" if self.device.type == "cuda" else "gloo"
 
     def barrier(self) -> None:
@@ -58,7 +58,7 @@ class World:
         """Rank 0's value, on every rank. Any picklable object of any size will do, None too."""
         if self.world_size == 1:
             return value
-        self._sync()
+        self.note_collective()
         payload = pickle.dumps(value, protocol=5) if self.is_main else b""
         length = torch.tensor(len(payload), dtype=torch.int64)
         dist.broadcast(length, 0, self._group)
@@ -77,7 +77,7 @@ class World:
         """Every rank's value, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
-        self._sync()
+        self.note_collective()
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, self._group)
         return values
@@ -121,7 +121,7 @@ class World:
         """Sum 64-bit integers over the ranks: exact, and so the same in any order."""
         if self.world_size == 1:
             return [int(number) for number in numbers]
-        self._sync()
+        self.note_collective()
         total = torch.tensor(numbers, dtype=torch.int64)
         dist.all_reduce(total, group=self._group)
         return total.tolist()
@@ -134,6 +134,6 @@ class World:
             result = work()
         return self.broadcast(result)
 
-    def _sync(self) -> None:
+    def note_collective(self) -> None:
         """Note that this rank is about to wait for the others."""
         self._watchdog.syncs += 1

@@ -169,7 +169,7 @@ def _compose_groups(groups: dict[str, str], saved: Path | None, config_dir: Path
         )
     defaults = to_dict(Config())
     for key, field in KEYS.items():
-        if field.default is None:  # Left out, because a file's ??? would not replace a null.
+        if field.default is None and "." in key:  # Left out, because a file's ??? would not replace a null.
             del defaults[key.split(".")[0]][key.split(".")[1]]
     ConfigStore.instance().store("schema", OmegaConf.create(defaults))
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):

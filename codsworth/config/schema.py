@@ -30,7 +30,10 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str | None = recipe(None, "With model=pretrained: a hub name or folder of a transformers causal LM")
+    name: str | None = recipe(None, "With model=pretrained or stock: a hub name or folder of a transformers causal LM")
+    weights: Literal["trained", "fresh"] = recipe("trained", "Set by the group: model=stock starts model.name afresh")
+    factory: dict[str, Any] | None = recipe(None, "Your own model: +model.factory._target_=pkg.Net, and its arguments")
+    router_loss: float | Auto = recipe("auto", "Weight of the experts' balancing loss; auto is the model's", least=0)
     layers: int = recipe(4, "Transformer blocks", least=1)
     width: int = recipe(128, "Size of the residual stream", least=1)
     heads: int = recipe(4, "Query heads", least=1)
@@ -77,6 +80,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class OptimConfig:
     name: str = recipe("muon", "Set by the group: optim=muon or optim=adamw")
+    factory: dict[str, Any] | None = recipe(None, "Your own: +optim.factory._target_=torch.optim.NAdam, and arguments")
     lr: float | Auto = recipe(
         "auto", "Peak rate of hidden matrices; auto is 0.02 for Muon, and scales with width for others", above=0
     )
@@ -106,7 +110,7 @@ class TrainConfig:
     tokens: int | None = recipe(None, "Stands in for steps, rounded up to a whole step", least=1)
     seq_len: int = recipe(128, "Context length", least=1)
     global_batch: int = recipe(16, "Sequences per step, over all ranks", least=1)
-    precision: Literal["auto", "fp32", "bf16"] = recipe("auto", "auto is bf16 where the hardware has it")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe("auto", "auto is the fastest that the hardware has")
     bitwise: bool = recipe(False, "The same weights, bit for bit, on any number of ranks")
     skip_spikes: float | None = recipe(None, "Skip a step whose gradient norm is this many times the usual", above=1)
     micro_batch: int | Auto = rounding("auto", "Most sequences in one forward pass", least=1)
@@ -159,6 +163,7 @@ class LogConfig:
 
 @dataclass(frozen=True)
 class DistConfig:
+    device: Literal["auto", "cpu", "mps"] = execution("auto", "auto is CUDA where there is a GPU, and else the CPU")
     rendezvous: Literal["auto", "tcp", "file"] = execution("auto", "auto is tcp where rank 0's address is known")
     file: str | None = execution(None, "Where the rendezvous file goes, if not in the run folder")
     timeout: float | None = execution(None, "Seconds without progress; by default 600, and 3600 for the file", above=0)
@@ -186,6 +191,7 @@ class ClusterConfig:
     qos: str | None = execution(None, "submit: the quality of service")
     nodelist: str | None = execution(None, "submit: the nodes to run on")
     constraint: str | None = execution(None, "submit: the features that nodes must have")
+    sbatch: dict[str, Any] | None = execution(None, "submit: any other sbatch flags, as in +cluster.sbatch.exclude=n3")
     job_name: str | None = execution(None, "submit: the job's name; by default run.name")
     log_dir: str = execution("runs/jobs/%j", "submit: the log folder; %j is the job id")
     setup: str | None = execution(None, "submit: a shell file that jobs source; by default slurm/env.sh, if there")
@@ -199,9 +205,17 @@ class ClusterConfig:
 
 @dataclass(frozen=True)
 class PlanConfig:
-    card: str = execution("H100", "plan: H100, H200, A100-40, A100-80, L40S, RTX4090, or a size such as 24GiB")
+    card: str = execution("H100", "plan: a card such as H100, B200, A100-40, V100, T4 or RTX4090, or a size: 24GiB")
     gpus: int = execution(8, "plan: how many cards", least=1)
     mfu: float = execution(0.4, "plan: the share of peak FLOP/s to assume", above=0, most=1)
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    steps: int = execution(10, "bench: steps to time", least=1)
+    warmup: int = execution(2, "bench: steps to take first, which compile and allocate", least=1)
+    output: str | None = execution(None, "bench: a JSON file for the figures")
+    trace: str | None = execution(None, "bench: a file for the Chrome trace of one more step")
 
 
 @dataclass(frozen=True)
@@ -221,3 +235,5 @@ class Config:
     wandb: WandbConfig = WandbConfig()
     cluster: ClusterConfig = ClusterConfig()
     plan: PlanConfig = PlanConfig()
+    bench: BenchConfig = BenchConfig()
+    callbacks: dict[str, Any] | None = recipe(None, "Your own: +callbacks.NAME._target_=pkg.Thing, and its arguments")

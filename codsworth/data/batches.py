@@ -17,7 +17,7 @@ from codsworth.config.schema import Config, DataConfig
 from codsworth.data.collator import PaddingCollator
 from codsworth.data.corpus import Corpus
 from codsworth.data.order import SampleOrder
-from codsworth.data.rows import cut_rows
+from codsworth.data.packing import cut_rows
 from codsworth.errors import UserError
 
 ORDER_AHEAD = 256  # Finding this many samples takes hardly longer than finding one.

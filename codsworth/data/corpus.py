@@ -10,8 +10,8 @@ from codsworth.cluster import signals
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
-from codsworth.data import origin
-from codsworth.data.prepare import ensure_store, is_finished
+from codsworth.data.prepare import origin
+from codsworth.data.prepare.build import ensure_store, is_finished
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError

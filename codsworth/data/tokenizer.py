@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from codsworth.cluster import hub
+from codsworth import hub
 from codsworth.errors import UserError, first_line
 from codsworth.files import digest, read_json, write_json, write_text
 

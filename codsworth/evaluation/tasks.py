@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.config.schema import EvalConfig
-from codsworth.data import remote
-from codsworth.data.documents import reading
-from codsworth.data.streams import Input, open_raw, open_text
+from codsworth.data.prepare import remote
+from codsworth.data.prepare.documents import reading
+from codsworth.data.prepare.streams import Input, open_raw, open_text
 from codsworth.errors import UserError, first_line, require, suggest
 
 VALIDATION = "val"

@@ -8,7 +8,7 @@ from codsworth.cluster import signals
 from codsworth.cluster.world import World
 from codsworth.data.batches import Layout
 from codsworth.data.corpus import Corpus
-from codsworth.data.rows import cut_rows
+from codsworth.data.packing import cut_rows
 from codsworth.data.store import Store
 from codsworth.model.kernels import document_mask
 from codsworth.model.loss import IGNORE, Objective

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from codsworth.cluster import hub
+from codsworth import hub
 from codsworth.errors import UserError, first_line
 
 

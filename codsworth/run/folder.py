@@ -32,6 +32,14 @@ class RunFolder:
     def __truediv__(self, name: str) -> Path:
         return self.path / name
 
+    @property
+    def metrics(self) -> Path:
+        return self / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self / "checkpoints"
+
     def exists(self) -> bool:
         return (self / "config.yaml").exists() and (self / "provenance.json").exists()
 

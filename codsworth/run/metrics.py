@@ -39,6 +39,21 @@ def rewrite_metrics(path: Path, records: Iterable[dict[str, Any]]) -> None:
     write_text(path, "".join(map(_line, records)))
 
 
+def last_record(path: Path) -> dict[str, Any] | None:
+    records = read_metrics(path)
+    return records[-1] if records else None
+
+
+def amend_last_record(path: Path, values: dict[str, Any]) -> None:
+    *earlier, last = read_metrics(path)
+    rewrite_metrics(path, [*earlier, last | values])
+
+
+def copy_metrics(source: Path, target: Path, step: int) -> None:
+    """Make `target` hold the records of `source` up to `step`. The two may be one file."""
+    rewrite_metrics(target, [record for record in read_metrics(source) if record["step"] <= step])
+
+
 def append_metrics(path: Path, record: dict[str, Any]) -> None:
     try:
         with path.open("a") as file:

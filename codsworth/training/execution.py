@@ -14,7 +14,7 @@ from loguru import logger
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from codsworth.cluster import hardware
+from codsworth.cluster import chips
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.errors import first_line
@@ -49,7 +49,7 @@ class Execution:
 
 def choose_dtype(precision: str, world: World) -> torch.dtype:
     if precision == "auto":
-        precision = "bf16" if all(world.gather(hardware.has_bf16(world.device))) else "fp32"
+        precision = "bf16" if all(world.gather(chips.has_bf16(world.device))) else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 

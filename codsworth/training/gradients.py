@@ -20,7 +20,7 @@ class FloatSum:
         self.scale = float(world.world_size)
         if world.world_size == 1:
             return
-        world._sync()
+        world.note_collective()
         self.module = torch.nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
         if reduce_dtype == "bf16":
             self.module.register_comm_hook(None, _reduce_in_bf16)

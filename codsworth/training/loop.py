@@ -27,12 +27,12 @@ from codsworth.run import provenance
 from codsworth.run.console import Progress, describe_scores, log_to_file, quoted
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import append_metrics, read_metrics, rewrite_metrics
+from codsworth.run.parent import with_parent_located
 from codsworth.run.tracking import Tracker
-from codsworth.training import tuner
-from codsworth.training.inputs import with_parent_located
 from codsworth.training.optimizers import check_optimizer
 from codsworth.training.schedule import rate_share
 from codsworth.training.setup import Run, set_up
+from codsworth.tuning import tuner
 
 
 def train(config: Config | Mapping[str, Any] | Sequence[str]) -> Path:

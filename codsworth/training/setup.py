@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from loguru import logger
 
-from codsworth.cluster import hardware
+from codsworth.cluster import chips
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.config.validation import format_size
@@ -24,12 +24,12 @@ from codsworth.model.loss import Objective
 from codsworth.run import checkpoints, provenance
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import read_metrics, rewrite_metrics
-from codsworth.training import tuner
 from codsworth.training.execution import Execution, choose_execution, configure_torch
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.saving import Saver, restore_optimizers
 from codsworth.training.schedule import decay_start, rate_share
 from codsworth.training.step import History, Trainer
+from codsworth.tuning import tuner
 
 
 @dataclass
@@ -99,7 +99,7 @@ def set_up(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
         logger.info(f"{'Branching' if branching else 'Resuming'} from {source}.")
 
     world.on_main(lambda: _record_launch(config, folder, corpus, samples, tuned, machine, step, source))
-    peak, basis = hardware.peak_flops(world.device, execution.dtype)
+    peak, basis = chips.peak_flops(world.device, execution.dtype)
     logger.info(f"MFU is relative to {basis}: {peak / 1e12:.3g} TFLOP/s a rank.")
     return Run(
         config,
@@ -179,7 +179,7 @@ def _layout(config: Config, corpus: Corpus, execution: Execution, tuned: tuner.T
 
 def _describe_machine(world: World, execution: Execution) -> dict[str, Any]:
     return {
-        "device": hardware.device_name(world.device),
+        "device": chips.device_name(world.device),
         "cuda": torch.version.cuda,
         "world_size": world.world_size,
         "nodes": len({member.node_rank for member in world.roster}),

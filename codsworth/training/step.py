@@ -16,7 +16,7 @@ from codsworth.data.batches import HASH_BITS, Batch, share
 from codsworth.model.loss import Objective
 from codsworth.training.execution import Execution, accelerate
 from codsworth.training.gradients import ExactSum, FloatSum
-from codsworth.training.plan import Plan
+from codsworth.tuning.plan import Plan
 
 LOSS_UNIT = 2**40  # Losses are summed as integers, so that the logged value doesn't depend on the ranks either.
 
@@ -111,13 +111,13 @@ class Trainer:
                 with self.execution.autocast():
                     loss = self.gradients.module(*self.execution.arguments(tensors), scale=scale)
                 if last:
-                    self.world._sync()
+                    self.world.note_collective()
                 (loss * scale).backward()
             self.gradients.add()
             losses.append(loss.detach())
             self.world.progress()
         if not self.places:
-            self.world._sync()
+            self.world.note_collective()
         self.gradients.finish()
         return losses
 

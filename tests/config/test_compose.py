@@ -45,7 +45,7 @@ def test_numbers_as_people_write_them():
         ("+experiment=350M", "Did you mean 350m"),
         ("train.steps=0", "at least 1"),
         ("train.steps=1.5", "whole number"),
-        ("train.precision=fp16", "auto or fp32 or bf16"),
+        ("train.precision=fp8", "auto or fp32 or bf16 or fp16"),
         ("model.kv_heads=3", "must divide"),
         ("model.head_dim=7", "even"),
         ("optim.lr=1,2", "--multirun"),

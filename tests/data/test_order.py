@@ -9,7 +9,7 @@ from harness import run
 from codsworth import PaddingCollator, create_distributed_dataloader
 from codsworth.data.batches import share
 from codsworth.data.order import SampleOrder, permute
-from codsworth.data.rows import cut_rows
+from codsworth.data.packing import cut_rows
 from codsworth.data.store import Store
 
 

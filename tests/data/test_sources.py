@@ -19,9 +19,9 @@ import pytest
 from harness import stories, write_jsonl
 
 from codsworth.config.schema import DataConfig
-from codsworth.data import readers
-from codsworth.data.documents import documents
-from codsworth.data.sources import find
+from codsworth.data.prepare import readers
+from codsworth.data.prepare.documents import documents
+from codsworth.data.prepare.sources import find
 from codsworth.errors import UserError
 
 TEXTS = [*stories(5), 'two\nlines, "quoted"; and\ta tab', "a line\u2028separator\x85", "<|endoftext|>"]

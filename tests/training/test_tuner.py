@@ -12,7 +12,7 @@ from harness import assert_same_run, column, command, metrics, read, run, spawn
 from codsworth import connect, tune_batch_size
 from codsworth.cluster import cgroups, memory
 from codsworth.config.schema import TrainConfig
-from codsworth.training.plan import Footprint, candidates, choose, peak
+from codsworth.tuning.plan import Footprint, candidates, choose, peak
 
 MIB = 2**20
 # Rows that are heavy in memory and light in arithmetic.

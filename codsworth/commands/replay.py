@@ -13,13 +13,13 @@ from loguru import logger
 from safetensors import safe_open
 
 from codsworth.cluster.launch import detect
+from codsworth.commands.compare import first_difference
 from codsworth.config.compose import PACKAGE, to_yaml
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
 from codsworth.errors import CodsworthError, UserError
 from codsworth.model.storage import WEIGHTS
 from codsworth.run import checkpoints, provenance
-from codsworth.run.compare import first_difference
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import read_metrics
 

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from codsworth import cli
+from codsworth.commands.evaluate import model_to_score
 from codsworth.config.compose import to_yaml
 from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config
 from codsworth.data.corpus import prepared_folders
 from codsworth.errors import CodsworthError, UserError, first_line, require
-from codsworth.evaluation.commands import model_to_score
 from codsworth.run.folder import RunFolder
+from codsworth.run.parent import with_parent_located
 from codsworth.run.provenance import snapshot
-from codsworth.training.inputs import with_parent_located
 from codsworth.training.optimizers import check_optimizer
 
 Stage = tuple[str, list[Config]]  # a command, and a config for each of its jobs

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.readers import READERS, Bad, Broken, Record
-from codsworth.data.streams import Input, lines_before
+from codsworth.data.prepare.readers import READERS, Bad, Broken, Record
+from codsworth.data.prepare.streams import Input, lines_before
 from codsworth.errors import UserError, first_line
 
 LONG = 1_000_000  # A document with more characters than this is streamed, and never held out whole.

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from codsworth.cluster import hardware
+from codsworth.cluster import chips
 from codsworth.cluster.launch import detect
 from codsworth.cluster.rendezvous import name_ranks
 from codsworth.cluster.session import join
@@ -26,9 +26,9 @@ SLOW = 0.7  # of the median matmul rate
 
 def doctor(folder: Path, timeout: float) -> None:
     with join(DistConfig(timeout=timeout), folder) as world:
-        dtype = torch.bfloat16 if hardware.has_bf16(world.device) else torch.float32
-        rates = world.gather(hardware.matmul_rate(world.device, dtype))
-        details = world.gather((hardware.device_name(world.device), torch.get_num_threads()))
+        dtype = torch.bfloat16 if chips.has_bf16(world.device) else torch.float32
+        rates = world.gather(chips.matmul_rate(world.device, dtype))
+        details = world.gather((chips.device_name(world.device), torch.get_num_threads()))
         rows: list[tuple[object, ...]] = [
             ("rank", "node", "local", "host", "address", "device", "name", "threads", "TFLOP/s")
         ]

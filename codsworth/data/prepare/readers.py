@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.streams import Input, open_bytes, open_raw, open_text
+from codsworth.data.prepare.streams import Input, open_bytes, open_raw, open_text
 from codsworth.errors import require
 
 RECORD_LIMIT = 256 * 2**20  # characters in one JSON or CSV record

@@ -15,11 +15,11 @@ from typing import IO
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data import remote
-from codsworth.data.documents import LONG, Document, documents, reading
-from codsworth.data.readers import is_json_lines, unescaped
+from codsworth.data.prepare import remote
+from codsworth.data.prepare.documents import LONG, Document, documents, reading
+from codsworth.data.prepare.readers import is_json_lines, unescaped
+from codsworth.data.prepare.streams import Input, marked_encoding, open_raw
 from codsworth.data.store import id_type
-from codsworth.data.streams import Input, marked_encoding, open_raw
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
 from codsworth.files import sha256, sync, write_json

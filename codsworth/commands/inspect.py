@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from codsworth.data.batches import Samples
-from codsworth.data.prepare import summary_lines
+from codsworth.data.prepare.build import summary_lines
 from codsworth.data.store import Store
 from codsworth.errors import UserError
 from codsworth.run import checkpoints

@@ -9,9 +9,9 @@ from typing import Any
 
 from codsworth.config.schema import DataConfig
 from codsworth.config.validation import KEYS
-from codsworth.data import sources
+from codsworth.data.prepare import sources
+from codsworth.data.prepare.streams import Input
 from codsworth.data.store import Store
-from codsworth.data.streams import Input
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, sha256

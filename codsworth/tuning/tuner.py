@@ -8,7 +8,7 @@ import psutil
 import torch
 from loguru import logger
 
-from codsworth.cluster import hardware, memory
+from codsworth.cluster import chips, memory
 from codsworth.cluster.memory import Budget
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, TrainConfig
@@ -19,8 +19,8 @@ from codsworth.model.kernels import SHORT_CONTEXT
 from codsworth.model.loss import Objective
 from codsworth.run.console import table
 from codsworth.training.execution import Execution
-from codsworth.training.plan import Footprint, Plan, candidates, choose, memory_by_part, peak, smaller, smallest
-from codsworth.training.probe import measure
+from codsworth.tuning.plan import Footprint, Plan, candidates, choose, memory_by_part, peak, smaller, smallest
+from codsworth.tuning.probe import measure
 
 SHORT_PROBE = 2 * SHORT_CONTEXT  # long enough for the same attention kernel as a full row
 TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
@@ -67,7 +67,7 @@ def tune(
         plan = fit(footprint, train, world.world_size, budget)
 
     setting = {
-        "device": hardware.device_name(world.device),
+        "device": chips.device_name(world.device),
         "world_size": world.world_size,
         "compiled": execution.compiled,
         **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},

@@ -5,19 +5,17 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.cluster import hub, requeue
+from codsworth import hub
+from codsworth.cluster import requeue
 from codsworth.cluster.session import join
-from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config
 from codsworth.config.validation import corpora
-from codsworth.data import remote
 from codsworth.data.corpus import open_corpus, prepared_folders
-from codsworth.data.prepare import summary_lines
+from codsworth.data.prepare import remote
+from codsworth.data.prepare.build import summary_lines
 from codsworth.data.tokenizer import load_tokenizer
-from codsworth.errors import UserError
 from codsworth.evaluation.tasks import load_tasks
-from codsworth.run import checkpoints
-from codsworth.run.folder import RunFolder
+from codsworth.run.parent import with_parent_located
 
 
 def fetch(config: Config) -> None:
@@ -42,19 +40,3 @@ def prepare(config: Config) -> None:
         if folders := world.on_main(lambda: prepared_folders(config)):
             logger.info("\n".join(["Already prepared.", *chain(*map(summary_lines, folders))]))
         open_corpus(config, world, stage=False)
-
-
-def with_parent_located(config: Config) -> Config:
-    """For opening a branch's corpus: its tokenizer is its parent's, or its own once retention has taken the parent."""
-    if not (parent := config.init.checkpoint):
-        return config
-    folder = RunFolder(run_path(config))
-    if not Path(parent).expanduser().exists() and (steps := checkpoints.steps_in(folder / "checkpoints")):
-        own = str(checkpoints.path_of(folder / "checkpoints", steps[-1]))
-        store = config.data.dir or folder.provenance()["data"]["stores"][0]
-        return changed(config, init={"checkpoint": own}, data={"dir": store})
-    if not Path(parent := checkpoints.locate(parent), checkpoints.STATE).exists():
-        raise UserError(
-            f"init.checkpoint={parent} is not a checkpoint. Name one such as RUN/checkpoints/step_00000100."
-        )
-    return changed(config, init={"checkpoint": parent})

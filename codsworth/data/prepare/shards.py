@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN
+from codsworth.data.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN
 from codsworth.data.store import SPLITS, shard_name
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.files import sha256, sync, write_json

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from loguru import logger
 
-from codsworth.cluster import hub, memory, requeue, signals
+from codsworth import hub
+from codsworth.cluster import memory, requeue, signals
 from codsworth.cluster.session import connect, join
 from codsworth.cluster.world import World
 from codsworth.config.recipe import changed

@@ -13,7 +13,7 @@ from codsworth.model.flops import hidden_matrices
 from codsworth.model.loss import Objective
 from codsworth.training.execution import Execution
 from codsworth.training.optimizers import optimizer_memory
-from codsworth.training.plan import Footprint
+from codsworth.tuning.plan import Footprint
 
 # Resident memory that parts of torch take when they are first used, after the budget was read.
 COMPILER, LIBRARIES = 256 * MIB, 160 * MIB

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from loguru import logger
 
-from codsworth.cluster import hub
+from codsworth import hub
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, first_line, require, suggest
 from codsworth.files import digest, read_json, write_json

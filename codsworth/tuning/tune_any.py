@@ -17,7 +17,7 @@ from codsworth.cluster import memory, session
 from codsworth.cluster.launch import detect
 from codsworth.config.validation import format_size, parse_size
 from codsworth.errors import UserError
-from codsworth.training.plan import even_sizes
+from codsworth.tuning.plan import even_sizes
 
 MARGIN = 1.1  # for what kernels allocate out of autograd's sight
 
@@ -52,7 +52,7 @@ def tune_batch_size(
     rows, parameters = math.ceil(global_batch / world_size), list(model.parameters())
     device, trained = parameters[0].device, sum(p.nbytes for p in parameters if p.requires_grad)
     cap = parse_size(memory_limit, "memory_limit") if isinstance(memory_limit, str) else memory_limit
-    sharers = session.current._ranks_on_host if session.current else detect().cpu_sharers
+    sharers = session.current.ranks_on_host if session.current else detect().cpu_sharers
     memory.steady_allocator()
     # Gradients and DDP's copy of them, then optimizer state and a step's scratch.
     fixed = trained * (1 + (world_size > 1)) + trained * (1 if optimizer and optimizer.state else 3)

@@ -1,35 +1,31 @@
 """Making a token store, on every core of every task, in steps that a killed job never has to repeat."""
 
 import itertools
-import multiprocessing
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
-from codsworth.cluster import signals
 from codsworth.cluster.lock import Busy, locked
 from codsworth.cluster.world import World
 from codsworth.config.schema import DataConfig
-from codsworth.data import origin, parts, remote, shards, store
-from codsworth.data.documents import documents
-from codsworth.data.streams import Input
+from codsworth.data import store
+from codsworth.data.prepare import origin, parts, remote, shards
+from codsworth.data.prepare.documents import documents
+from codsworth.data.prepare.pool import share_out, stop_if_signalled
+from codsworth.data.prepare.streams import Input
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer, train_bpe
-from codsworth.errors import CodsworthError, UserError
+from codsworth.errors import UserError
 from codsworth.files import digest, read_json, sha256, write_json
 
 WORK = ".parts"
 BPE_CHARACTERS = 32_000_000  # bpe learns from this much of the start of the corpus
 FEW_VAL_TOKENS = 1000
-REPORT_SECONDS = 5.0
-_job: Callable[[Any], None]  # what a forked worker does with each unit of work
 
 
 def is_finished(folder: Path) -> bool:
@@ -41,7 +37,7 @@ def ensure_store(data: DataConfig, world: World) -> Path:
     folder = world.on_main(lambda: origin.store_path(data))
     with ExitStack() as held:
         while (state := world.on_main(lambda: _claim(folder, world, held))) == "busy":
-            _stop_if_signalled(world, folder / WORK)
+            stop_if_signalled(world, folder / WORK)
         if state == "ours":
             _prepare(data, folder, world)
         else:
@@ -77,13 +73,13 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
         if data.max_tokens:  # What a capped fetch left out must not be asked for unless it is needed.
             batch = batch[: world.broadcast(_count_local(batch))] or batch
         done += batch
-        _share("Tokenizing", batch, lambda part: parts.tokenize(part, data, tokenizer, work), work, world)
+        share_out("Tokenizing", batch, lambda part: parts.tokenize(part, data, tokenizer, work), work, world)
         summaries += world.broadcast([read_json(part.summary(work)) for part in batch if world.is_main])
         if data.max_tokens and sum(s["tokens"] for p, s in zip(done, summaries) if not p.is_val) >= data.max_tokens:
             break
     blocks = [part.block(work, n) for part, summary in zip(done, summaries) for n in range(summary["blocks"])]
     cut = world.on_main(lambda: _plan_shards(blocks, data, tokenizer, folder))
-    _share("Writing shards", cut, lambda shard: shards.write_shard(shard, tokenizer, folder, work), work, world)
+    share_out("Writing shards", cut, lambda shard: shards.write_shard(shard, tokenizer, folder, work), work, world)
     made_from["digests"] = {name: value for summary in summaries for name, value in summary["digests"].items()}
     made_from["skipped"] = sum((Counter(summary["skipped"]) for summary in summaries), Counter())
     world.on_main(lambda: _finish(folder, cut, tokenizer, made_from))
@@ -192,46 +188,3 @@ def summary_lines(folder: Path) -> list[str]:
         more = f" and {len(stray) - 20} more, listed in {origin.ORIGIN}" if len(stray) > 20 else ""
         lines.append(f"  skipped, by name or extension: {', '.join(stray[:20])}{more}")
     return lines
-
-
-def _share(title: str, units: Sequence[Any], job: Callable[[Any], None], work: Path, world: World) -> None:
-    """Do the units that have no summary yet: each rank its share, in one process for each of its cores."""
-    global _job
-    _job = job
-    left = world.on_main(lambda: [index for index, unit in enumerate(units) if not unit.summary(work).exists()])
-    if len(left) < len(units):
-        logger.info(f"{title}: {len(units) - len(left)} of {len(units)} were done before.")
-    own = [units[index] for index in left[world.rank :: world.world_size]]
-    fork = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(max(1, min(world.cores, len(own))), fork, signals.die_with_parent)
-    began = reported = time.monotonic()
-    try:
-        with signals.shielding_children():
-            pending = {pool.submit(_do, unit) for unit in own}
-        while remaining := world.sum([len(pending)])[0]:
-            _stop_if_signalled(world, work)
-            finished, pending = wait(pending, 0.2, FIRST_COMPLETED)
-            for future in finished:
-                future.result()
-            if (now := time.monotonic()) - reported > REPORT_SECONDS:
-                reported, made = now, len(left) - remaining
-                estimate = f", about {(now - began) * remaining / made:,.0f} s left" if made else ""
-                logger.info(f"{title}: {len(units) - remaining} of {len(units)}{estimate}")
-    except BrokenProcessPool as error:
-        raise CodsworthError(
-            "A preparation worker was killed, perhaps for memory. Run the same command again."
-        ) from error
-    finally:
-        for process in list(pool._processes.values()):  # A part may take hours, and an unfinished one leaves no trace.
-            process.kill()
-        pool.shutdown(cancel_futures=True)
-
-
-def _do(unit: Any) -> None:
-    _job(unit)
-
-
-def _stop_if_signalled(world: World, work: Path) -> None:
-    if signals.agreed(world):
-        done = world.on_main(lambda: sum(1 for _ in work.glob("[!r]*.json")))
-        raise signals.Interrupted("Preparation stopped on a signal. The same command goes on from here.", work, done)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
-from codsworth.data import remote
-from codsworth.data.readers import EXTENSIONS, READERS, sniff_format
-from codsworth.data.streams import COMPRESSED, Input
+from codsworth.data.prepare import remote
+from codsworth.data.prepare.readers import EXTENSIONS, READERS, sniff_format
+from codsworth.data.prepare.streams import COMPRESSED, Input
 from codsworth.errors import UserError, suggest
 from codsworth.files import read_json
 

@@ -9,10 +9,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from codsworth.cluster import memory
-from codsworth.cluster.hardware import CARDS
+from codsworth.cluster.chips import CARDS
 from codsworth.config.schema import Config
 from codsworth.config.validation import format_size, parse_size
-from codsworth.data.prepare import is_finished
+from codsworth.data.prepare.build import is_finished
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError, suggest
@@ -21,10 +21,10 @@ from codsworth.model.loss import Objective
 from codsworth.model.pretrained import load_pretrained
 from codsworth.model.storage import padded_vocab
 from codsworth.model.transformer import Transformer
-from codsworth.training import tuner
 from codsworth.training.execution import Execution
 from codsworth.training.optimizers import check_optimizer, create_optimizers
-from codsworth.training.probe import measure
+from codsworth.tuning import tuner
+from codsworth.tuning.probe import measure
 
 CUDA_CONTEXT = 700 * memory.MIB
 UNKNOWN_PEAK = 100e12  # FLOP/s of a card that is given only by its size
