@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config
-from codsworth.config.validation import KEYS, build, options, unknown_key
+from codsworth.config.validation import KEYS, build, options, owner, unknown_key
 from codsworth.errors import UserError, first_line, suggest
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -128,22 +128,24 @@ def _split(override: str) -> tuple[str, str]:
             f"{override!r} is not an override. Write key=value, as in data.source=FILE or eval.model=RUN, "
             "or see --help."
         )
-    if key not in KEYS and key not in GROUPS:
+    if not owner(key) and key not in GROUPS:
         raise unknown_key(key)
     return key, text
 
 
 def _parse(key: str, text: str) -> Any:
     """Hydra's grammar for numbers, lists and quoted text. Any other text is taken as typed."""
-    is_text = str in options(KEYS[key].type) or (key == "eval.tasks" and not text.startswith("["))
+    is_text = (key in KEYS and str in options(KEYS[key].type)) or (key == "eval.tasks" and not text.startswith("["))
     if is_text and text != "null" and not re.fullmatch(r"'.*'|\".*\"", text, re.DOTALL):
         # Only a reference to a config key interpolates, so that a path may hold "${".
         if all(name in KEYS for name in re.findall(r"\$\{([^}]*)\}?", text)):
             return text
         return _literal(text)
     try:
-        parsed = OverridesParser.create().parse_override(f"{key}={text}")
+        parsed = OverridesParser.create().parse_override(f"key={text}")
     except HydraException as error:
+        if key not in KEYS and not text.startswith(("[", "{")):
+            return _literal(text)
         raise UserError(f"{key}={text} cannot be parsed. Inside a list, put text in quotes.") from error
     if parsed.is_sweep_override():
         raise UserError(f"{key}={text} has several values. Add --multirun to sweep them, or write a list as [a,b].")

@@ -38,6 +38,15 @@ def _keys(section: Any, prefix: str = "") -> dict[str, Field]:
 
 
 KEYS = _keys(Config)
+# Keys that hold a dict, whose sub-keys are the user's to choose.
+OPEN_KEYS = tuple(
+    key for key, field in KEYS.items() if dict in map(get_origin, get_args(field.type)[:1]) and field.default is None
+)
+
+
+def owner(key: str) -> str | None:
+    """The schema's key that `key` is, or lies under: model.factory for model.factory.width."""
+    return key if key in KEYS else next((known for known in OPEN_KEYS if key.startswith(f"{known}.")), None)
 
 
 def build(values: Mapping[str, Any]) -> Config:
@@ -50,6 +59,16 @@ def build(values: Mapping[str, Any]) -> Config:
         raise UserError(f"model.head_dim={model.head_dim} must be even, because rotary positions turn pairs.")
     if model.name and config.data.mask_documents:
         raise UserError("data.mask_documents needs our own model. With model=pretrained, use data.packing=padded.")
+    if model.name and model.factory:
+        raise UserError("model.factory and model.name each say which model to train. Remove one of them.")
+    if model.weights == "fresh" and not model.name:
+        raise UserError("model.weights=fresh needs an architecture. Write model=stock model.name=NAME.")
+    if train.bitwise and train.precision == "fp16":
+        raise UserError("train.bitwise cannot scale the loss, as fp16 must. Set train.precision to fp32 or bf16.")
+    targets = {"model.factory": model.factory, "optim.factory": config.optim.factory}
+    for key, node in (targets | {f"callbacks.{name}": node for name, node in (config.callbacks or {}).items()}).items():
+        if node is not None and not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
+            raise UserError(f"{key} does not say what to call. Add +{key}._target_=package.Name.")
     if train.bitwise and train.reduce_dtype != "fp32":
         raise UserError("train.bitwise sums gradients as integers. Remove train.reduce_dtype=bf16.")
     if config.init.state == "all" and not config.init.checkpoint:
@@ -106,7 +125,23 @@ def options(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
+def _plain(key: str, value: Any) -> Any:
+    """As a saved config will hold it, so that every spelling gives one Config and one run name."""
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return {name: _plain(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(key, item) for item in value]
+    if hasattr(value, "__fspath__"):
+        return str(value)
+    if type(value) not in (NoneType, bool, int, float, str) or value != value:
+        raise UserError(f"{key}={value!r} cannot be saved in a config. Use numbers, text, lists and dicts of them.")
+    return value
+
+
 def _check(key: str, field: Field, value: Any) -> Any:
+    if key in OPEN_KEYS and isinstance(value, Mapping):
+        node = _plain(key, value)
+        return {name: item for name, item in node.items() if item is not None or key != "callbacks"} or None
     for option in options(field.type):
         if (converted := _convert(option, value)) is not _MISMATCH:
             break
