@@ -101,13 +101,17 @@ def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> Da
 
 
 def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
+    def copy(source: str, destination: str) -> None:
+        if not signals.received:
+            shutil.copyfile(source, destination)
+            world.progress()
+
     staged = stage_dir.expanduser() / Store(folder).fingerprint[:16]
     if world.local_rank == 0 and not staged.exists():
         logger.info(f"Copying {folder} to {staged}.")
         partial = aside(staged)
         try:
-            with world.idle():
-                shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("lock", ".*"), copy_function=_copy)
+            shutil.copytree(folder, partial, ignore=shutil.ignore_patterns("lock", ".*"), copy_function=copy)
             if not signals.received:
                 partial.rename(staged)
         except OSError as error:
@@ -120,8 +124,3 @@ def _stage(folder: Path, stage_dir: Path, world: World) -> Path:
     if signals.agreed(world):
         raise signals.Interrupted("Staging stopped on a signal.")
     return staged
-
-
-def _copy(source: str, destination: str) -> None:
-    if not signals.received:
-        shutil.copyfile(source, destination)

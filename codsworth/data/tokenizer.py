@@ -1,15 +1,16 @@
 """Text to ids and back. Every kind of tokenizer is one tokenizer.json and an end-of-text id."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
+from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from codsworth import hub
@@ -49,7 +50,7 @@ class Tokenizer:
         self.backend.encode_special_tokens = not self.parses_special
         return [one.ids for one in self.backend.encode_batch_fast(texts)]
 
-    def decode(self, ids: Any) -> str:
+    def decode(self, ids: ArrayLike) -> str:
         return self.backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
 
     @cached_property
@@ -65,6 +66,17 @@ class Tokenizer:
         for index, added in self.backend.get_added_tokens_decoder().items():
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The id that stands for text which the vocabulary cannot spell. A byte-level tokenizer has none."""
+        model = json.loads(self.backend.to_str())["model"]
+        return self._vocab.get(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    def weight(self, ids: np.ndarray) -> int:
+        """For sharing a text's bytes out among its tokens: the bytes that they spell, and one for each unknown."""
+        unknown = 0 if self.unknown_id in (None, self.end_id) else np.count_nonzero(ids == self.unknown_id)
+        return int(self.byte_lengths[ids].sum() + unknown)
 
     def save(self, folder: Path) -> None:
         """As training used it: with no start token, and with special tokens' strings read as text."""

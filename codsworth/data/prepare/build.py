@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from loguru import logger
 
 from codsworth.cluster.lock import Busy, locked
@@ -102,7 +103,7 @@ def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, 
         raise UserError("A .bin file holds ids already. Set data.tokenizer to the one that made it, such as gpt2.")
     given = None if learns else load_tokenizer(data.tokenizer)
     planned = parts.plan_parts(inputs, found["val"].inputs, data)
-    plan = work / f"plan-{digest([made_from, repr(planned), given and given.fingerprint])[:16]}"
+    plan = work / f"plan-{digest([made_from, repr(planned), str(parts.RUN), given and given.fingerprint])[:16]}"
     size = sum(source.size for source in inputs)
     what = data.source or "Python's standard library, since there is no data.source"
     logger.info(f"Preparing {folder} from {what}: {len(inputs):,} file{'s' * (len(inputs) > 1)}, {size / 1e6:,.1f} MB.")
@@ -149,9 +150,10 @@ def _finish(folder: Path, cut: list[shards.Shard], tokenizer: Tokenizer, made_fr
         offsets = folder / f"{split}.offsets"
         checksums |= {name: summary["sha256"] for name, summary in own.items()} | {offsets.name: sha256(offsets)}
         splits[split] = {"documents": offsets.stat().st_size // 8 - 1}
-        splits[split] |= {figure: sum(summary[figure] for summary in own.values()) for figure in ("tokens", "bytes")}
+        splits[split]["tokens"] = sum(summary["tokens"] for summary in own.values())
+        splits[split]["bytes"] = int(np.memmap(folder / f"{split}.bytes", "<i8", "r")[-1])
     fingerprint = digest([checksums, tokenizer.fingerprint])
-    checksums["tokenizer.json"] = sha256(folder / "tokenizer.json")
+    checksums |= {name: sha256(folder / name) for name in ("tokenizer.json", "train.bytes", "val.bytes")}
     write_json(folder / origin.ORIGIN, made_from)
     manifest = {
         "format": store.FORMAT,

@@ -27,8 +27,9 @@ from codsworth.files import sha256, sync, write_json
 PART_BYTES = 4 * LONG + 2**16  # so that any text file which is split is a long document, even at 4 bytes a character
 MOST_PARTS = 16384
 BLOCK_TOKENS = 1 << 23
-# A run is a document's tokens within one block. It is held out if its draw is below the validation share.
-RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?")])
+# A run is a document's tokens within one block, and the bytes of text that they came from. It is held out if its draw
+# is below the validation share.
+RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8")])
 ALWAYS_VAL, ALWAYS_TRAIN = -1.0, 2.0
 
 
@@ -105,7 +106,7 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> 
     skipped: Counter[str] = Counter()
     dtype, blocks, total, in_block = id_type(tokenizer.size), 0, 0, 0
     tokens: list[np.ndarray] = []
-    runs: list[tuple[int, float, bool]] = []
+    runs: list[tuple[int, float, bool, int]] = []
 
     def flush() -> None:
         nonlocal blocks, in_block
@@ -118,7 +119,10 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> 
     for document, ids in _encoded(part, data, tokenizer, skipped):
         tokens.append(ids.astype(dtype))
         draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
-        runs.append((len(ids), ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if document.long else draw, document.closed))
+        draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if document.long else draw
+        is_text = isinstance(document.pieces[0], str)
+        size = sum(len(piece.encode()) for piece in document.pieces) if is_text else tokenizer.weight(ids)
+        runs.append((len(ids), draw, document.closed, size))
         total, in_block = total + len(ids) + document.closed, in_block + len(ids)
         if in_block >= BLOCK_TOKENS or len(runs) >= BLOCK_TOKENS // 32:
             flush()

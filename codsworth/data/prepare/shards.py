@@ -31,7 +31,7 @@ class Shard:
 
 def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> list[Shard]:
     """Decide each document's split, write the offsets, and say which blocks make which shard."""
-    segments = _capped(blocks, data.max_tokens)
+    segments = _capped(blocks, data.max_tokens, tokenizer)
     documents, lowest, long_excess = 0, ALWAYS_TRAIN, 0
     for runs in map(_runs, segments):
         documents, lowest = documents + int(runs["closed"].sum()), min(lowest, runs["draw"].min())
@@ -45,7 +45,7 @@ def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, fold
 
 
 def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
-    path, skip, left, text_bytes = folder / shard_name(shard.split, shard.index), shard.skip, SHARD_TOKENS, 0
+    path, skip, left = folder / shard_name(shard.split, shard.index), shard.skip, SHARD_TOKENS
     with path.open("wb") as file:
         for segment in shard.segments:
             runs = _runs(segment)
@@ -54,22 +54,25 @@ def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) ->
             ends = np.cumsum(runs["length"][chosen])[runs["closed"][chosen]]
             tokens = np.insert(tokens, ends, tokenizer.end_id)[skip : skip + left]
             file.write(tokens.data)
-            text_bytes += int(np.bincount(tokens, minlength=tokenizer.size) @ tokenizer.byte_lengths)
             skip, left = 0, left - len(tokens)
     sync(path)
-    write_json(shard.summary(work), {"sha256": sha256(path), "tokens": SHARD_TOKENS - left, "bytes": text_bytes})
+    write_json(shard.summary(work), {"sha256": sha256(path), "tokens": SHARD_TOKENS - left})
 
 
 def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path) -> list[Shard]:
     shards: list[Shard] = []
-    position = 0
-    with (folder / f"{split}.offsets").open("wb") as offsets:
+    position = text_position = 0
+    with (folder / f"{split}.offsets").open("wb") as offsets, (folder / f"{split}.bytes").open("wb") as text_offsets:
         offsets.write(bytes(8))
+        text_offsets.write(bytes(8))
         for segment in segments:
             runs = _runs(segment)
             runs = runs[_chosen(runs, split, threshold)]
             ends = position + np.cumsum(runs["length"] + runs["closed"])
             offsets.write(ends[runs["closed"]].astype("<u8").tobytes())
+            text_ends = text_position + np.cumsum(runs["bytes"])
+            text_offsets.write(text_ends[runs["closed"]].astype("<u8").tobytes())
+            text_position += int(runs["bytes"].sum())
             stop = int(ends[-1]) if len(ends) else position
             for index in range(position // SHARD_TOKENS, -(-stop // SHARD_TOKENS)) if stop > position else ():
                 if index == len(shards):
@@ -77,10 +80,11 @@ def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path
                 shards[index].segments.append(segment)
             position = stop
     sync(folder / f"{split}.offsets")
+    sync(folder / f"{split}.bytes")
     return shards
 
 
-def _capped(blocks: list[Path], max_tokens: int | None) -> list[Segment]:
+def _capped(blocks: list[Path], max_tokens: int | None, tokenizer: Tokenizer) -> list[Segment]:
     """Up to the end of the document that reaches the cap. A long document is cut at the cap itself."""
     segments: list[Segment] = []
     left = max_tokens
@@ -90,8 +94,10 @@ def _capped(blocks: list[Path], max_tokens: int | None) -> list[Segment]:
             if ends[-1] >= left:
                 runs = runs[: np.searchsorted(ends, left) + 1]
                 if runs["draw"][-1] == ALWAYS_TRAIN:
-                    runs["length"][-1] = min(runs["length"][-1], left - (ends[len(runs) - 2] if len(runs) > 1 else 0))
-                    runs["closed"][-1] = True
+                    length, _, _, size = runs[-1].tolist()
+                    kept = min(length, left - (ends[len(runs) - 2] if len(runs) > 1 else 0))
+                    ids = _tokens(block)[runs["length"][:-1].sum() :][:length]
+                    runs[-1] = (kept, ALWAYS_TRAIN, True, _bytes_before(kept, ids, size, tokenizer))
                 return [*segments, (block, runs)]
             left -= int(ends[-1])
         segments.append((block, None))
@@ -105,29 +111,35 @@ def _with_tails(segments: list[Segment], fraction: float, tokenizer: Tokenizer, 
     head: int | None = None  # tokens of this document still to go to training; negative once past the cut
     for segment in segments:
         runs, start, tokens = [], 0, _tokens(segment[0])
-        for length, draw, closed in _runs(segment).tolist():
+        for length, draw, closed, size in _runs(segment).tolist():
             if head is None:
                 total = next(lengths)
                 if draw != ALWAYS_TRAIN and not of_all:
-                    runs.append((length, draw, closed))
+                    runs.append((length, draw, closed, size))
                     start += length
                     continue
                 head = max(1, total - max(4, round(total * fraction))) if total > 8 else total
             while 0 <= head < length - 1 and tokenizer.decode(tokens[start + head :][:8]).startswith("\ufffd"):
                 head += 1
             if 0 <= head < length:
-                runs += [(head, ALWAYS_TRAIN, True), (length - head, ALWAYS_VAL, closed)]
+                head_size = _bytes_before(head, tokens[start : start + length], size, tokenizer)
+                runs += [(head, ALWAYS_TRAIN, True, head_size), (length - head, ALWAYS_VAL, closed, size - head_size)]
             else:
-                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed))
+                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size))
             start, head = start + length, None if closed else head - length
         rewritten.append((segment[0], np.array(runs, RUN)))
     return rewritten
 
 
+def _bytes_before(cut: int, ids: np.ndarray, size: int, tokenizer: Tokenizer) -> int:
+    """The share of a run's `size` bytes that its first `cut` tokens stand for."""
+    return round(size * tokenizer.weight(ids[:cut]) / max(1, tokenizer.weight(ids)))
+
+
 def _document_lengths(segments: list[Segment]) -> Iterator[int]:
     total = 0
     for segment in segments:
-        for length, _, closed in _runs(segment).tolist():
+        for length, _, closed, _ in _runs(segment).tolist():
             total += length
             if closed:
                 yield total
