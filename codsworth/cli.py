@@ -1,4 +1,4 @@
-"""The `codsworth` command. Anything slow to import is imported by the command that needs it."""
+"""The `codsworth` command: it parses and dispatches. Anything slow to import waits for the command that needs it."""
 
 import argparse
 import gc
@@ -12,12 +12,15 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from codsworth import __version__
 from codsworth.cluster import signals
-from codsworth.cluster.launch import detect
+from codsworth.cluster.launch import Launch, detect
 from codsworth.errors import CodsworthError, Diverged, UserError, explaining_disk_errors, suggest
+
+Call = dict[str, object]  # the keyword arguments of a command's function
+JOBS = ("train", "prepare", "eval")  # These run for hours, under Slurm too.
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Command:
     summary: str
     example: str
     sections: tuple[str, ...] = ()  # For a command that takes overrides: the config keys that its help lists.
+
+    def load(self) -> Callable[..., object]:
+        module, name = self.function.split(":")
+        return getattr(import_module(f"codsworth.{module}"), name)
 
 
 COMMANDS = {
@@ -86,18 +93,13 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Returns on success, and otherwise ends the process."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
     # From the very start, because a warning from Slurm can come while torch is still being imported.
-    with signals.caught() if _names_a_job(argv) else nullcontext():
+    with signals.caught() if argv and argv[0] in JOBS else nullcontext():
         code = _exit_code(argv)
         for number in signals.STOPS:  # A launcher's TERM must not turn the exit code into its own.
             signal.signal(number, signal.SIG_IGN)
@@ -107,22 +109,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         os._exit(code)  # Tearing down a process group whose peers are gone can hang.
 
 
-def _names_a_job(arguments: list[str]) -> bool:
-    """These commands run for hours, under Slurm too."""
-    return arguments[:1] in (["train"], ["prepare"], ["eval"])
-
-
 def _exit_code(argv: list[str]) -> int:
-    shared = True
+    parsing = True  # What goes wrong before the command begins goes wrong on every rank.
     try:
         with explaining_disk_errors():
             with _importing():
-                name, calls = _parse(argv)
-                shared = False
-                command = _load(name)
+                name, calls = parse(argv)
+                parsing = False
+                command = COMMANDS[name].load()
             return _run(command, calls)
     except CodsworthError as error:
-        _report(f"error: {error}", shared)
+        _report(f"error: {error}", on_every_rank=parsing)
         return error.exit_code
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else bool(stop.code)
@@ -131,20 +128,34 @@ def _exit_code(argv: list[str]) -> int:
     except BrokenPipeError:  # as in `codsworth sample ... | head`
         return 128 + signal.SIGPIPE
     except Exception:
-        _report(traceback.format_exc().rstrip(), shared)
+        _report(traceback.format_exc().rstrip(), on_every_rank=parsing)
         return 1
 
 
-def _report(message: str, shared: bool) -> None:
-    """A `shared` message is the same on every rank, as one about the command line is."""
-    try:
+def _run(command: Callable[..., object], calls: list[Call]) -> int:
+    """A sweep goes on past a run that diverges, and ends with a signal."""
+    code = 0
+    for index, arguments in enumerate(calls, 1):
+        try:
+            command(**arguments)
+        except Diverged as error:
+            code = error.exit_code
+            _report(f"error: {error}", on_every_rank=True)
+        if signals.stopped and index < len(calls):
+            _report(f"{len(calls) - index} more runs of this sweep have not begun.", on_every_rank=True)
+            break
+    return code
+
+
+def _report(message: str, on_every_rank: bool) -> None:
+    """What every rank would say, rank 0 says for all."""
+    launch = Launch()
+    with suppress(UserError):  # The message may be about the launcher's variables.
         launch = detect()
-    except UserError:
-        launch = None
-    if not launch or launch.world_size == 1 or (shared and launch.rank == 0):
-        print(message, file=sys.stderr, flush=True)
-    elif not shared:
+    if launch.world_size > 1 and not on_every_rank:
         print(f"[rank {launch.rank}] {message}", file=sys.stderr, flush=True)
+    elif launch.world_size == 1 or launch.rank == 0:
+        print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -158,105 +169,86 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
-def _load(name: str) -> Callable[..., Any]:
-    from codsworth.run.console import log_to_console
-
-    log_to_console(detect().rank)
-    module, function = COMMANDS[name].function.split(":")
-    return getattr(import_module(f"codsworth.{module}"), function)
-
-
-def _run(command: Callable[..., Any], calls: list[dict[str, Any]]) -> int:
-    code = 0
-    for index, arguments in enumerate(calls, 1):
-        try:
-            command(**arguments)
-        except Diverged as error:
-            code = error.exit_code
-            _report(f"error: {error}", shared=True)
-        if signals.stopped and index < len(calls):
-            _report(f"{len(calls) - index} more runs of this sweep have not begun.", shared=True)
-            break
-    return code
-
-
-def _parse(argv: list[str]) -> tuple[str, list[dict[str, Any]]]:
-    """The command, and the arguments of each call to it: one, or one for each run of a sweep."""
+def parse(argv: list[str]) -> tuple[str, list[Call]]:
+    """The command, and each call to it: one, or one for each run of a sweep."""
     if not argv or argv[0] in ("-h", "--help", "--version"):
-        listing = "".join(f"\n  {name:<9}{command.summary}" for name, command in COMMANDS.items())
-        usage = (
-            f"usage: codsworth COMMAND [ARGUMENTS]\n{listing}\n\n`codsworth COMMAND --help` says more, with an example."
-        )
-        print(f"codsworth {__version__}" if "--version" in argv else usage)
+        print(f"codsworth {__version__}" if "--version" in argv else _overview())
         raise SystemExit(0)
     name, *rest = argv
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
+    options = _parser(name).parse_intermixed_args(rest)
+
+    from codsworth.run.console import log_to_console
+
+    log_to_console(detect().rank)
+    return name, _calls_with_configs(name, options) if COMMANDS[name].sections else [vars(options)]
+
+
+def _calls_with_configs(name: str, options: argparse.Namespace) -> list[Call]:
+    from codsworth.config.compose import to_yaml
+    from codsworth.run.request import from_command_line
+
+    commands, overrides = [name], options.overrides
+    if name == "submit":
+        commands.append(overrides.pop(0) if overrides and overrides[0] in JOBS else "train")
+    configs = from_command_line(commands, overrides, options.multirun, options.config, options.config_dir)
+    if options.cfg:
+        print("---\n".join(map(to_yaml, configs)), end="")
+        raise SystemExit(0)
+    if name == "submit":
+        return [{"command": commands[-1], "configs": configs}]
+    return [{"config": config} for config in configs]
+
+
+def _overview() -> str:
+    listing = "".join(f"\n  {name:<9}{command.summary}" for name, command in COMMANDS.items())
+    return f"usage: codsworth COMMAND [ARGUMENTS]\n{listing}\n\n`codsworth COMMAND --help` says more, with an example."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _parser(name: str) -> argparse.ArgumentParser:
     command = COMMANDS[name]
     description = f"{command.summary}.\n\nexample: codsworth {name} {command.example}"
     parser = _Parser(f"codsworth {name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    if not command.sections:
-        _add_arguments(name, parser)
-        return name, [vars(parser.parse_intermixed_args(rest))]
+    add, default = parser.add_argument, "(default: %(default)s)"
+    match name:
+        case "sample":
+            add("checkpoint", help="a checkpoint, run folder or hub name")
+            add("prompt", nargs="?", default="")
+            add("--max-tokens", type=int, default=200, help=default)
+            add("--temperature", type=float, default=0.8, help=f"0 takes the likeliest token {default}")
+            add("--top-p", type=float, default=0.95, help=default)
+            add("--seed", type=int, default=0)
+            add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
+        case "inspect":
+            add("path", type=Path, help="a token store or a run folder")
+            add("--step", type=int, help="for a run: show the text of this step's batch")
+        case "report":
+            add("runs", nargs="+", type=Path, metavar="RUN")
+            add("-o", "--output", type=Path, default=Path("report.png"), help=f"a .png or .svg file {default}")
+        case "compare":
+            add("runs", nargs="+", type=Path, metavar="RUN")
+        case "verify":
+            add("run", type=Path)
+            add("--step", type=int, help="the checkpoint to replay up to (default: the newest)")
+        case "rerun":
+            add("run", type=Path)
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="the new run goes to RUN-rerun, or to run.dir")
+        case "doctor":
+            add("--dir", dest="folder", type=Path, default=Path("runs"), help=f"the folder to be shared {default}")
+            add("--timeout", type=float, default=120, help=f"seconds to wait for a rank {default}")
+        case _:
+            from codsworth.config.reference import help_text
 
-    from codsworth.config import compose, reference
-
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of comma-separated values")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the resolved config, and do nothing else")
-    parser.add_argument(
-        "--config-dir", type=Path, default=Path("conf"), help="your own groups and experiments (default: conf)"
-    )
-    parser.add_argument("--config", type=Path, help="start from a run's config.yaml instead of the defaults")
-    parser.epilog = reference.help_text(command.sections)
-    options = parser.parse_intermixed_args(rest)
-    job = options.overrides.pop(0) if name == "submit" and _names_a_job(options.overrides) else "train"
-    sweep = compose.sweep(options.overrides) if options.multirun else [options.overrides]
-    configs = [compose.compose(overrides, options.config, options.config_dir) for overrides in sweep]
-    configs = compose.separate_folders(configs)
-    if options.cfg:
-        print("---\n".join(map(compose.to_yaml, configs)), end="")
-        raise SystemExit(0)
-    if name == "submit":
-        return name, [{"command": job, "configs": configs}]
-    return name, [{"config": config} for config in configs]
-
-
-def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    if name == "sample":
-        add("checkpoint", help="a checkpoint, run folder or hub name")
-        add("prompt", nargs="?", default="")
-        add("--max-tokens", type=int, default=200, help="default: %(default)s")
-        add("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: %(default)s)")
-        add("--top-p", type=float, default=0.95, help="default: %(default)s")
-        add("--seed", type=int, default=0)
-        add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
-    elif name == "inspect":
-        add("path", type=Path, help="a token store or a run folder")
-        add("--step", type=int, help="for a run: show the text of this step's batch")
-    elif name in ("report", "compare"):
-        add("runs", nargs="+", type=Path, metavar="RUN")
-        if name == "report":
-            add(
-                "-o",
-                "--output",
-                type=Path,
-                default=Path("report.png"),
-                help="a .png or .svg file (default: %(default)s)",
-            )
-    elif name == "verify":
-        add("run", type=Path)
-        add("--step", type=int, help="the checkpoint to replay up to (default: the newest)")
-    elif name == "rerun":
-        add("run", type=Path)
-        add("overrides", nargs="*", metavar="KEY=VALUE", help="the new run goes to RUN-rerun unless run.dir is given")
-    elif name == "doctor":
-        add(
-            "--dir",
-            dest="folder",
-            type=Path,
-            default=Path("runs"),
-            help="the folder that must be shared (default: %(default)s)",
-        )
-        add("--timeout", type=float, default=120, help="seconds to wait for a rank (default: %(default)s)")
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+            add("-m", "--multirun", action="store_true", help="run every combination of comma-separated values")
+            add("-c", "--cfg", choices=["job"], help="print the resolved config, and do nothing else")
+            add("--config-dir", type=Path, default=Path("conf"), help=f"your own groups and experiments {default}")
+            add("--config", type=Path, help="start from a run's config.yaml instead of the defaults")
+            parser.epilog = help_text(command.sections)
+    return parser

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
 class CodsworthError(Exception):
@@ -32,7 +32,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if len(names) <= 16 else "See --help."
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:
         return import_module(module)
@@ -44,6 +44,11 @@ def require(module: str, extra: str, purpose: str) -> Any:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside a message of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def one_line(error: BaseException) -> str:
+    """All that a parser's error says, such as the line and column, within reason."""
+    return (" ".join(str(error).split()) or type(error).__name__)[:400].rstrip(".")
 
 
 @contextmanager

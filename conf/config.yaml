@@ -1,7 +1,6 @@
 # Every key and its default stand in codsworth/config/schema.py; `python train.py --help` lists them.
 # The files in this folder hold only what differs.
 defaults:
-  - schema
   - model: tiny
   - data: stdlib
   - optim: muon

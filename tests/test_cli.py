@@ -1,5 +1,8 @@
+import inspect
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,7 @@ import pytest
 from harness import ROOT, SMALL, column, run, spawn, torchrun
 
 import codsworth
+from codsworth import cli
 from codsworth.cli import COMMANDS
 
 
@@ -17,8 +21,14 @@ def test_help_lists_every_command_without_importing_torch():
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help_with_an_example(name):
-    assert f"example: codsworth {name} " in run([name, "--help"]).ok().output
+def test_the_example_in_each_help_reaches_the_commands_function(name, capsys, monkeypatch):
+    with pytest.raises(SystemExit):
+        cli.parse([name, "--help"])
+    example = re.search(r"^example: codsworth (.*)$", capsys.readouterr().out, re.MULTILINE)[1]
+    monkeypatch.setattr("codsworth.run.console.log_to_console", lambda rank: None)  # It would outlive this test.
+    parsed, calls = cli.parse(shlex.split(example))
+    assert parsed == name and len(calls) == 1
+    inspect.signature(COMMANDS[name].load()).bind(**calls[0])
 
 
 def test_a_near_miss_gets_a_suggestion():

@@ -1,40 +1,26 @@
 """What follows from marking each key as recipe or execution: folder names, the resume check, comparisons."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
+from codsworth.config.keys import KEYS, OPEN_KEYS, leaves, owner
+from codsworth.config.saved import foreign_values
 from codsworth.config.schema import Config
-from codsworth.config.validation import KEYS, OPEN_KEYS, owner
 from codsworth.files import digest
 
 
-def value(config: Config, key: str) -> Any:
-    """A key's value, or a sub-key's, which is None where the config lacks it."""
-    known = owner(key) or key
-    found = reduce(getattr, known.split("."), config)
-    return found if key == known else _leaves(known, found).get(key)
+def value(config: Config, key: str) -> object:
+    """The value of a key, a sub-key or a foreign key. None where the config has no such thing."""
+    values = dict(foreign_values(config))
+    if known := owner(key):
+        values.setdefault(known, reduce(getattr, known.split("."), config))
+    return values[key] if key in values else leaves(values).get(key)
 
 
-def _leaves(key: str, node: Any) -> dict[str, Any]:
-    if not (isinstance(node, dict) and node):
-        return {key: node}
-    return {leaf: found for name, inner in node.items() for leaf, found in _leaves(f"{key}.{name}", inner).items()}
-
-
-def _whole_numbers(node: Any) -> Any:
-    """1.0 and 1 are one recipe. The schema sees to that for its own keys, but sub-keys have no declared type."""
-    if isinstance(node, dict):
-        return {name: _whole_numbers(inner) for name, inner in node.items()}
-    if isinstance(node, list):
-        return [_whole_numbers(inner) for inner in node]
-    return int(node) if isinstance(node, float) and node.is_integer() else node
-
-
-def changed(config: Config, **sections: dict[str, Any]) -> Config:
+def changed(config: Config, **sections: Mapping[str, object]) -> Config:
     """A copy with some keys replaced: changed(config, train={"stop_at": 5})."""
     return replace(config, **{name: replace(getattr(config, name), **keys) for name, keys in sections.items()})
 
@@ -44,22 +30,37 @@ def recipe_keys(config: Config, corpus: bool = True) -> list[str]:
     kinds = {"recipe"} | ({"corpus"} if corpus else set()) | ({"rounding"} if config.train.bitwise else set())
     keys = [key for key, field in KEYS.items() if field.metadata["kind"] in kinds]
     # Where a store lies only identifies the data when nothing else does.
-    return [key for key in keys if key != "data.dir" or not config.data.source]
+    keys = [key for key in keys if key != "data.dir" or not config.data.source]
+    return [*keys, *(key for key in foreign_values(config) if key not in keys)]  # For all we know, these decide it too.
 
 
 def differing_keys(configs: Sequence[Config], corpus: bool = True) -> list[str]:
-    wanted = {key for config in configs for key in recipe_keys(config, corpus)}
-    leaves = [
-        {leaf: x for key in KEYS if key in wanted for leaf, x in _leaves(key, value(c, key)).items()} for c in configs
-    ]
-    keys = dict.fromkeys(key for found in leaves for key in found if key not in OPEN_KEYS)
-    return [key for key in keys if any(found.get(key, ...) != leaves[0].get(key, ...) for found in leaves)]
+    """In the schema's order, with a sub-key under its own name, such as model.factory.width."""
+    wanted = dict.fromkeys(key for config in configs for key in recipe_keys(config, corpus))
+    ordered = [*(key for key in KEYS if key in wanted), *(key for key in wanted if key not in KEYS)]
+    differing = []
+    for key in ordered:
+        found = [leaves({key: value(config, key)}) for config in configs]
+        names = dict.fromkeys(name for one in found for name in one)
+        if len(names) > 1 and all(one.get(key) is None for one in found):
+            names.pop(key, None)  # One config has sub-keys where another has none.
+        differing += [name for name in names if any(one.get(name, ...) != found[0].get(name, ...) for one in found)]
+    return differing
 
 
 def recipe_hash(config: Config) -> str:
-    values = {key: value(config, key) for key in recipe_keys(config)}
+    values = {key: value(config, key) for key in recipe_keys(config) if key in KEYS}
     values |= {key: _whole_numbers(values[key]) for key in OPEN_KEYS if key in values}
     return digest({key: found for key, found in values.items() if found != KEYS[key].default})[:8]
+
+
+def _whole_numbers(node: object) -> object:
+    """1.0 and 1 are one recipe. The schema sees to that for its own keys, but sub-keys have no declared type."""
+    if isinstance(node, dict):
+        return {name: _whole_numbers(inner) for name, inner in node.items()}
+    if isinstance(node, list):
+        return [_whole_numbers(inner) for inner in node]
+    return int(node) if isinstance(node, float) and node.is_integer() else node
 
 
 def run_path(config: Config) -> Path:

@@ -1,10 +1,9 @@
 """The schema as text, for --help and for docs/configuration.md."""
 
 import json
-from typing import Any
 
-from codsworth.config.compose import GROUPS, choices
-from codsworth.config.validation import KEYS
+from codsworth.config.groups import GROUPS, choices
+from codsworth.config.keys import KEYS
 
 
 def help_text(sections: tuple[str, ...]) -> str:
@@ -25,5 +24,5 @@ def markdown_table() -> str:
     return "\n".join(["| Key | Default | Kind | Meaning |", "|---|---|---|---|", *rows]) + "\n"
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)

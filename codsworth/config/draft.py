@@ -1,0 +1,134 @@
+"""One run's overrides, applied in order to what the files say."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from codsworth.config import limits
+from codsworth.config.groups import GROUPS, Files
+from codsworth.config.interpolation import escaped
+from codsworth.config.keys import KEYS, SECTIONS, Tree, by_key, by_section, leaves, owner, unknown_key
+from codsworth.config.overrides import Override
+from codsworth.config.saved import foreign_values, to_dict
+from codsworth.config.schema import Config
+from codsworth.errors import UserError, one_line
+
+
+@dataclass
+class Draft:
+    """A config whose overrides are being applied, and whose interpolations are yet to resolve."""
+
+    values: dict[str, object]  # by dotted key
+    foreign: dict[str, object]
+    typed: list[str]
+    warnings: list[str]
+    groups: dict[str, list[str]] = field(default_factory=dict)
+
+    def set(self, key: str, new: object) -> None:
+        known = owner(key) or key
+        node, name = self.values, known
+        for inner in key.removeprefix(known).split(".")[1:]:
+            if not isinstance(node.get(name), dict):
+                node[name] = {}
+            node, name = cast(Tree, node[name]), inner
+        node[name] = new
+        self.foreign.pop(known, None)
+        self._forget(key)
+        if new is not None:
+            self.typed.append(key)
+
+    def remove(self, key: str, expected: object) -> None:
+        """A key of the schema cannot be absent, so it goes back to its default."""
+        present = self.values | self.foreign
+        if expected is not None and (actual := (leaves(present) | present).get(key)) != expected:
+            raise UserError(f"~{key}={expected} does not match, because {key} is {actual}. Write ~{key}.")
+        covered = [one for one in present if one == key or one.startswith(f"{key}.")]
+        for one in covered:
+            self.foreign.pop(one, None)
+            if one in KEYS:
+                self.values[one] = _defaults()[one]
+            else:
+                self.values.pop(one, None)
+        if not covered:
+            self._remove_sub_key(key)
+        self._forget(key)
+
+    def tree(self) -> DictConfig:
+        limits.check_tree(self.values, "The config")
+        if section := next((name for name in SECTIONS if name in self.values), None):
+            raise unknown_key(section)
+        try:
+            return OmegaConf.create(by_section(self.values))
+        except OmegaConfBaseException as error:
+            raise UserError(f"The config cannot be composed: {one_line(error)}. Correct that value.") from error
+
+    def _remove_sub_key(self, key: str) -> None:
+        if not (known := owner(key)):
+            raise unknown_key(key)
+        *parents, name = key.removeprefix(f"{known}.").split(".")
+        node = self.values[known]
+        for parent in parents:
+            node = node.get(parent) if isinstance(node, dict) else None
+        if not (isinstance(node, dict) and name in node):
+            raise UserError(f"~{key} removes nothing, because this config has no {key}. Check it with --cfg job.")
+        del node[name]
+
+    def _forget(self, key: str) -> None:
+        self.typed = [one for one in self.typed if one != key and not one.startswith(f"{key}.")]
+
+
+def _defaults() -> dict[str, object]:
+    return by_key(to_dict(Config()))
+
+
+def draft_config(
+    overrides: list[Override], start: Config | None, files: Callable[[tuple[tuple[str, str], ...]], Files]
+) -> Draft:
+    """`start` is a saved config, if there is one, and `files` composes the groups that the overrides choose."""
+    chosen: dict[str, str] = {}
+    for override in overrides:
+        if override.key in GROUPS and override.removes:
+            chosen.pop(override.key, None)
+        elif override.key in GROUPS:
+            chosen[override.key] = str(override.value)
+    if start and "experiment" in chosen:
+        raise UserError("A saved config already is an experiment. Remove +experiment, and override single keys.")
+    draft = _before_overrides(files(tuple(chosen.items())), chosen, start)
+
+    given = {override.key: override.value for override in overrides if not override.removes}
+    if start and "init.checkpoint" in given:  # A branch from a run's config is not that run.
+        draft.set("run.dir", None)
+    for override in overrides:
+        if override.removes and override.key != "experiment" and override.key not in chosen:
+            draft.remove(override.key, None if override.key in GROUPS else override.value)
+        elif override.key not in GROUPS:
+            draft.set(override.key, override.value)
+            draft.warnings += filter(None, [override.warning])
+
+    if "train.steps" in given:
+        if given.get("train.tokens"):
+            raise UserError("train.tokens stands in for train.steps. Give only one of them.")
+        draft.set("train.tokens", None)
+    elif {"train.steps", "train.tokens"} <= {*draft.typed} - {*given} and draft.values["train.tokens"]:
+        draft.warnings.append("train.steps has no effect: train.tokens stands in for it. Keep one of them.")
+    return draft
+
+
+def _before_overrides(files: Files, chosen: Mapping[str, str], start: Config | None) -> Draft:
+    if dotted := next((name for name in files.tree if "." in str(name)), None):
+        raise unknown_key(dotted)
+    from_files = by_key(deepcopy(files.tree))
+    groups = {
+        f"{group}={name}": [key for key in from_files if key.startswith(f"{group}.")] for group, name in chosen.items()
+    }
+    typed = [key for key in files.own_keys if from_files.get(key) is not None or key == "hydra"]
+    draft = Draft(_defaults() | from_files, {}, typed, list(files.warnings), groups)
+    if start:  # It stands in for everything but the groups that were chosen.
+        kept = {key: item for key, item in by_key(to_dict(start)).items() if key.partition(".")[0] not in chosen}
+        draft.foreign = {key: item for key, item in kept.items() if key in foreign_values(start)}
+        draft.values |= {key: escaped(item) for key, item in kept.items() if key not in draft.foreign}
+    return draft

@@ -1,0 +1,67 @@
+"""From what the user asked for to configs that are equal on all ranks, with each warning said once."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from loguru import logger
+
+from codsworth.cluster.launch import detect, slurm_job
+from codsworth.config import effects
+from codsworth.config.compose import Composed, ConfigLike, compose_any, compose_runs, separate_folders, sweep
+from codsworth.config.interpolation import Clock
+from codsworth.config.recipe import recipe_hash, run_path
+from codsworth.config.schema import Config
+from codsworth.files import digest, read_json, write_json
+
+RUNS = Path("runs")
+
+
+def from_python(given: ConfigLike) -> Config:
+    """The config for `codsworth.train`."""
+    composed = compose_any(given, _clock())
+    _warn([composed], ["train"])
+    return composed.config
+
+
+def from_command_line(
+    commands: Sequence[str], overrides: list[str], multirun: bool, saved: Path | None, config_dir: Path
+) -> list[Config]:
+    """`commands` is one command, or "submit" and the one that it submits."""
+    runs = compose_runs(commands[-1], sweep(overrides) if multirun else [overrides], saved, config_dir, _clock())
+    _warn(runs, commands)
+    return separate_folders([run.config for run in runs])
+
+
+def _warn(runs: list[Composed], commands: Sequence[str]) -> None:
+    if detect().rank == 0:
+        for warning in effects.warnings(runs, commands):
+            logger.warning(warning)
+
+
+def _clock() -> Clock | None:
+    """What ${now:...} asks. A lone process outside Slurm has nobody to agree with."""
+    return _agreed_time if detect().world_size > 1 or slurm_job() else None
+
+
+def _agreed_time(config: Config) -> datetime:
+    """Rank 0's time. The ranks meet once just for this, because the folder that they would meet in may depend on it."""
+    if detect().world_size == 1:
+        return _time_of_first_start(config)
+    from codsworth.cluster.session import join
+
+    with join(config.dist, RUNS, device="cpu") as world:
+        return datetime.fromisoformat(world.on_main(lambda: _time_of_first_start(config).isoformat()))
+
+
+def _time_of_first_start(config: Config) -> datetime:
+    """A requeued job must find its run again. Slurm resets a job's own times on a requeue, so ours is kept on disk."""
+    if not (job := slurm_job()):
+        return datetime.now()
+    job_id, restarts = job
+    which = digest([str(run_path(config)), recipe_hash(config)])[:12]  # One job may run several commands.
+    record = RUNS / "jobs" / job_id / f"now-{which}.json"
+    if not (restarts and record.exists()):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        write_json(record, datetime.now().isoformat())
+    return datetime.fromisoformat(read_json(record))
