@@ -4,8 +4,9 @@ import difflib
 import math
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from codsworth.config.recipe import differing_keys, value
 from codsworth.errors import UserError
@@ -13,7 +14,16 @@ from codsworth.files import digest
 from codsworth.run import provenance
 from codsworth.run.console import table
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import is_score, read_history
+from codsworth.run.metrics import (
+    METRICS,
+    Record,
+    is_custom,
+    is_item_count,
+    is_number,
+    is_score,
+    iter_metrics,
+    read_history,
+)
 from codsworth.run.report import draw
 
 DIFF_LINES = 60
@@ -44,10 +54,46 @@ def _find_runs(paths: list[Path]) -> list[RunFolder]:
     return runs
 
 
-def first_difference(one: list[dict[str, Any]], other: list[dict[str, Any]], name: str) -> int | None:
+def first_difference(one: Iterable[Record], other: Iterable[Record], name: str) -> int | None:
     """The first step that both histories have, and at which they differ in `name`."""
-    theirs = {record["step"]: record for record in other}
-    return next((r["step"] for r in one if r["step"] in theirs and r[name] != theirs[r["step"]][name]), None)
+    pairs = _at_shared_steps(one, other)
+    return next((ours["step"] for ours, theirs in pairs if ours.get(name) != theirs.get(name)), None)
+
+
+def _at_shared_steps(one: Iterable[Record], other: Iterable[Record]) -> Iterator[tuple[Record, Record]]:
+    """Both are in the order of their steps, so one record of each is in memory at a time."""
+    others = iter(other)
+    theirs = next(others, None)
+    for ours in one:
+        while theirs and theirs["step"] < ours["step"]:
+            theirs = next(others, None)
+        if theirs and theirs["step"] == ours["step"]:
+            yield ours, theirs
+
+
+@dataclass
+class _Result:
+    """The latest value of each thing that a run measured."""
+
+    run: Path
+    scored_at: int = 0
+    scores: dict[str, object] = field(default_factory=dict)  # with each task's count of items
+    custom: dict[str, object] = field(default_factory=dict)  # what callbacks added
+
+
+def _result(run: RunFolder) -> _Result:
+    result = _Result(run.path)
+    kept_in: dict[str, dict[str, object] | None] = {}
+    for record in read_history(run.path):
+        if "val_loss" in record:
+            result.scored_at = record["step"]
+        for name, found in record.items():
+            if name not in kept_in:
+                is_ours = is_score(name, record) or is_item_count(name, record)
+                kept_in[name] = result.scores if is_ours else result.custom if is_custom(name, record) else None
+            if (kept := kept_in[name]) is not None and (found is None or is_number(found)):
+                kept[name] = found
+    return result
 
 
 def _ranking(runs: list[RunFolder]) -> str:
@@ -55,41 +101,49 @@ def _ranking(runs: list[RunFolder]) -> str:
     configs = [run.config() for run in runs]
     keys = [key for key in differing_keys(configs) if key != "seed"]
     codes = [digest(repr(provenance.source_files(run / "code/codsworth")))[:6] for run in runs]
-    groups: dict[Any, list[dict[str, Any]]] = defaultdict(list)
-    repeats: Counter[Any] = Counter()
+    code_differs = len(set(codes)) > 1
+
+    groups: dict[tuple[tuple[str, ...], int], list[_Result]] = defaultdict(list)
+    repeats: Counter[tuple[tuple[str, ...], int]] = Counter()
     for run, config, code in zip(runs, configs, codes):
-        history = read_history(run.path)
-        scored_at = max((record["step"] for record in history if "val_loss" in record), default=0)
-        alike = (
-            *(value(config, key) for key in keys),
-            *[code] * (len(set(codes)) > 1),
-            f"{scored_at}/{config.train.steps}",
-        )
-        alike = tuple(map(str, alike))
-        repeats[alike, config.seed] += 1
-        latest = {name: x for record in history for name, x in record.items() if is_score(name) or name.endswith("/n")}
-        groups[alike, repeats[alike, config.seed]].append({"run": run.path} | latest)
-    names = list(dict.fromkeys(name for group in groups.values() for latest in group for name in latest))[1:]
+        result = _result(run)
+        progress = f"{result.scored_at}/{value(config, 'train.steps')}"
+        alike = (*(str(value(config, key)) for key in keys), *[code] * code_differs, progress)
+        repeats[alike, config.seed] += 1  # A seed that comes again is no new sample, and starts another row.
+        groups[alike, repeats[alike, config.seed]].append(result)
 
-    def column(group: list[dict[str, Any]], name: str) -> list[float]:
-        return [latest[name] for latest in group if latest.get(name) is not None]
-
-    def cell(values: list[float]) -> str:
-        if not values or isinstance(values[0], int):
-            return str(min(values, default="-"))
-        return f"{statistics.fmean(values):.4f}" + (f" ± {statistics.stdev(values):.4f}" if len(values) > 1 else "")
-
-    rows: list[list[Any]] = [["run", *keys, *["code"] * (len(set(codes)) > 1), "scored at", "seeds", *names]]
-    # By bits per byte, which unlike the loss compares across tokenizers.
-    for (alike, _), group in sorted(
-        groups.items(), key=lambda g: statistics.fmean(column(g[1], "val_bpb") or [math.inf])
-    ):
-        rows.append([group[0]["run"], *alike, len(group), *(cell(column(group, name)) for name in names)])
+    results = [result for group in groups.values() for result in group]
+    scores = list(dict.fromkeys(name for result in results for name in result.scores))
+    custom = list(dict.fromkeys(name for result in results for name in result.custom))
+    rows: list[list[object]] = [["run", *keys, *["code"] * code_differs, "scored at", "seeds", *scores, *custom]]
+    for (alike, _), group in sorted(groups.items(), key=lambda item: _rank(item[1])):
+        cells = [_score_cell(name, _numbers(result.scores.get(name) for result in group)) for name in scores]
+        cells += [_mean(_numbers(result.custom.get(name) for result in group), ".6g") for name in custom]
+        rows.append([group[0].run, *alike, len(group), *cells])
     return table(rows)
 
 
+def _rank(group: list[_Result]) -> float:
+    """By bits per byte, which unlike the loss compares across tokenizers."""
+    return statistics.fmean(_numbers(result.scores.get("val_bpb") for result in group) or [math.inf])
+
+
+def _numbers(values: Iterable[object]) -> list[float]:
+    return [found for found in values if is_number(found)]
+
+
+def _score_cell(name: str, values: list[float]) -> str:
+    return str(min(values, default="-")) if name.endswith("/n") else _mean(values, ".4f")
+
+
+def _mean(values: list[float], form: str) -> str:
+    if not values:
+        return "-"
+    return f"{statistics.fmean(values):{form}}" + (f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else "")
+
+
 def _contrast(one: RunFolder, other: RunFolder) -> list[str]:
-    records, histories = (one.provenance(), other.provenance()), (read_history(one.path), read_history(other.path))
+    records = one.provenance(), other.provenance()
     configs = one.config(), other.config()
     lines = [f"From {one.path} to {other.path}:"]
     for title, pair in {
@@ -100,13 +154,13 @@ def _contrast(one: RunFolder, other: RunFolder) -> list[str]:
     }.items():
         lines.append(f"{title}: {'; '.join(provenance.differences(*pair)) or 'the same'}")
     for title, name in (("Batches", "batch_hash"), ("Losses", "loss")):
-        step = first_difference(histories[0], histories[1], name)
+        step = first_difference(iter_metrics(one / METRICS), iter_metrics(other / METRICS), name)
         lines.append(f"{title}: {f'first differ at step {step}' if step else 'the same at every shared step'}")
     sources = [provenance.source_files(run / "code/codsworth") for run in (one, other)]
     changed = provenance.changed_source(one, sources[1])
 
     def text(side: int, name: str) -> list[str]:
-        return sources[side].get(name, b"").decode().splitlines()
+        return sources[side].get(name, b"").decode(errors="replace").splitlines()
 
     diff = [
         line

@@ -1,22 +1,29 @@
 """`codsworth inspect`: what is in a token store, or what a run saw at one step."""
 
+from collections import deque
 from pathlib import Path
 
 import numpy as np
+from loguru import logger
 
+from codsworth.config.recipe import value
+from codsworth.config.saved import describe_foreign
 from codsworth.data.batches import Samples
 from codsworth.data.prepare.build import summary_lines
 from codsworth.data.store import Store
 from codsworth.errors import UserError
 from codsworth.run import checkpoints
-from codsworth.run.console import describe_scores, table
+from codsworth.run.console import table
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import read_history
+from codsworth.run.metrics import METRICS, is_number, is_score, iter_metrics, read_history
 
 
 def inspect(path: Path, step: int | None) -> None:
-    if (path / "provenance.json").exists():
-        _inspect_run(RunFolder.existing(path), step)
+    is_run = (path / "provenance.json").exists()
+    if is_run and step is not None:
+        _inspect_step(RunFolder.existing(path), step)
+    elif is_run:
+        _inspect_run(RunFolder.existing(path))
     elif step is not None:
         raise UserError(f"--step needs a run folder, and {path} is not one.")
     else:
@@ -45,24 +52,28 @@ def _inspect_store(store: Store) -> None:
         print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
 
 
-def _inspect_run(run: RunFolder, step: int | None) -> None:
-    config, history = run.config(), {record["step"]: record for record in read_history(run.path)}
-    if step is None:
-        last = history.get(max(history, default=0), {"step": 0})
-        print(f"{run.path}: step {last['step']} of {config.train.steps}  {describe_scores(last)}")
-        print(f"Checkpoints: {checkpoints.steps_in(run / 'checkpoints')}. Add --step N for the text of a step's batch.")
-        return
+def _inspect_run(run: RunFolder) -> None:
+    config = run.config()
+    [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
+    scores = "  ".join(f"{name} {x:.4f}" for name, x in last.items() if is_score(name, last) and is_number(x))
+    print(f"{run.path}: step {last['step']} of {value(config, 'train.steps')}  {scores}")
+    if foreign := describe_foreign(config):
+        print(f"Unknown to this Codsworth: {foreign}")
+    print(f"Checkpoints: {checkpoints.steps_in(run / 'checkpoints')}. Add --step N for the text of a step's batch.")
+
+
+def _inspect_step(run: RunFolder, step: int) -> None:
+    config = run.config()
     if not 1 <= step <= config.train.steps:
         raise UserError(f"{run.path} has no step {step}. Choose one from 1 to {config.train.steps}.")
     provenance, corpus = run.provenance(), run.corpus()
     if step <= provenance["after_step"]:
         raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {config.init.checkpoint}.")
     samples = Samples(corpus, config, provenance["data"]["offset"])
-    print(
-        "  ".join(f"{key} {history[step][key]}" for key in ("step", "loss", "grad_norm", "batch_hash"))
-        if step in history
-        else f"step {step}"
-    )
+    if foreign := describe_foreign(config):
+        logger.warning(f"This Codsworth does not know {foreign}. If that changed the batches, this is not the run's.")
+    record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
+    print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
     for place, span in enumerate(samples.spans(step)):
         print(f"\n--- row {place}: tokens {span[1]} to {span[2]} of {corpus.folders[span[0]]}")
         print(corpus.tokenizer.decode(samples.read(span)))
