@@ -11,8 +11,7 @@ from codsworth.cluster.session import join
 from codsworth.config.schema import Config
 from codsworth.config.validation import corpora
 from codsworth.data.corpus import open_corpus, prepared_folders
-from codsworth.data.prepare import remote
-from codsworth.data.prepare.build import summary_lines
+from codsworth.data.prepare import health, remote
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.tasks import load_tasks
 from codsworth.run.parent import with_parent_located
@@ -25,7 +24,7 @@ def fetch(config: Config) -> None:
         logger.info(f"Task {name}: {len(items):,} items")
     for data, _ in corpora(config.data):
         if data.tokenizer not in ("auto", "bpe"):
-            logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer).size:,} ids")
+            logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")
         for source in (data.source, data.val_source):
             if source and source.startswith("hf://"):
                 files = remote.files(source, data)
@@ -38,5 +37,5 @@ def prepare(config: Config) -> None:
     with join(config.dist, Path("data"), device="cpu") as world, requeue.on_interruption(world, config.cluster):
         config = world.on_main(lambda: with_parent_located(config))
         if folders := world.on_main(lambda: prepared_folders(config)):
-            logger.info("\n".join(["Already prepared.", *chain(*map(summary_lines, folders))]))
+            logger.info("\n".join(["Already prepared.", *chain(*map(health.report, folders))]))
         open_corpus(config, world, stage=False)

@@ -1,6 +1,7 @@
 """The stores that a config names, made ready: prepared, checked against each other, and staged."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from codsworth.cluster import signals
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
-from codsworth.data.prepare import origin
+from codsworth.data.prepare import audit, health, origin
 from codsworth.data.prepare.build import ensure_store, is_finished
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
@@ -28,7 +29,10 @@ class Corpus:
     @staticmethod
     def open(folders: list[Path], weights: list[float], read_from: list[Path] | None = None) -> "Corpus":
         paths = read_from or folders
-        return Corpus(folders, weights, [Store(path) for path in paths], [Store(path, "val") for path in paths])
+        val = [Store(path, "val") for path in paths]
+        for store in val:
+            store.check(store.own_files(), then_the_rest=False)
+        return Corpus(folders, weights, [Store(path) for path in paths], val)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -45,8 +49,9 @@ class Corpus:
 
 def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
     """Prepares what is missing. Every rank must call this."""
+    entries, owner = corpora(config.data), _tokenizer_owner(config)
     folders: list[Path] = []
-    for data, _ in corpora(config.data):
+    for data, _ in entries:
         if config.data.mixture and not data.source:
             Store(str(data.dir))  # A mistyped folder must not become the default corpus.
         folders.append(ensure_store(_with_tokenizer(data, config, folders), world))
@@ -54,17 +59,40 @@ def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
             raise UserError(
                 f"{folders[0]} and {folders[-1]} have different tokenizers. Prepare them with the same one."
             )
-    owner = _tokenizer_owner(config)
     if owner and world.is_main and not _has_tokenizer_of(folders[0], owner):
         raise UserError(
             f"The tokenizer of {folders[0]} is not that of {owner}. Set data.tokenizer=auto and a new data.dir."
         )
-    staged = (
-        [_stage(folder, Path(config.data.stage_dir), world) for folder in folders]
-        if config.data.stage_dir and stage
-        else None
-    )
-    return Corpus.open(folders, [weight for _, weight in corpora(config.data)], staged)
+    staged = None
+    if config.data.stage_dir and stage:
+        staged = [_stage(folder, Path(config.data.stage_dir), world) for folder in folders]
+    corpus = Corpus.open(folders, [weight for _, weight in entries], staged)
+    for store in corpus.train:
+        # The ranks share out the checking of the files that they all read: a node's, if it has a copy of its own.
+        peers = [m.rank for m in world.roster if not staged or m.node_rank == world.node_rank]
+        store.check(store.own_files()[peers.index(world.rank) :: len(peers)], then_the_rest=stage)
+    world.barrier()
+    if world.is_main:
+        for folder, (data, _) in zip(folders, entries):
+            for warning in _warnings(folder, data, owner):
+                logger.warning(f"{folder}: {warning}")
+    return corpus
+
+
+def _warnings(folder: Path, data: DataConfig, owner: str | None) -> Iterator[str]:
+    yield from audit.warnings_about(folder)
+    if data.source and not data.dir and not data.source.startswith("hf://") and origin.is_gone(data):
+        yield f"Nothing is left of data.source={data.source}, so this is the newest store that was made from it."
+    if owner or (data.start_token, data.end_token) != ("auto", "auto"):
+        store = Store(folder)
+        wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(data.start_token, data.end_token)
+        marks = store.manifest.get("start_id"), store.manifest["end_id"]
+        if marks != (wanted.start_id, wanted.end_id):
+            yield (
+                f"Its documents have {health.describe_marks(wanted, *marks)}, where {owner or 'the config'} wants "
+                f"{health.describe_marks(wanted, wanted.start_id, wanted.end_id)}. It is used as it is; a new data.dir "
+                "gets the wanted ones, and data.start_token and data.end_token choose others."
+            )
 
 
 def prepared_folders(config: Config) -> list[Path] | None:
@@ -85,7 +113,7 @@ def _tokenizer_owner(config: Config) -> str | None:
 
 
 def _has_tokenizer_of(folder: Path, owner: str) -> bool:
-    return Store(folder).manifest["tokenizer"] == load_tokenizer(owner).fingerprint
+    return Store(folder).has_vocabulary_of(load_tokenizer(owner))
 
 
 def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> DataConfig:

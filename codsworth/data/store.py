@@ -3,32 +3,24 @@
 import mmap
 import operator
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, SupportsIndex, overload
+from typing import SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from codsworth.data.manifest import MANIFEST, SPLITS, read_manifest, shard_name
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.files import check_format, read_json, sha256
+from codsworth.files import sha256
 
-FORMAT = 1
-MANIFEST = "store.json"
-SPLITS = ("train", "val")
+AT_ONCE_BYTES = 1 << 29  # to check against the checksums before the first read: about a second of work
 OPEN_FILES = 128
 CHUNK = 1 << 20  # numbers to hold at once on a pass over a file
 Ids = NDArray[np.int64]
-
-
-def id_type(vocab_size: int) -> str:
-    return "<u2" if vocab_size <= 2**16 else "<u4"
-
-
-def shard_name(split: str, index: int) -> str:
-    return f"{split}-{index:05d}.bin"
 
 
 class TokenStore(Sequence[Ids]):
@@ -36,6 +28,7 @@ class TokenStore(Sequence[Ids]):
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
         self._store = Store(path, split)
+        self._store.check(self._store.own_files(), then_the_rest=False)
         self.fingerprint: str = self._store.fingerprint
 
     def __len__(self) -> int:
@@ -60,21 +53,17 @@ class Store:
         self.path, self.split = Path(path).expanduser(), split
         if split not in SPLITS:
             raise UserError(f"A store has no split {split!r}. Choose train or val.")
-        if not (self.path / MANIFEST).exists():
-            raise UserError(f"{path} is not a finished token store. Make or finish it with `codsworth prepare`.")
-        self.manifest = read_json(self.path / MANIFEST)
-        check_format(self.path, self.manifest["format"], FORMAT)
+        self.manifest = read_manifest(self.path)
         self.fingerprint: str = self.manifest["fingerprint"]
         self.tokens: int = self.manifest["splits"][split]["tokens"]
         self.documents: int = self.manifest["splits"][split]["documents"]
         self._maps: dict[str, np.ndarray] = {}
         self._weights: dict[int, int] = {}  # of the documents that text_bytes has had to cut
-        for name, entry in self.manifest["files"].items():
-            if not (self.path / name).exists() or (self.path / name).stat().st_size != entry["size"]:
-                raise UserError(f"{self.path / name} is missing or cut short. Delete {path} and prepare it again.")
+        self._damaged: mmap.mmap | None = None  # the name of a file that the background check has found damaged
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "tokenizer"} | {"_maps": {}}
+    def __getstate__(self) -> dict[str, object]:
+        state = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return state | {"_maps": {}, "_damaged": None}
 
     @property
     def offsets(self) -> np.ndarray:
@@ -83,10 +72,22 @@ class Store:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.path)
+        tokenizer = load_tokenizer(self.path)
+        described = self.manifest["tokenizer"], self.manifest["end_id"], self.manifest["vocab_size"]
+        if (tokenizer.fingerprint, tokenizer.end_id, tokenizer.size) != described:
+            raise UserError(
+                f"The tokenizer in {self.path} is not the one that {MANIFEST} describes. Restore the store from a "
+                "copy, or delete it and prepare it again."
+            )
+        return tokenizer
+
+    def has_vocabulary_of(self, tokenizer: Tokenizer) -> bool:
+        return tokenizer.fingerprint_with(self.manifest["end_id"]) == self.manifest["tokenizer"]
 
     def read(self, start: int, stop: int) -> Ids:
         """A stretch of the stream, whatever documents and shards it spans."""
+        if self._damaged is not None and self._damaged[0]:
+            raise self._failure(self._damaged[:].rstrip(b"\0").decode())
         size, dtype, stop = self.manifest["shard_tokens"], self.manifest["dtype"], min(stop, self.tokens)
         pieces = [
             self._map(shard_name(self.split, shard), dtype)[max(start - shard * size, 0) : stop - shard * size]
@@ -97,6 +98,11 @@ class Store:
     def span_of(self, document: int) -> tuple[int, int]:
         start, stop = self.offsets[document : document + 2].tolist()
         return start, stop
+
+    def lengths(self) -> Iterator[Ids]:
+        """Of all documents, CHUNK at a time. Unlike a pass over `offsets`, this leaves none of the file in memory."""
+        for first in range(0, self.documents, CHUNK):
+            yield np.diff(np.fromfile(self.path / f"{self.split}.offsets", "<i8", CHUNK + 1, offset=8 * first))
 
     def text_bytes(self, spans: Sequence[tuple[int, int]]) -> float:
         """The UTF-8 bytes of source text that the tokens in these [start, stop) stretches stand for.
@@ -127,8 +133,39 @@ class Store:
     def _weight(self, start: int, stop: int) -> int:
         return sum(self.tokenizer.weight(self.read(at, min(at + CHUNK, stop))) for at in range(start, stop, CHUNK))
 
+    def own_files(self) -> list[str]:
+        return [name for name in self.manifest["files"] if name.startswith((self.split, "tokenizer"))]
+
     def damaged_files(self) -> list[str]:
-        return [name for name, entry in self.manifest["files"].items() if sha256(self.path / name) != entry["sha256"]]
+        return [name for name in self.manifest["files"] if not self._is_sound(name)]
+
+    def check(self, names: Sequence[str], then_the_rest: bool) -> None:
+        """Refuses a file that fails its checksum, but makes nobody wait for more than AT_ONCE_BYTES.
+
+        The files that changed last go first. With `then_the_rest`, a thread goes on with the others, and once it finds
+        damage, `read` fails: also in loader processes that were forked meanwhile, which share the memory it writes to.
+        """
+        left = sorted(names, key=lambda name: (self.path / name).stat().st_ctime_ns)
+        checked = 0
+        while left and checked < AT_ONCE_BYTES:
+            if not self._is_sound(name := left.pop()):
+                raise self._failure(name)
+            checked += self.manifest["files"][name]["size"]
+        if left and then_the_rest:
+            damaged = self._damaged = mmap.mmap(-1, 256)
+
+            def go_on() -> None:
+                damaged.write(next((name for name in left if not self._is_sound(name)), "").encode())
+
+            threading.Thread(target=go_on, name="checksums", daemon=True).start()
+
+    def _is_sound(self, name: str) -> bool:
+        return sha256(self.path / name) == self.manifest["files"][name]["sha256"]
+
+    def _failure(self, name: str) -> UserError:
+        return UserError(
+            f"{self.path / name} fails its checksum. Restore it, or delete {self.path} and prepare it again."
+        )
 
     def _map(self, name: str, dtype: str) -> np.ndarray:
         if name not in self._maps:

@@ -1,32 +1,46 @@
-"""Text to ids and back. Every kind of tokenizer is one tokenizer.json and an end-of-text id."""
+"""Text to ids and back. Every kind of tokenizer is one tokenizer.json, and the ids that mark a document."""
 
 import copy
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 from numpy.typing import ArrayLike
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from codsworth import hub
 from codsworth.errors import UserError, first_line
 from codsworth.files import digest, read_json, write_json, write_text
 
 END = "<|endoftext|>"
+_ENDS_OF_TEXT = (END, "<|end_of_text|>", "</s>", "<eos>")
+# A chat model names one of these as its eos_token, so that it stops after its answer. It was pretrained without them.
+_END_OF_TURN = re.compile(r"im_end|eo[tm]_id|end_of_turn|endofturn|<\|(end|eot|return)\|>|<turn\|>", re.IGNORECASE)
 # Preparation runs one process on each core, and the library's thread pool does not survive a fork.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, end_id: int, parses_special: bool = False) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        end_id: int,
+        parses_special: bool = False,
+        start_id: int | None = None,
+        separator_id: int | None = None,
+    ) -> None:
+        """`separator_id` is what stood between documents in pretraining, where that is not `end_id`."""
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.end_id, self.parses_special = backend, end_id, parses_special
+        self.backend, self.parses_special = backend, parses_special
+        self.start_id, self.end_id = start_id, end_id
+        self._separator_id = end_id if separator_id is None else separator_id
         if hasattr(backend.model, "_resize_cache"):  # Its 10,000 words fill up early, and are never replaced.
             backend.model._resize_cache(200_000)
         self._vocab = backend.get_vocab()
@@ -36,10 +50,34 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Of what the ids mean. The file's own bytes vary with the library's version."""
-        return digest([self._vocab, self.end_id])
+        return self.fingerprint_with(self.end_id)
+
+    def fingerprint_with(self, end_id: int) -> str:
+        return digest([self._vocab, end_id])
+
+    def with_marks(self, start_token: str, end_token: str) -> "Tokenizer":
+        """For making a store, given data.start_token and data.end_token."""
+        end_id = self._separator_id if end_token == "auto" else self._id_of(end_token, "data.end_token")
+        if start_token in ("auto", "none"):
+            # Where one token does both jobs, as in OPT, the end of each document is the start of the next.
+            start_id = self.start_id if start_token == "auto" and self.start_id != end_id else None
+        else:
+            start_id = self._id_of(start_token, "data.start_token")
+        if (start_id, end_id) == (self.start_id, self.end_id):
+            return self
+        return Tokenizer(self.backend, end_id, self.parses_special, start_id)
+
+    def _id_of(self, token: str, key: str) -> int:
+        if token not in self._vocab:
+            special = [added.content for added in self.backend.get_added_tokens_decoder().values() if added.special]
+            raise UserError(f"{key}={token} is not a token of this tokenizer, which has {' '.join(special[:8])}.")
+        return self._vocab[token]
+
+    def spelling(self, token_id: int) -> str:
+        return self.backend.id_to_token(token_id)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Documents. Nothing is added, and the end-of-text string inside one stays text."""
+        """Documents. No mark is added, and the end-of-text string inside one stays text."""
         if self._is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         self.backend.encode_special_tokens = True
@@ -70,18 +108,24 @@ class Tokenizer:
     @cached_property
     def unknown_id(self) -> int | None:
         """The id that stands for text which the vocabulary cannot spell. A byte-level tokenizer has none."""
-        model = json.loads(self.backend.to_str())["model"]
-        return self._vocab.get(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        if isinstance(self.backend.model, models.Unigram):  # which tells only when it is saved
+            return json.loads(self.backend.to_str())["model"]["unk_id"]
+        return self._vocab.get(self.backend.model.unk_token)
 
     def weight(self, ids: np.ndarray) -> int:
         """For sharing a text's bytes out among its tokens: the bytes that they spell, and one for each unknown."""
         unknown = 0 if self.unknown_id in (None, self.end_id) else np.count_nonzero(ids == self.unknown_id)
-        return int(self.byte_lengths[ids].sum() + unknown)
+        chunks = (ids[start : start + 2**18] for start in range(0, len(ids), 2**18))  # Indexing takes 16 bytes an id.
+        return int(sum(self.byte_lengths[chunk].sum() for chunk in chunks) + unknown)
 
     def save(self, folder: Path) -> None:
-        """As training used it: with no start token, and with special tokens' strings read as text."""
+        """As training used it: with its start token if it had one, and with special tokens' strings read as text."""
         backend = copy.copy(self.backend)
         backend.post_processor = None
+        start = {} if self.start_id is None else {"bos_token": self.spelling(self.start_id)}
+        if start:
+            token = {"id": "start", "ids": [self.start_id], "tokens": [start["bos_token"]]}
+            backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [token])
         write_text(folder / "tokenizer.json", backend.to_str())
         settings = {
             # Without this, a Qwen3 folder loads as Qwen2's tokenizer, which gives other ids.
@@ -91,7 +135,7 @@ class Tokenizer:
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
         }
-        write_json(folder / "tokenizer_config.json", settings)
+        write_json(folder / "tokenizer_config.json", settings | start)
 
 
 def tokenizer_files(model: str) -> dict[str, bytes]:
@@ -111,21 +155,12 @@ def tokenizer_files(model: str) -> dict[str, bytes]:
 
 def byte_tokenizer() -> Tokenizer:
     """Each id is its byte's value, and 256 ends a text."""
-    backend = _byte_level(models.BPE(_byte_vocab(), []))
+    backend = byte_level(models.BPE(_byte_vocab(), []))
     backend.add_special_tokens([END])
     return Tokenizer(backend, 256)
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    backend, alphabet = _byte_level(models.BPE()), sorted(_byte_vocab())
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator(texts, trainer)
-    return Tokenizer(backend, 0)
-
-
-def load_tokenizer(name: str | Path) -> Tokenizer:
+def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenizer:
     """bytes, a tokenizer.json, a folder that holds a tokenizer, or a hub name."""
     if name == "bytes":
         return byte_tokenizer()
@@ -134,28 +169,58 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         file = hub.model_folder(str(name), "tokenizer") / "tokenizer.json"
     described = [file.with_name(f"{part}.json") for part in ("config", "special_tokens_map", "tokenizer_config")]
     settings = {key: value for path in described if path.exists() for key, value in read_json(path).items()}
+    backend = _load_backend(name, file)
+    numbered = settings.get("eos_token_id")
+    declared = [_named(settings, "eos_token"), backend.id_to_token(numbered) if isinstance(numbered, int) else None]
+    candidates = (*declared, *_ENDS_OF_TEXT, "[SEP]", None if last_resort_end == "auto" else last_resort_end)
+    ends = [token for token in candidates if token and backend.token_to_id(token) is not None]
+    if not ends:
+        raise UserError(f"{name} has no end-of-text token. Name one of its tokens in data.end_token.")
+    backend.add_special_tokens([tokenizers.AddedToken(ends[0], special=True, normalized=False)])
+    is_ours = bool(settings.get("split_special_tokens"))  # as save() writes it, with the marks that training used
+    separator = ends[0]
+    if _END_OF_TURN.search(separator) and not is_ours:
+        separator = next((token for token in ends if token in _ENDS_OF_TEXT), separator)
+    end_id, separator_id = backend.token_to_id(ends[0]), backend.token_to_id(separator)
+    return Tokenizer(backend, end_id, not is_ours, _start_id(backend, settings), separator_id)
+
+
+def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:
+    if file.suffix == ".model":
+        raise UserError(f"{name} is not a tokenizer.json. Name its folder, which needs a tokenizer_config.json too.")
+    # sentencepiece's files begin with this byte, and tiktoken's, which have the same extension, with text.
+    pieces = [] if file.exists() else [path for path in file.parent.glob("*.model") if path.read_bytes()[:1] == b"\n"]
+    if pieces and not find_spec("sentencepiece"):
+        raise UserError(f"{name} has only {pieces[0].name}, which needs: pip install sentencepiece protobuf")
     try:
         if file.exists():
-            backend = tokenizers.Tokenizer.from_file(str(file))
-        else:
-            from transformers import AutoTokenizer
+            return tokenizers.Tokenizer.from_file(str(file))
+        from transformers import AutoTokenizer
 
-            backend = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False).backend_tokenizer
+        return AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False).backend_tokenizer
     except Exception as error:
         raise UserError(
             f"{name} holds no tokenizer: {first_line(error)}. Use bytes, bpe or a tokenizer.json."
         ) from error
-    named, numbered = settings.get("eos_token"), settings.get("eos_token_id")
-    candidates = [named["content"] if isinstance(named, dict) else named]
-    candidates += [backend.id_to_token(numbered) if isinstance(numbered, int) else None]
-    for token in (*candidates, END, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"):
-        if token and (end_id := backend.token_to_id(token)) is not None:
-            backend.add_special_tokens([tokenizers.AddedToken(token, special=True, normalized=False)])
-            return Tokenizer(backend, end_id, parses_special=not settings.get("split_special_tokens"))
-    raise UserError(f'{name} has no end-of-text token. Name it as "eos_token" in a tokenizer_config.json beside it.')
 
 
-def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
+def _named(settings: Mapping[str, object], key: str) -> str | None:
+    token = settings.get(key)
+    return token["content"] if isinstance(token, dict) else token if isinstance(token, str) else None
+
+
+def _start_id(backend: tokenizers.Tokenizer, settings: Mapping[str, object]) -> int | None:
+    """What the tokenizer itself puts before a text, as Llama's and Gemma's do. An encoder's [CLS] is no start token."""
+    backend.no_padding()
+    added = backend.post_process(backend.encode("", add_special_tokens=False))
+    if len(added.ids) == 1:  # It may as well stand after the text, as T5's does.
+        marked = backend.post_process(backend.encode(added.tokens[0], add_special_tokens=False))
+        return added.ids[0] if marked.special_tokens_mask[0] else None
+    is_named = bool(added.ids) and added.tokens[0] == _named(settings, "bos_token") != _named(settings, "cls_token")
+    return added.ids[0] if is_named else None
+
+
+def byte_level(model: models.Model) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

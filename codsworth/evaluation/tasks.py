@@ -1,6 +1,5 @@
 """Benchmark tasks, zero-shot, with lm-eval's prompts. A new one is a function from a row to an Item, in TASKS."""
 
-import json
 import math
 import re
 import statistics
@@ -10,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.config.schema import EvalConfig
-from codsworth.data.prepare import remote
+from codsworth.data.prepare import json_values, remote
 from codsworth.data.prepare.documents import reading
-from codsworth.data.prepare.streams import Input, open_raw, open_text
+from codsworth.data.prepare.records import Bad
+from codsworth.data.prepare.streams import Input, as_text, open_stored
 from codsworth.errors import UserError, first_line, require, suggest
 
 VALIDATION = "val"
+_TAKEN = (VALIDATION, "val_loss", "val_bpb")  # The validation scores go under these names.
+Row = dict[str, Any]  # JSON, as the file has it
 
 
 @dataclass(frozen=True)
@@ -30,39 +32,49 @@ class Task:
     dataset: str
     config: str | None
     split: str
-    item: Callable[[dict[str, Any]], Item]
+    item: Callable[[Row], Item]
 
 
-def _hellaswag(row: dict[str, Any]) -> Item:
+def _hellaswag(row: Row) -> Item:
     def tidy(text: str) -> str:  # Rows from wikiHow carry its markup.
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
     context = tidy(f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}")
-    return Item(context, [tidy(ending) for ending in row["endings"]], int(row["label"]))
+    return Item(context, [tidy(ending) for ending in _listed(row["endings"])], _index(row["label"]))
 
 
-def _arc(row: dict[str, Any]) -> Item:
-    choices = row["choices"]
-    return Item(f"Question: {row['question']}\nAnswer:", choices["text"], choices["label"].index(row["answerKey"]))
+def _arc(row: Row) -> Item:
+    texts, labels = _listed(row["choices"]["text"]), _listed(row["choices"]["label"])
+    return Item(f"Question: {row['question']}\nAnswer:", texts, labels.index(row["answerKey"]))
 
 
-def _piqa(row: dict[str, Any]) -> Item:
-    return Item(f"Question: {row['goal']}\nAnswer:", [row["sol1"], row["sol2"]], int(row["label"]))
+def _piqa(row: Row) -> Item:
+    return Item(f"Question: {row['goal']}\nAnswer:", [row["sol1"], row["sol2"]], _index(row["label"]))
 
 
-def _lambada(row: dict[str, Any]) -> Item:
+def _lambada(row: Row) -> Item:
     context, _, word = row["text"].rpartition(" ")
     return Item(context, [word], None)
 
 
-def _own(row: dict[str, Any]) -> Item:
+def _own(row: Row) -> Item:
     """{"context": text, "choices": [texts], "answer": an index from 0, or the right choice's text}."""
-    choices, answer = row["choices"], row["answer"]
+    choices, answer = _listed(row["choices"]), row["answer"]
+    is_text = isinstance(answer, str) and answer in choices
+    return Item(row["context"], choices, choices.index(answer) if is_text else _index(answer))
+
+
+def _listed(choices: object) -> list[str]:
     if not isinstance(choices, list):
-        raise TypeError("choices is not a list")
-    return Item(
-        row["context"], choices, choices.index(answer) if isinstance(answer, str) and answer in choices else int(answer)
-    )
+        raise TypeError("its choices are not a list")
+    return choices
+
+
+def _index(answer: object) -> int:
+    """A whole number, however an export has spelt it. int() alone would take 1.7 and true for 1."""
+    if not re.fullmatch(r"\s*-?\d{1,9}(\.0*)?\s*", str(answer)):
+        raise ValueError(f"the answer {str(answer)[:40]} is neither a whole number nor one of the choices")
+    return int(float(str(answer)))
 
 
 TASKS = {
@@ -76,17 +88,33 @@ TASKS = {
 def load_tasks(settings: EvalConfig) -> dict[str, list[Item]]:
     """Each task's items. Any that come from the hub are downloaded and pinned on the way."""
     tasks = {}
-    for name in settings.tasks:
-        if name != VALIDATION:
-            label = Path(name).stem if name.lower().endswith(".jsonl") else name
-            parse = TASKS[label].item if label in TASKS else _own
-            items = [
-                _checked(parse, where, row) for file in _files(name, settings.data_dir) for where, row in _rows(file)
-            ]
-            if not items:
-                raise UserError(f"The task {name} has no items. Check its file.")
-            tasks[label] = items[: settings.limit]
+    for name, label in _labels([name for name in settings.tasks if name != VALIDATION]).items():
+        parse = TASKS[_stem(name)].item if _stem(name) in TASKS else _own
+        files = _files(name, settings.data_dir)
+        items = [_checked(parse, where, row) for file in files for where, row in _rows(*file)]
+        if not items:
+            raise UserError(f"The task {name} has no items. Check its file.")
+        tasks[label] = items[: settings.limit]
     return tasks
+
+
+def _labels(names: list[str]) -> dict[str, str]:
+    """What each task's scores are called. Files that would share a name add their folders: a/test.jsonl is a-test."""
+    stems = {name: _stem(name) for name in names}
+    labels: dict[str, str] = {}
+    for name, stem in stems.items():
+        clashes = stem in _TAKEN or list(stems.values()).count(stem) > 1
+        if clashes and (name != stem or stem in _TAKEN):
+            folders = [part for part in Path(name).parent.parts if part not in ("/", "..", "~")]
+            stem = "-".join([*(folders or ["file"]), stem])
+        if stem in labels.values():
+            raise UserError(f"Two of eval.tasks would both be scored as {stem}. Rename the file {name}.")
+        labels[name] = stem
+    return labels
+
+
+def _stem(name: str) -> str:
+    return Path(name).stem if name.lower().endswith(".jsonl") else name
 
 
 def summarize(items: list[Item], scores: list[list[tuple[float, bool]]]) -> dict[str, float]:
@@ -115,7 +143,7 @@ def summarize(items: list[Item], scores: list[list[tuple[float, bool]]]) -> dict
     return summary
 
 
-def _files(name: str, data_dir: str | None) -> list[str]:
+def _files(name: str, data_dir: str | None) -> list[tuple[str, int]]:
     own = name.lower().endswith(".jsonl")
     if own or data_dir:
         path = Path(name if own else f"{data_dir}/{name}.jsonl").expanduser()
@@ -124,7 +152,7 @@ def _files(name: str, data_dir: str | None) -> list[str]:
             raise UserError(
                 f"The task {name} needs the file {path}. {suggest(name, known) if known else 'Check the path.'}"
             )
-        return [str(path)]
+        return [(str(path), path.stat().st_size)]
     if name not in TASKS:
         raise UserError(
             f"There is no task {name}. {suggest(name, [*TASKS, VALIDATION])} For your own, set eval.data_dir."
@@ -132,24 +160,28 @@ def _files(name: str, data_dir: str | None) -> list[str]:
     task = TASKS[name]
     found = remote.resolve(task.dataset, task.config, task.split)
     remote.download(found)
-    return [file for file, _ in found]
+    return found
 
 
-def _rows(file: str) -> Iterator[tuple[str, Any]]:
-    source = Input(file, "parquet" if file.endswith(".parquet") else "json", 0)
-    with reading(source):
+def _rows(file: str, size: int) -> Iterator[tuple[str, object]]:
+    """Without decompression, whose packages a run on a finished store does not need."""
+    source = Input(file, "parquet" if file.endswith(".parquet") else "json", size)
+    with reading(source), open_stored(source) as stored:
         if source.format == "parquet":
-            with open_raw(source) as (raw, _):
-                rows = require("pyarrow.parquet", "data", "A task from the hub").ParquetFile(raw).read().to_pylist()
-            yield from ((f"{file}:{number}", row) for number, row in enumerate(rows, 1))
+            table = require("pyarrow.parquet", "data", "A task from the hub").ParquetFile(stored).read()
+            rows: Iterator[tuple[int, object]] = enumerate(table.to_pylist(), 1)
         else:
-            with open_text(source, "utf-8") as lines:
-                yield from ((f"{file}:{number}", line) for number, line in enumerate(lines, 1) if line.strip())
+            rows = json_values.by_line(as_text(stored, file, "utf-8"))
+        yield from ((f"{file}:{number}", row) for number, row in rows)
 
 
-def _checked(parse: Callable[[dict[str, Any]], Item], where: str, row: Any) -> Item:
+def _checked(parse: Callable[[Row], Item], where: str, row: object) -> Item:
+    if isinstance(row, Bad):
+        raise UserError(f"{where} {row.problem}.")
     try:
-        item = parse(json.loads(row) if isinstance(row, str) else row)
+        if not isinstance(row, dict):
+            raise TypeError("it is not a JSON object")
+        item = parse(row)
         "".join([item.context, *item.choices]).encode()
         if item.answer is not None and not 0 <= item.answer < len(item.choices):
             raise ValueError(f"the answer {item.answer} is not one of the {len(item.choices)} choices, counted from 0")

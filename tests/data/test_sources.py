@@ -19,7 +19,7 @@ import pytest
 from harness import stories, write_jsonl
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare import readers
+from codsworth.data.prepare import records
 from codsworth.data.prepare.documents import documents
 from codsworth.data.prepare.sources import find
 from codsworth.errors import UserError
@@ -82,13 +82,13 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_reads_as_the_same_documents(name, monkeypatch):
-    monkeypatch.setattr(readers, "BLOCK", 64)  # so that records straddle reads
+    monkeypatch.setattr(records, "BLOCK", 64)  # so that records straddle reads
     Path(name).write_bytes(FORMS[name])
     assert texts(name) == TEXTS
 
 
 def test_plain_text_is_one_document_unless_separated(monkeypatch):
-    monkeypatch.setattr(readers, "BLOCK", 3)
+    monkeypatch.setattr(records, "BLOCK", 3)
     Path("a.txt").write_bytes("\ufeffone\r\n\r\ntwo\r\nlines\r\n\r\n\r\nthree\r\n".encode())
     assert texts("a.txt") == ["one\n\ntwo\nlines\n\n\nthree\n"]
     assert texts("a.txt", separator="\\n\\n") == ["one", "two\nlines", "three"]
@@ -172,8 +172,8 @@ def test_skipping_is_counted():
 
 @pytest.mark.parametrize("form", ['{"text": "%s"}\n', '[{"text": "%s"}]', 'id,text\n1,"%s"\n'])
 def test_a_huge_record_is_refused_inside_an_archive(form, monkeypatch):
-    monkeypatch.setattr(readers, "RECORD_LIMIT", 1000)
-    monkeypatch.setattr(readers, "BLOCK", 100)
+    monkeypatch.setattr(records, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(records, "BLOCK", 100)
     name = "a.csv.gz" if form.startswith("id") else "a.json.gz"
     Path(name).write_bytes(gzip.compress((form % ("x" * 5000)).encode()))
     with pytest.raises(UserError, match="above the limit"):

@@ -8,29 +8,41 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, TypedDict
 
 import numpy as np
 
 from codsworth.config.schema import DataConfig
+from codsworth.data.manifest import id_type
 from codsworth.data.prepare import remote
 from codsworth.data.prepare.documents import LONG, Document, documents, reading
-from codsworth.data.prepare.readers import is_json_lines, unescaped
-from codsworth.data.prepare.streams import Input, marked_encoding, open_raw
-from codsworth.data.store import id_type
+from codsworth.data.prepare.health import Signs
+from codsworth.data.prepare.readers import is_json_lines, unescaped, with_format
+from codsworth.data.prepare.streams import HEAD_BYTES, Input, encoding_of, open_unpacked
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
 from codsworth.files import sha256, sync, write_json
 
+VERSION = 2  # of what a part leaves on disk, so that none is taken over from an older program
 PART_BYTES = 4 * LONG + 2**16  # so that any text file which is split is a long document, even at 4 bytes a character
 MOST_PARTS = 16384
 BLOCK_TOKENS = 1 << 23
+WORTH_HASHING = 1 << 26  # bytes of a file, of which a cap has left most unread
 # A run is a document's tokens within one block, and the bytes of text that they came from. It is held out if its draw
 # is below the validation share.
 RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8")])
 ALWAYS_VAL, ALWAYS_TRAIN = -1.0, 2.0
+
+
+class Summary(TypedDict):
+    blocks: int
+    tokens: int
+    skipped: dict[str, int]
+    signs: dict[str, int]
+    digests: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -55,9 +67,10 @@ def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[P
         size = 0
         for source in inputs:
             with reading(source):
-                cuts = _cuts(source, data, target) if source.size > target else []
+                known = with_format(source, data)
+                cuts = _cuts(known, data, target) if source.size > target else []
             for start, stop in zip([0, *cuts], [*cuts, None]):
-                group.append(replace(source, start=start, stop=stop))
+                group.append(replace(known, start=start, stop=stop))
                 size += target if cuts else source.size
                 if size >= target or (source is inputs[-1] and stop is None):
                     parts.append(Part(len(parts), tuple(group), is_val))
@@ -68,14 +81,15 @@ def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[P
 def _cuts(source: Input, data: DataConfig, target: int) -> list[int]:
     if not remote.local_path(source.name):
         return []
-    with open_raw(source) as (raw, decompress):
-        if decompress:
+    with open_unpacked(source) as (raw, compressed):
+        if compressed or source.format not in ("parquet", "text", "json"):
             return []
         if source.format == "parquet":
             groups = require("pyarrow.parquet", "data", "A Parquet file").ParquetFile(raw).num_row_groups
             step = max(1, groups * target // source.size)
             return list(range(step, groups, step))
-        if codecs.lookup(marked_encoding(raw.read(4)) or data.encoding).name not in ("utf-8", "utf-8-sig"):
+        found, given = encoding_of(raw.read(HEAD_BYTES), data.encoding), codecs.lookup(data.encoding).name
+        if found != "utf-8-sig" and not found == given == "utf-8":
             return []
         separator = unescaped(data.separator).encode()
         if source.format == "text" and separator:
@@ -104,45 +118,83 @@ def _next_cut(raw: IO[bytes], offset: int, pattern: bytes, clearance: int) -> in
 
 def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> None:
     skipped: Counter[str] = Counter()
-    dtype, blocks, total, in_block = id_type(tokenizer.size), 0, 0, 0
+    signs = Signs(tokenizer)
+    dtype, blocks, total, in_block, capped = id_type(tokenizer.size), 0, 0, 0, False
     tokens: list[np.ndarray] = []
     runs: list[tuple[int, float, bool, int]] = []
 
     def flush() -> None:
         nonlocal blocks, in_block
-        np.savez(part.block(work, blocks), tokens=np.concatenate(tokens), runs=np.array(runs, RUN))
-        sync(part.block(work, blocks))
+        ids, table = np.concatenate(tokens), np.array(runs, RUN)
+        signs.in_ids(ids, int(table["bytes"].sum()))
+        with writing(part.block(work, blocks)) as file:
+            np.savez(file, tokens=ids, runs=table)
         blocks, in_block = blocks + 1, 0
         tokens.clear()
         runs.clear()
 
-    for document, ids in _encoded(part, data, tokenizer, skipped):
+    encoded = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
+    for document, ids, size in encoded:
         tokens.append(ids.astype(dtype))
         draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
         draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if document.long else draw
-        is_text = isinstance(document.pieces[0], str)
-        size = sum(len(piece.encode()) for piece in document.pieces) if is_text else tokenizer.weight(ids)
         runs.append((len(ids), draw, document.closed, size))
         total, in_block = total + len(ids) + document.closed, in_block + len(ids)
         if in_block >= BLOCK_TOKENS or len(runs) >= BLOCK_TOKENS // 32:
             flush()
-        if document.closed and not part.is_val and data.max_tokens and total >= data.max_tokens:
+        # A cap ends with the document that reaches it, but in the middle of a long one.
+        if data.max_tokens and total >= data.max_tokens and not part.is_val:
+            capped = True
             break
     if runs:
         flush()
-    digests = {source.name: sha256(Path(source.name)) for source in part.inputs if source.modified and not source.start}
-    write_json(part.summary(work), {"blocks": blocks, "tokens": total, "skipped": skipped, "digests": digests})
+    # A digest lets a store recognise its input after that has been moved or copied.
+    hashed = [
+        one for one in part.inputs if one.modified and not one.start and not (capped and one.size > WORTH_HASHING)
+    ]
+    digests = {source.name: sha256(Path(source.name)) for source in hashed}
+    summary = Summary(blocks=blocks, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
+    write_json(part.summary(work), summary)
 
 
 def _encoded(
-    part: Part, data: DataConfig, tokenizer: Tokenizer, skipped: Counter[str]
-) -> Iterator[tuple[Document, np.ndarray]]:
-    for source in part.inputs:
-        for document in documents(source, data, tokenizer.end_id, skipped):
-            ids = np.concatenate(document.pieces if source.format == "bin" else tokenizer.encode(document.pieces))
-            if source.format == "bin" and ids.max(initial=0) >= tokenizer.size:
-                raise UserError(
-                    f"{source.name} holds the id {ids.max()}, and the tokenizer has only {tokenizer.size}. "
-                    "Set data.tokenizer to the one that made the file."
-                )
-            yield document, ids
+    source: Input, data: DataConfig, tokenizer: Tokenizer, skipped: Counter[str], signs: Signs
+) -> Iterator[tuple[Document, np.ndarray, int]]:
+    """Each document or stretch of one, with its ids and the bytes of text that they stand for."""
+    begins = not (source.format == "text" and source.start and not data.separator)  # Else an earlier part began it.
+    count = 0
+    for document in documents(source, data, tokenizer.end_id, skipped):
+        if source.format == "bin":
+            ids = _checked_ids(np.concatenate(document.pieces), source, tokenizer)
+            size = tokenizer.weight(ids)
+        else:
+            texts = list(map(str, document.pieces))
+            ids, size = np.concatenate(tokenizer.encode(texts)), sum(len(text.encode()) for text in texts)
+            for text in texts:
+                signs.in_text(text)
+        if begins and tokenizer.start_id is not None and ids[:1].tolist() != [tokenizer.start_id]:
+            ids = np.concatenate([[tokenizer.start_id], ids])
+        begins, count = document.closed, count + document.closed
+        yield document, ids, size
+    if source.format == "bin" and count == 1:
+        signs.counts["files without ends"] += 1
+
+
+def _checked_ids(ids: np.ndarray, source: Input, tokenizer: Tokenizer) -> np.ndarray:
+    if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.size:
+        raise UserError(
+            f"{source.name} holds the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has only "
+            f"{tokenizer.size}. Set data.tokenizer to the one that made the file."
+        )
+    return ids
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that is on the disk once this ends. The error of a failed write names no file, so this adds it."""
+    try:
+        with path.open("wb") as file:
+            yield file
+        sync(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from error

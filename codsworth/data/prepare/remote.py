@@ -3,10 +3,13 @@
 The answer is pinned in the cache on first use, so that it holds from then on and needs no network.
 """
 
+import errno
 import os
 import re
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from loguru import logger
 
@@ -15,7 +18,12 @@ from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, first_line, require, suggest
 from codsworth.files import digest, read_json, write_json
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfFileSystem
+
+T = TypeVar("T")
 _URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>[^/]+)/(?P<filename>.+)")
+PATHS_PER_REQUEST = 200
 BYTES_PER_TOKEN_AT_MOST = 16  # in a file, with its other columns; decides how much a capped fetch downloads
 
 
@@ -35,9 +43,9 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
     pin = Path(HF_HOME, "codsworth", f"{digest([name, config, split, revision])[:16]}.json")
     if not pin.exists():
         info = hub.ask(f"The dataset {name}", lambda: client.dataset_info(name, revision=revision))
-        urls, filesystem = _data_files(name, config, split, info.sha), client.HfFileSystem()
+        sized = _with_sizes(_data_files(name, config, split, info.sha))
         pin.parent.mkdir(parents=True, exist_ok=True)
-        write_json(pin, {"format": 1, "name": name, "files": [(url, filesystem.size(url)) for url in urls]})
+        write_json(pin, {"format": 1, "name": name, "files": sized})
         logger.info(f"Pinned {name} at revision {info.sha} in {pin}.")
     return [(url, size) for url, size in read_json(pin)["files"]]
 
@@ -45,8 +53,10 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
 def _data_files(name: str, config: str | None, split: str, revision: str | None) -> list[str]:
     datasets = require("datasets", "data", "A hub dataset")
     try:
-        splits = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
+        splits = hub.retrying(lambda: datasets.load_dataset_builder(name, config, revision=revision)).config.data_files
     except Exception as error:
+        if hub.is_busy(error):
+            raise hub.unavailable(f"The dataset {name}", error) from error
         raise UserError(
             f"The dataset {name} does not load: {first_line(error)}. Check it and data.hub_config."
         ) from error
@@ -55,6 +65,38 @@ def _data_files(name: str, config: str | None, split: str, revision: str | None)
             f"The dataset {name} has no split {split}. Set data.hub_split. {suggest(split, map(str, splits))}"
         )
     return [str(file) for file in splits[split]]
+
+
+def _with_sizes(urls: list[str]) -> list[tuple[str, int]]:
+    """The hub limits calls to its API, so each asks about many files."""
+    import huggingface_hub as client
+
+    sizes: dict[str, int] = {}
+    for start in range(0, len(urls), PATHS_PER_REQUEST):
+        batch = [_parts(url) for url in urls[start : start + PATHS_PER_REQUEST]]
+        (repo, revision, _), paths = batch[0], [path for _, _, path in batch]
+        request = partial(client.HfApi().get_paths_info, repo, paths, revision=revision, repo_type="dataset")
+        sizes |= {file.path: getattr(file, "size", 0) for file in _patiently(f"The dataset {repo}", request)}
+    return [(url, sizes[_parts(url)[2]]) for url in urls]
+
+
+def _parts(url: str) -> tuple[str, str, str]:
+    """The repository, the revision and the path."""
+    if not (found := _URL.fullmatch(url)):
+        raise UserError(f"{url} is not a file on the hub. Download it, and name the copy in data.source.")
+    return found["repo_id"], found["revision"], found["filename"]
+
+
+def _patiently(what: str, request: Callable[[], T]) -> T:
+    """With no deadline, for when the hub is known to answer."""
+    try:
+        return hub.retrying(request)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            from huggingface_hub.constants import HF_HUB_CACHE
+
+            raise OSError(error.errno, error.strerror, HF_HUB_CACHE) from error
+        raise hub.unavailable(what, error) from error
 
 
 def local_path(name: str) -> Path | None:
@@ -69,10 +111,17 @@ def local_path(name: str) -> Path | None:
     return Path(cached) if isinstance(cached, str) else None
 
 
-def stream(url: str) -> IO[bytes]:
-    import huggingface_hub as client
+def stream(url: str, size: int) -> IO[bytes]:
+    """Told the size, the client reads the file without a call to the API."""
+    return hub.ask(url, lambda: _filesystem(os.getpid()).open(url, "rb", size=size))
 
-    return hub.ask(url, lambda: client.HfFileSystem(skip_instance_cache=True).open(url, "rb"))
+
+@cache
+def _filesystem(process: int) -> "HfFileSystem":
+    """One for each process. It asks once whether a repository exists, and remembers."""
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem(skip_instance_cache=True)
 
 
 def download(found: list[tuple[str, int]], max_tokens: int | None = None) -> None:
@@ -84,10 +133,7 @@ def download(found: list[tuple[str, int]], max_tokens: int | None = None) -> Non
         if max_tokens and total >= max_tokens * BYTES_PER_TOKEN_AT_MOST:
             return
         total += size
-        if (url := _URL.fullmatch(name)) and not local_path(name):
-            stream(name).close()  # fails fast without a network
-            where: dict[str, Any] = url.groupdict()
-            try:
-                client.hf_hub_download(**where, repo_type="dataset")
-            except Exception as error:
-                raise hub.unavailable(name, first_line(error)) from error
+        if not local_path(name):
+            stream(name, size).close()  # fails fast without a network
+            repo, revision, path = _parts(name)
+            _patiently(name, partial(client.hf_hub_download, repo, path, revision=revision, repo_type="dataset"))

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN
-from codsworth.data.store import SPLITS, shard_name
+from codsworth.data.manifest import SPLITS, shard_name
+from codsworth.data.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN, writing
 from codsworth.data.tokenizer import Tokenizer
-from codsworth.files import sha256, sync, write_json
+from codsworth.files import sha256, write_json
 
 SHARD_TOKENS = 1 << 27
 FEW_DOCUMENTS = 20  # With fewer, or mostly long ones, no whole document is a fair validation share.
@@ -46,7 +46,7 @@ def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, fold
 
 def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
     path, skip, left = folder / shard_name(shard.split, shard.index), shard.skip, SHARD_TOKENS
-    with path.open("wb") as file:
+    with writing(path) as file:
         for segment in shard.segments:
             runs = _runs(segment)
             chosen = _chosen(runs, shard.split, shard.threshold)
@@ -55,14 +55,13 @@ def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) ->
             tokens = np.insert(tokens, ends, tokenizer.end_id)[skip : skip + left]
             file.write(tokens.data)
             skip, left = 0, left - len(tokens)
-    sync(path)
     write_json(shard.summary(work), {"sha256": sha256(path), "tokens": SHARD_TOKENS - left})
 
 
 def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path) -> list[Shard]:
     shards: list[Shard] = []
     position = text_position = 0
-    with (folder / f"{split}.offsets").open("wb") as offsets, (folder / f"{split}.bytes").open("wb") as text_offsets:
+    with writing(folder / f"{split}.offsets") as offsets, writing(folder / f"{split}.bytes") as text_offsets:
         offsets.write(bytes(8))
         text_offsets.write(bytes(8))
         for segment in segments:
@@ -79,8 +78,6 @@ def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path
                     shards.append(Shard(split, index, [], index * SHARD_TOKENS - position, threshold))
                 shards[index].segments.append(segment)
             position = stop
-    sync(folder / f"{split}.offsets")
-    sync(folder / f"{split}.bytes")
     return shards
 
 

@@ -1,30 +1,29 @@
 """From data.source to a list of files, each with its format."""
 
-import glob
 import os
-import re
 import sysconfig
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare import remote
-from codsworth.data.prepare.readers import EXTENSIONS, READERS, sniff_format
+from codsworth.data.prepare import remote, splits
+from codsworth.data.prepare.pretokenized import SIDE_FILES
+from codsworth.data.prepare.readers import EXTENSIONS, READERS
 from codsworth.data.prepare.streams import COMPRESSED, Input
+from codsworth.data.prepare.walk import listing
 from codsworth.errors import UserError, suggest
-from codsworth.files import read_json
 
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|changelog|citation)(\.\w+)?|(dataset_(infos?|dict)|state|metadata)\.json|~\$.*|.*~",
-    re.IGNORECASE,
-)
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+_NOTES = (".md", ".rst")
 
 
 @dataclass(frozen=True)
 class Found:
     inputs: list[Input]
-    skipped: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # by name or extension
+    other_splits: dict[str, str] = field(default_factory=dict)  # the split of each file that was left out for it
+    repeats: list[str] = field(default_factory=list)  # further names of files that are among the inputs
 
 
 class Missing(UserError):
@@ -32,70 +31,86 @@ class Missing(UserError):
 
 
 def find(source: str | None, data: DataConfig, key: str = "data.source") -> Found:
+    """Opens no file but a dataset's own listing, so that a finished store is found without the readers' packages."""
     if data.format not in ("auto", *READERS):
         raise UserError(f"data.format={data.format} is not a format. {suggest(data.format, ['auto', *READERS])}")
     if source is None:
         return Found([Input.local(path, "text") for path in _standard_library()])
     if source.startswith("hf://"):
         files = remote.files(source, data)
-        return Found([Input(name, _format(name, data) or "text", size) for name, size in files])
-    path = Path(source).expanduser()
+        return Found([Input(name, format_of(name, data) or "text", size) for name, size in files])
+    path = Path(os.path.expanduser(source))
     if path.is_file():
         if not path.stat().st_size:
             raise UserError(f"{path} is empty. Point {key} at a file that has text.")
-        return Found([Input.local(path, _format(path.name, data) or sniff_format(Input.local(path, ""), data))])
-    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    if not matches:
-        raise Missing(f"{key}={source} matches no file or folder. Check the path; it is relative to {Path.cwd()}.")
-    listed = {file: wanted for match in matches for file, wanted in _walk(match, data).items()}
-    found = _choose(listed, data)
+        return Found([Input.local(path, format_of(path.name, data) or "auto")])
+    for_validation = key == "data.val_source" and data.hub_split == splits.TRAIN
+    wanted = splits.VALIDATION if for_validation else data.hub_split
+    if not (listed := listing(path, wanted, or_else=data.hub_split)):
+        if not path.is_dir():
+            raise Missing(f"{key}={source} matches no file or folder. Check the path; it is relative to {Path.cwd()}.")
+        raise Missing(f"{key}={source} is an empty folder. Point it at one that has text.")
+    found = _choose(listed, data, wanted)
+    if for_validation and source == data.source:  # Here, the files that name no split are for training.
+        named = other_splits(map(Path, [*(one.name for one in found.inputs), *found.other_splits]), data, splits.TRAIN)
+        found = replace(found, inputs=[one for one in found.inputs if Path(one.name) in named] or found.inputs)
     if not found.inputs:
-        raise UserError(
+        raise Missing(
             f"{key}={source} holds no file of a known format ({len(found.skipped)} skipped). "
             f"Use the extensions {' '.join(EXTENSIONS)}, or set data.format."
         )
     return found
 
 
-def _walk(path: Path, data: DataConfig) -> dict[Path, bool]:
-    """Everything below `path` in a fixed order, and whether it may be data."""
-    if path.is_file():
-        return {path: not path.name.startswith(".") and not _ABOUT_THE_DATA.fullmatch(path.name)}
-    if not path.is_dir():
-        return {path: False}
-    names = sorted(os.listdir(path))
-    if "store.json" in names or ".parts" in names:
-        return {path: False}  # a token store, perhaps the one being made
-    if "dataset_dict.json" in names and (splits := read_json(path / "dataset_dict.json").get("splits")):
-        if data.hub_split not in splits:
-            raise UserError(f"{path} has no split {data.hub_split}. Set data.hub_split. {suggest('', splits)}")
-        return {path / name: False for name in names if name != data.hub_split} | _walk(path / data.hub_split, data)
-    if {"state.json", "dataset_info.json"} <= set(names):
-        state = read_json(path / "state.json")
-        if shards := [path / entry["filename"] for entry in state.get("_data_files", ())]:
-            return dict.fromkeys(shards, True) | {path / name: False for name in names if path / name not in shards}
-    found: dict[Path, bool] = {}
-    for name in names:
-        hidden = name.startswith(".") or name in ("__MACOSX", "__pycache__")
-        found |= {path / name: False} if hidden else _walk(path / name, data)
-    return found
-
-
-def _choose(listed: dict[Path, bool], data: DataConfig) -> Found:
-    formats = {path: kind for path, wanted in listed.items() if wanted and (kind := _format(path.name, data))}
-    # In the hub's layout the splits lie side by side, and only one of them is for training.
-    splits = {path: match[1] for path in formats if (match := re.match(r"(\w+)-\d{5}-of-\d{5}", path.name))}
-    other_splits = {path for path in splits if splits[path] != data.hub_split and data.hub_split in splits.values()}
+def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
+    formats = {path: kind for path, wanted in listed.items() if wanted and (kind := format_of(path.name, data))}
     holds_records = {path.parent for path, kind in formats.items() if kind != "text"}
-    notes = {path for path in formats if path.parent in holds_records and path.suffix.lower() in (".md", ".rst")}
-    left_out = listed.keys() - formats.keys() | other_splits | notes
-    inputs = [Input.local(path, kind) for path, kind in formats.items() if path not in left_out]
-    return Found(inputs, [str(path) for path in listed if path in left_out])
+    for path in list(formats):
+        is_note = path.parent in holds_records and path.suffix.lower() in _NOTES
+        if is_note or (formats[path] == "bin" and path.name.endswith(SIDE_FILES)):
+            del formats[path]
+    others = other_splits(formats, data, split)
+    inputs, repeats = _each_once({path: kind for path, kind in formats.items() if path not in others})
+    describes_ids = "bin" in formats.values()
+    stray = [path for path in listed if path not in formats and not (describes_ids and path.name.endswith(SIDE_FILES))]
+    skipped = list(map(str, sorted(stray)))
+    return Found(inputs, skipped, {str(path): name for path, name in others.items()}, repeats)
 
 
-def _format(name: str, data: DataConfig) -> str | None:
-    if data.format != "auto":
-        return data.format
+def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[Path, str]:
+    """The files to leave out, each with the split that its name gives."""
+    if not data.splits:
+        return {}
+    kinds = {path: None if path.suffix.lower() in _NOTES else _by_extension(path.name) for path in paths}
+    named, wanted = splits.name_splits(kinds, wanted), splits.canonical(wanted)
+    if wanted not in named.values() and len(named) == len(kinds):
+        # Someone who names only held-out files means them. Beside training files, they are still held out.
+        wanted = splits.TRAIN
+        if wanted not in named.values():
+            return {}
+    return {path: split for path, split in named.items() if split != wanted}
+
+
+def identity(path: str | Path) -> tuple[int, ...]:
+    """The same for every link to a file. Size and time are there for filesystems that make up their inode numbers."""
+    status = os.stat(path)
+    return status.st_dev, status.st_ino or hash(os.path.realpath(path)), status.st_size, status.st_mtime_ns
+
+
+def _each_once(formats: Mapping[Path, str]) -> tuple[list[Input], list[str]]:
+    first_names: dict[tuple[int, ...], Path] = {}
+    for path in formats:
+        first_names.setdefault(identity(path), path)
+    kept = set(first_names.values())
+    inputs = [Input.local(path, formats[path]) for path in first_names.values()]
+    return inputs, [str(path) for path in formats if path not in kept]
+
+
+def format_of(name: str, data: DataConfig) -> str | None:
+    return _by_extension(name) if data.format == "auto" else data.format
+
+
+def _by_extension(name: str) -> str | None:
     plain = Path(name.lower())
     return EXTENSIONS.get(Path(plain.stem).suffix if plain.suffix in COMPRESSED else plain.suffix)
 

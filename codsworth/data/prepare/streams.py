@@ -1,27 +1,25 @@
-"""From a file, or a range of one, to bytes or text: decompression, byte-order marks and line ends."""
+"""From a file, or a range of one, to bytes or text.
 
-import bz2
+xopen and charset-normalizer are imported where they are used, so that training from a finished store needs neither.
+"""
+
 import codecs
-import gzip
 import io
-import lzma
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from codsworth.data.prepare import remote
-from codsworth.errors import UserError, require
+from codsworth.errors import UserError
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_MARKS = [
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+HEAD_BYTES = 1 << 20
+POINTERS = {  # what a clone has in place of a large file, and the command that fetches the file
+    "version https://git-lfs.github.com/spec/": ("Git LFS", "git lfs pull"),
+    "/annex/objects/": ("git-annex", "git annex get"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Input:
     """A file, or the part of it from `start` to `stop`: in bytes, or for Parquet in row groups."""
 
     name: str  # a path or a hub URL
-    format: str
+    format: str  # "auto" until the content of a file with no known extension has been looked at
     size: int
     modified: int = 0
     start: int = 0
@@ -45,66 +43,79 @@ class Input:
         return not self.start and self.stop is None
 
 
-def decompressor(head: bytes) -> Any:
-    """By content, since downloads often lose or gain an extension."""
-    if head.startswith(b"\x1f\x8b\x08"):
-        return gzip.open
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return bz2.open
-    if head.startswith(b"\xfd7zXZ\x00"):
-        return lzma.open
-    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        # Unlike the zstandard package, pyarrow reports a truncated frame.
-        return lambda raw: require("pyarrow", "data", "A zstd file").CompressedInputStream(raw, "zstd")
-    return None
-
-
-def marked_encoding(head: bytes) -> str | None:
-    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
+@contextmanager
+def open_stored(source: Input) -> Iterator[IO[bytes]]:
+    """The whole file, as it is stored."""
+    path = remote.local_path(source.name)
+    with path.open("rb") if path else remote.stream(source.name, source.size) as stored:
+        head = stored.read(64).decode("latin-1")
+        for opening, (tool, command) in POINTERS.items():
+            if head.startswith(opening) and source.size < 1024:
+                raise UserError(f"{source.name} is a {tool} pointer, and not the data. Run `{command}` in its clone.")
+        stored.seek(0)
+        yield stored
 
 
 @contextmanager
-def open_raw(source: Input) -> Iterator[tuple[IO[bytes], Any]]:
-    """The whole file as stored, and the function that decompresses it, if it needs one."""
-    path = remote.local_path(source.name)
-    with path.open("rb") if path else remote.stream(source.name) as raw:
-        decompress = decompressor(raw.read(10))
-        raw.seek(0)
-        yield raw, decompress
+def open_unpacked(source: Input) -> Iterator[tuple[IO[bytes], bool]]:
+    """The whole file, and whether it is being decompressed on the way, in which case it cannot seek."""
+    from xopen import xopen
+
+    with open_stored(source) as stored:
+        # Given no name, xopen goes by the content, and downloads often lose or gain an extension.
+        nameless = io.BufferedReader(_Range(stored, None))
+        # It does not know the skippable frame with which pzstd begins a file.
+        named = "zst" if nameless.peek(4)[1:4] == b"\x2a\x4d\x18" else None
+        with xopen(nameless, "rb", threads=0, format=named) as unpacked:
+            if unpacked is nameless:
+                stored.seek(0)
+            yield (stored, False) if unpacked is nameless else (unpacked, True)
 
 
 @contextmanager
 def open_bytes(source: Input) -> Iterator[io.BufferedReader]:
-    with open_raw(source) as (raw, decompress), ExitStack() as stack:
-        raw.seek(source.start)
-        stream = stack.enter_context(decompress(raw)) if decompress else raw
-        yield io.BufferedReader(_Range(stream, None if source.stop is None else source.stop - source.start), 1 << 20)
+    with open_unpacked(source) as (stream, _):
+        if source.start:
+            stream.seek(source.start)
+        yield io.BufferedReader(_Range(stream, None if source.stop is None else source.stop - source.start), HEAD_BYTES)
 
 
 @contextmanager
 def open_text(source: Input, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """Every line end becomes \\n. Undecodable bytes become surrogates, so that the reader can name their line."""
     with open_bytes(source) as stream:
-        head = b"" if source.start else stream.peek(1024)[:1024]
-        marked = marked_encoding(head)
-        if head.startswith((b"PK\x03\x04", b"%PDF")) or head[257:262] == b"ustar":
-            raise UserError(f"{source.name} is an archive or a document, not text. Unpack or export it first.")
-        if (
-            head.count(0) > len(head) // 16
-            and not marked
-            and not codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
-        ):
-            raise UserError(f"{source.name}:1 is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le.")
-        if not marked and not source.start and _is_plainly_utf8(stream.peek(1)):
-            encoding = "utf-8"  # A legacy encoding is given for some files of a folder, and would garble the others.
-        yield io.TextIOWrapper(stream, marked or encoding, errors="surrogateescape")
+        # Only UTF-8 files are cut into ranges.
+        yield _decoded(stream, "utf-8") if source.start else as_text(stream, source.name, encoding)
 
 
-def _is_plainly_utf8(head: bytes) -> bool:
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
-    except UnicodeError:
-        return False
+def as_text(stream: IO[bytes], name: str, encoding: str) -> io.TextIOWrapper:
+    """A file from its start, refused if it is plainly not text."""
+    buffered = io.BufferedReader(_Range(stream, None), HEAD_BYTES)
+    head = buffered.peek(HEAD_BYTES)
+    if head.startswith((b"PK\x03\x04", b"%PDF")) or head[257:262] == b"ustar":
+        raise UserError(f"{name} is an archive or a document, not text. Unpack or export it first.")
+    found = encoding_of(head, encoding)
+    if head[:1024].count(0) > len(head[:1024]) // 16 and not found.startswith(("utf-16", "utf-32", "utf-8-sig")):
+        raise UserError(f"{name}:1 is not {encoding} text. If it is UTF-16, set data.encoding=utf-16-le.")
+    return _decoded(buffered, found)
+
+
+def encoding_of(head: bytes, given: str) -> str:
+    """As data.encoding promises: it yields to a byte-order mark, and to text that is plainly UTF-8."""
+    from charset_normalizer.utils import identify_sig_or_bom
+
+    marked, _ = identify_sig_or_bom(head)
+    if marked in ("utf_8", "utf_16", "utf_32"):
+        return codecs.lookup("utf-8-sig" if marked == "utf_8" else marked).name
+    # A legacy encoding is given for some files of a folder, and would garble the others.
+    with suppress(UnicodeError):
+        if not codecs.getincrementaldecoder("utf-8")().decode(head).isascii():
+            return "utf-8"
+    return codecs.lookup(given).name
+
+
+def _decoded(stream: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
+    """Every line end becomes \\n. Undecodable bytes become surrogates, so that the reader can name their line."""
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 def lines_before(source: Input) -> int:
@@ -112,17 +123,19 @@ def lines_before(source: Input) -> int:
     if not source.start or source.format == "parquet":
         return 0
     with open_bytes(Input(source.name, source.format, source.size, stop=source.start)) as stream:
-        return sum(block.count(b"\n") for block in iter(lambda: stream.read(1 << 20), b""))
+        return sum(block.count(b"\n") for block in iter(lambda: stream.read(HEAD_BYTES), b""))
 
 
 class _Range(io.RawIOBase):
+    """The next `left` bytes of a stream, or all that remain."""
+
     def __init__(self, stream: IO[bytes], left: int | None) -> None:
         self._stream, self._left = stream, left
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         data = self._stream.read(len(buffer) if self._left is None else min(len(buffer), self._left))
         buffer[: len(data)] = data
         if self._left is not None:

@@ -1,0 +1,61 @@
+"""Telling a dataset's splits apart by the names of its files and folders, so that test data is not trained on."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+_SPLIT_OF = (
+    dict.fromkeys(("train", "training"), TRAIN)
+    | dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), VALIDATION)
+    | dict.fromkeys(("test", "testing", "holdout", "heldout"), TEST)
+)
+_FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data"}
+_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+
+
+def canonical(split: str) -> str:
+    return _SPLIT_OF.get(split.lower(), split)
+
+
+def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str]:
+    """The split of each file that names one. `kinds` has each file's format, where its extension is that of data.
+
+    A book may be called acid-test.txt and a program train.py. So a word within the name of plain text, and any name of
+    a file of another kind, only counts if every file names a split.
+    """
+    shards = {path: found[1] for path in kinds if (found := _HUB_SHARD.match(path.name))}
+    if wanted in shards.values():  # In the hub's layout a split may have any name, such as train_sft.
+        shards = {path: canonical(wanted) if name == wanted else _other(name, wanted) for path, name in shards.items()}
+    else:
+        shards = {}
+    # What lies above all of the files, such as /home/test, tells none of them apart.
+    shared = len(Path(os.path.commonpath([path.absolute().parent for path in kinds])).parts) if kinds else 0
+    named = {path: found for path in kinds if (found := _split_in(path.absolute().parts[shared:]))}
+    if len(named) < len(kinds):
+        named = {path: found for path, found in named.items() if kinds[path] and (found[1] or kinds[path] != "text")}
+    return {path: split for path, (split, _) in named.items()} | shards
+
+
+def _other(name: str, wanted: str) -> str:
+    return name if canonical(name) == canonical(wanted) else canonical(name)
+
+
+def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
+    """The split that a path names, and whether a folder or the file is called that and nothing else."""
+    outright, within = None, None
+    for part in (*parts[:-1], _without_extensions(parts[-1])):
+        words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", part)} - _FILLERS
+        splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
+        if len(splits) == 1 and len(words) == 1:
+            outright = splits.pop()
+        elif len(splits) == 1:
+            within = within or splits.pop()
+    return (outright, True) if outright else (within, False) if within else None
+
+
+def _without_extensions(name: str) -> str:
+    """wiki.test.txt.gz is wiki.test, and so is wiki.test itself."""
+    stem = re.sub(r"\.(gz|gzip|zstd?|bz2|xz)$", "", name, flags=re.IGNORECASE)
+    return stem if Path(stem).suffix[1:].lower() in _SPLIT_OF else Path(stem).stem
