@@ -35,10 +35,10 @@ def coerce(key: str, field: Field, value: object) -> object:
     else:
         raise UserError(f"{key}={reprlib.repr(value)} must be {' or '.join(map(_describe, options(field.type)))}.")
     if isinstance(converted, int | float):
+        limits.check_number(key, converted)
         for bound, (holds, words) in _BOUNDS.items():
             if bound in field.metadata and not holds(converted, field.metadata[bound]):
                 raise UserError(f"{key}={value} must be {words} {field.metadata[bound]}.")
-        limits.check_number(key, converted)
     return converted
 
 

@@ -16,7 +16,7 @@ def _keys(section: str, names: str) -> tuple[str, ...]:
     return tuple(f"{section}.{name}" for name in names.split())
 
 
-_SHAPE = _keys("model", "layers width heads kv_heads head_dim ffn vocab_size tied")
+_SHAPE = _keys("model", "layers width heads kv_heads head_dim ffn tied")
 _INIT = _keys("model", "init_scale embed_scale")
 _RATES = _keys("optim", "lr embed_lr head_lr gain_lr")
 _OUR_OPTIMIZERS = _keys("optim", "momentum beta1 beta2 eps")
@@ -34,7 +34,7 @@ _READERS = [
     (_keys("run", "name"), "train submit"),
     (_keys("model", "name"), "train bench plan prepare fetch"),
     (_keys("model", "trust_remote_code"), "train bench plan eval"),
-    ((*_SHAPE, *_keys("model", "factory dropout")), "train bench plan"),
+    ((*_SHAPE, *_keys("model", "factory vocab_size dropout")), "train bench plan"),
     ((*_INIT, *_keys("model", "weights router_loss rope_theta norm_eps")), "train bench"),
     (
         _keys("data", "source val_source mixture max_tokens hub_config hub_split hub_revision"),
@@ -107,6 +107,17 @@ IDLE = [
         (*_SHAPE, *_INIT, *_keys("model", "norm_eps dropout rope_theta")),
         lambda c: c.model.factory,
         "your own model takes its arguments as +model.factory.NAME=VALUE",
+    ),
+    Idle(
+        ("model.vocab_size",),
+        lambda c: c.model.name and c.model.weights == "trained",
+        "a transformers model follows its own config.json",
+    ),
+    Idle(
+        ("train.seq_len",),
+        lambda c: c.train.seq_len == KEYS["train.seq_len"].default,
+        "for scoring, the default stands for the model's own context",
+        only_in="eval",
     ),
     Idle(
         ("model.rope_theta",),

@@ -27,8 +27,8 @@ SHAPE = {"layers", "width", "heads", "kv_heads", "head_dim", "ffn", "vocab_size"
 HEEDED = {
     "ours": SHAPE | {"rope_theta", "norm_eps", "dropout", "init_scale", "embed_scale"},
     "pretrained": {"rope_theta", "router_loss"},
-    "stock": {"rope_theta", "router_loss"},
-    "factory": set(),
+    "stock": {"rope_theta", "router_loss", "vocab_size"},
+    "factory": {"vocab_size"},
 }
 
 
