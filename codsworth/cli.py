@@ -17,6 +17,8 @@ from typing import NoReturn
 from codsworth import __version__
 from codsworth.cluster import signals
 from codsworth.cluster.launch import Launch, detect
+from codsworth.config.coercion import as_number
+from codsworth.config.limits import MOST
 from codsworth.errors import CodsworthError, Diverged, UserError, explaining_disk_errors, suggest
 
 Call = dict[str, object]  # the keyword arguments of a command's function
@@ -223,7 +225,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
             add("--max-tokens", type=int, default=200, help=default)
             add("--temperature", type=float, default=0.8, help=f"0 takes the likeliest token {default}")
             add("--top-p", type=float, default=0.95, help=default)
-            add("--seed", type=int, default=0)
+            add("--seed", type=_seed, default=0)
             add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
         case "inspect":
             add("path", type=Path, help="a token store or a run folder")
@@ -241,7 +243,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
             add("overrides", nargs="*", metavar="KEY=VALUE", help="the new run goes to RUN-rerun, or to run.dir")
         case "doctor":
             add("--dir", dest="folder", type=Path, default=Path("runs"), help=f"the folder to be shared {default}")
-            add("--timeout", type=float, default=120, help=f"seconds to wait for a rank {default}")
+            add("--timeout", type=_seconds, default=120, help=f"seconds to wait for a rank {default}")
         case _:
             from codsworth.config.reference import help_text
 
@@ -252,3 +254,16 @@ def _parser(name: str) -> argparse.ArgumentParser:
             add("--config", type=Path, help="start from a run's config.yaml instead of the defaults")
             parser.epilog = help_text(command.sections)
     return parser
+
+
+def _seed(text: str) -> int:
+    if not (text.removeprefix("-").isdecimal() and -(2**63) <= int(text) < 2**64):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number within the limit of 64 bits")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    most = MOST["dist.timeout"]
+    if not 0 < (as_number(text) or 0) <= most:
+        raise argparse.ArgumentTypeError(f"{text} is not a number above 0 and within the limit of {most:,}")
+    return float(text)

@@ -13,6 +13,7 @@ from harness import ROOT, SMALL, column, run, spawn, torchrun
 import codsworth
 from codsworth import cli
 from codsworth.cli import COMMANDS
+from codsworth.errors import UserError
 
 
 def test_help_lists_every_command_without_importing_torch():
@@ -34,6 +35,18 @@ def test_the_example_in_each_help_reaches_the_commands_function(name, capsys, mo
 def test_a_near_miss_gets_a_suggestion():
     run(["trian"]).refused("Did you mean train?")
     run(["train", "train.stesp=1"], ranks=2).refused("Did you mean train.steps?")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("sample run --seed " + "9" * 30, "64 bits"),
+        ("doctor --timeout inf", "limit"),
+    ],
+)
+def test_a_bad_flag_is_refused(words, message):
+    with pytest.raises(UserError, match=message):
+        cli.parse(words.split())
 
 
 def test_the_public_names_are_the_documented_ones():

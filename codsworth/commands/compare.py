@@ -56,8 +56,17 @@ def _find_runs(paths: list[Path]) -> list[RunFolder]:
 
 def first_difference(one: Iterable[Record], other: Iterable[Record], name: str) -> int | None:
     """The first step that both histories have, and at which they differ in `name`."""
-    pairs = _at_shared_steps(one, other)
-    return next((ours["step"] for ours, theirs in pairs if ours.get(name) != theirs.get(name)), None)
+    return _first_differences(one, other, [name]).get(name)
+
+
+def _first_differences(one: Iterable[Record], other: Iterable[Record], names: list[str]) -> dict[str, int]:
+    """For several names in one pass, since reading is most of the work."""
+    found: dict[str, int] = {}
+    for ours, theirs in _at_shared_steps(one, other):
+        found |= {name: ours["step"] for name in names if name not in found and ours.get(name) != theirs.get(name)}
+        if len(found) == len(names):
+            break
+    return found
 
 
 def _at_shared_steps(one: Iterable[Record], other: Iterable[Record]) -> Iterator[tuple[Record, Record]]:
@@ -153,8 +162,9 @@ def _contrast(one: RunFolder, other: RunFolder) -> list[str]:
         "Hardware": [record["hardware"] for record in records],
     }.items():
         lines.append(f"{title}: {'; '.join(provenance.differences(*pair)) or 'the same'}")
+    parted = _first_differences(iter_metrics(one / METRICS), iter_metrics(other / METRICS), ["batch_hash", "loss"])
     for title, name in (("Batches", "batch_hash"), ("Losses", "loss")):
-        step = first_difference(iter_metrics(one / METRICS), iter_metrics(other / METRICS), name)
+        step = parted.get(name)
         lines.append(f"{title}: {f'first differ at step {step}' if step else 'the same at every shared step'}")
     sources = [provenance.source_files(run / "code/codsworth") for run in (one, other)]
     changed = provenance.changed_source(one, sources[1])
