@@ -1,15 +1,13 @@
 """Tasks that rank 0 feeds and all ranks serve, each taking the next item when it is free."""
 
 import enum
-import itertools
-import queue
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from queue import Queue
+from typing import Generic, Literal, TypeVar, cast
 
-if TYPE_CHECKING:
-    from codsworth.cluster.world import World
+from codsworth.cluster.ranks import Ranks
 
 
 class Signal(enum.Enum):
@@ -17,33 +15,45 @@ class Signal(enum.Enum):
 
 
 STOP = Signal.STOP
+Id = TypeVar("Id")
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+Task = tuple[Id, Iterable[Item]] | Signal
+Tasks = Iterable[Task[Id, Item]] | Queue[Task[Id, Item]]
+Counter = Callable[[int], int]  # Adds to a number that all ranks share, and returns its value before.
 
 
 @dataclass(frozen=True)
-class Result:
-    id: Any
+class Result(Generic[Id, Value]):
+    id: Id
     status: Literal["done", "failed"]
-    value: list[Any] | None = None  # what work returned for each item, in the items' order
+    value: list[Value] | None = None  # what work returned for each item, in the items' order
     error: str | None = None  # the failing rank and its traceback
 
 
 def serve(
-    world: "World", work: Callable[[Any, Any], Any], tasks: Any, results: "queue.Queue | None", main_works: bool
-) -> list[Result]:
-    feed, finished = _feed(tasks), []
-    works = main_works or not world.is_main or world.world_size == 1
-    while (task := world.on_main(lambda: next(feed, STOP))) is not STOP:
+    ranks: Ranks,
+    new_counter: Callable[[], Counter],
+    work: Callable[[Id, Item], Value],
+    tasks: Tasks[Id, Item] | None,
+    results: Queue[Result[Id, Value]] | None,
+    main_works: bool,
+) -> list[Result[Id, Value]]:
+    feed = _feed(tasks)
+    finished: list[Result[Id, Value]] = []
+    works = main_works or not ranks.is_main or ranks.world_size == 1
+    while task := ranks.on_main(lambda: next(feed, None)):
         task_id, items = task
-        take, values, error = _counter(world), {}, None
+        take, values, error = new_counter(), {}, None
         try:
             while works and (index := take(1)) < len(items):
                 values[index] = work(task_id, items[index])
-                world.progress()
+                ranks.progress()
         except Exception:
-            error = f"rank {world.rank}: {traceback.format_exc()}"
+            error = f"rank {ranks.rank}: {traceback.format_exc()}"
             take(len(items))  # Leaves the others nothing to take.
-        shares = world.gather((values, error))
-        if not world.is_main:
+        shares = ranks.gather((values, error))
+        if not ranks.is_main:
             continue
         if errors := [error for _, error in shares if error]:
             finished.append(Result(task_id, "failed", error=errors[0]))
@@ -55,14 +65,13 @@ def serve(
     return finished
 
 
-def _feed(tasks: Any) -> Iterator[tuple[Any, list[Any]]]:
-    source: Iterable[Any] = iter(tasks.get, STOP) if hasattr(tasks, "put") else () if tasks is None else tasks
-    for task_id, items in itertools.takewhile(lambda task: task is not STOP, source):
+def _feed(tasks: Tasks[Id, Item] | None) -> Iterator[tuple[Id, list[Item]]]:
+    if tasks is None:
+        return
+    # Any queue will do, and multiprocessing's is no Queue.
+    source = iter(cast(Queue, tasks).get, STOP) if hasattr(tasks, "put") else tasks
+    for task in source:
+        if isinstance(task, Signal):
+            return
+        task_id, items = task
         yield task_id, list(items)
-
-
-def _counter(world: "World") -> Callable[[int], int]:
-    """A counter that all ranks share. Adding to it returns its value before."""
-    world._rounds += 1
-    key = f"dispatch/{world._rounds}"
-    return lambda amount: world._store.add(key, amount) - amount

@@ -5,10 +5,12 @@ import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from codsworth.errors import UserError
 
 LOOPBACK = "127.0.0.1"
+GpuGrant = Literal["granted", "withheld", "unsaid"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Launch:
     agent_store: bool = False  # torchrun's agent already listens on that port
     cpus: int | None = None  # granted to this process and the others started by the same task
     cpu_sharers: int = 1
-    gpus_granted: bool = False
+    gpus: GpuGrant = "unsaid"  # by Slurm or by the user
 
 
 def detect(env: Mapping[str, str] = os.environ) -> Launch:
@@ -36,10 +38,15 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch:
         raise UserError(
             f"The launcher's variables are incomplete ({error}). Set RANK and WORLD_SIZE, or neither."
         ) from error
-    granted = any(env.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")) or (
-        env.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1", "NoDevFiles")
-    )
-    return replace(launch, address=env.get("MASTER_ADDR") or launch.address, port=port, gpus_granted=granted)
+    return replace(launch, address=env.get("MASTER_ADDR") or launch.address, port=port, gpus=_gpu_grant(env))
+
+
+def _gpu_grant(env: Mapping[str, str]) -> GpuGrant:
+    if "CUDA_VISIBLE_DEVICES" in env:
+        return "withheld" if env["CUDA_VISIBLE_DEVICES"] in ("", "-1", "NoDevFiles") else "granted"
+    if env.get("SLURM_JOB_GPUS") or env.get("SLURM_STEP_GPUS"):
+        return "granted"
+    return "withheld" if "SLURM_JOB_ID" in env else "unsaid"  # A job for CPUs may land on a node with GPUs.
 
 
 def _innermost(env: Mapping[str, str]) -> Launch:

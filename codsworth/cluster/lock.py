@@ -2,6 +2,9 @@
 
 The lock is a file that names its owner, who rewrites a counter in it every few seconds. A newcomer on the same machine
 asks whether that process lives; one on another node watches the counter, so that no two clocks are compared.
+
+filelock's lease does much the same, but takes over from a dead owner only by an atomic exchange of two names, which
+network filesystems refuse. There, a killed job's folder would stay locked for good.
 """
 
 import json
@@ -11,8 +14,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 from loguru import logger
@@ -30,6 +34,22 @@ class Busy(UserError):
     """A live job holds the lock."""
 
 
+class Process(NamedTuple):
+    machine: str
+    pid: int
+    born: float  # Process ids are used again.
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The content of the file, as JSON."""
+
+    host: str
+    process: Process
+    job: tuple[str, int] | None  # its Slurm job, and how often that had restarted
+    beat: int = 0
+
+
 @contextmanager
 def locked(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this process, or raise Busy."""
@@ -43,40 +63,39 @@ def locked(folder: Path, world: World) -> Iterator[None]:
         count = 0
         while not done.wait(BEAT_SECONDS):
             count += 1
-            if (found := _read(path)) and found["process"] != owner["process"]:
+            if (found := _read(path)) and found.process != owner.process:
                 logger.error(f"Another job took {folder} while this one was frozen. Stopping.")
                 os._exit(1)
             with suppress(OSError), path.open("r+") as file:  # in place, so that it works on a full disk
-                file.write(json.dumps(owner | {"beat": count}))
+                json.dump(asdict(replace(owner, beat=count)), file)
 
     def release() -> None:
         done.set()
-        if (found := _read(path)) and found["process"] == owner["process"]:
+        if (found := _read(path)) and found.process == owner.process:
             with suppress(OSError):
                 path.unlink()
 
     threading.Thread(target=beat, name="lock", daemon=True).start()
-    world._watchdog.cleanups.append(release)
+    world.watchdog.cleanups.append(release)
     try:
         yield
     finally:
-        world._watchdog.cleanups.remove(release)
+        world.watchdog.cleanups.remove(release)
         release()
 
 
-def _identity() -> dict[str, Any]:
+def _identity() -> Owner:
     machine = socket.gethostname()
     with suppress(OSError):  # Containers may share a hostname and not their process ids.
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    process = [machine, os.getpid(), psutil.Process().create_time()]
-    return {"host": socket.gethostname(), "process": process, "job": slurm_job(), "beat": 0}
+    return Owner(socket.gethostname(), Process(machine, os.getpid(), psutil.Process().create_time()), slurm_job())
 
 
-def _acquire(path: Path, owner: dict[str, Any]) -> None:
+def _acquire(path: Path, owner: Owner) -> None:
     while True:
         try:
             with path.open("x") as file:
-                file.write(json.dumps(owner))
+                json.dump(asdict(owner), file)
             return
         except FileExistsError:
             found = _read(path)
@@ -85,7 +104,7 @@ def _acquire(path: Path, owner: dict[str, Any]) -> None:
             found = _read(path)
         if found and _alive(path, found, owner):
             raise Busy(
-                f"{path.parent} is in use by process {found['process'][1]} on {found['host']}. "
+                f"{path.parent} is in use by process {found.process.pid} on {found.host}. "
                 "Wait for that job, stop it, or choose another folder."
             )
         if _read(path) == found:
@@ -93,18 +112,15 @@ def _acquire(path: Path, owner: dict[str, Any]) -> None:
                 path.rename(aside(path)).unlink()
 
 
-def _alive(path: Path, found: dict[str, Any], own: dict[str, Any]) -> bool:
-    machine, pid, born = found["process"]
-    if machine == own["process"][0]:
+def _alive(path: Path, found: Owner, own: Owner) -> bool:
+    if found.process.machine == own.process.machine:
         with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            return abs(process.create_time() - born) < 2 and process.status() != psutil.STATUS_ZOMBIE
+            process = psutil.Process(found.process.pid)
+            return abs(process.create_time() - found.process.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
         return False
-    if found["job"] and own["job"] and found["job"][0] == own["job"][0] and found["job"][1] < own["job"][1]:
+    if found.job and own.job and found.job[0] == own.job[0] and found.job[1] < own.job[1]:
         return False  # an earlier life of this Slurm job
-    logger.info(
-        f"{path.parent} was locked on {found['host']}. Watching for {STALE_SECONDS:g} s whether that job lives."
-    )
+    logger.info(f"{path.parent} was locked on {found.host}. Watching for {STALE_SECONDS:g} s whether that job lives.")
     deadline = time.monotonic() + STALE_SECONDS
     while time.monotonic() < deadline and path.exists():
         time.sleep(BEAT_SECONDS / 4)
@@ -113,8 +129,9 @@ def _alive(path: Path, found: dict[str, Any], own: dict[str, Any]) -> bool:
     return False
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read(path: Path) -> Owner | None:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        fields = json.loads(path.read_bytes())
+        return Owner(fields["host"], Process(*fields["process"]), fields["job"], fields["beat"])
+    except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -56,12 +56,17 @@ def tightest_budget(world: World, limit: str | None) -> Budget:
 
 
 def device_budget(device: torch.device, sharers: int, cap: int | None = None) -> Budget:
-    if device.type != "cuda":
+    if device.type == "cpu":
         return host_budget(sharers, cap)
-    torch.cuda.empty_cache()
-    budgets = [Budget(usable_on_card(torch.cuda.mem_get_info(device)[0]), "free GPU memory")]
+    torch.get_device_module(device).empty_cache()
+    if device.type == "mps":  # Apple's GPU takes its memory from the host's, up to a limit that Metal names.
+        taken = torch.mps.driver_allocated_memory()
+        free = min(torch.mps.recommended_max_memory() - taken, psutil.virtual_memory().available)
+    else:
+        taken, free = torch.accelerator.memory_reserved(device), torch.accelerator.get_memory_info(device)[0]
+    budgets = [Budget(usable_on_card(free), "free GPU memory")]
     if cap:
-        budgets.append(Budget(usable_on_card(cap - torch.cuda.memory_reserved(device)), "train.memory_limit"))
+        budgets.append(Budget(usable_on_card(cap - taken), "train.memory_limit"))
     return min(budgets)
 
 

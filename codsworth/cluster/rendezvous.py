@@ -1,8 +1,11 @@
-"""How ranks find each other. Rank 0 listens; the others learn where, call, and get the roster.
+"""How ranks find each other. Rank 0 listens; the others learn where, call, and hear who else has arrived.
 
 The listener's address comes from the launcher, from torchrun's store, or from a file. Whatever was read is only a
 hint: a caller must be answered by a live rank 0 of its own launch, and reads again until it is. That is why a file or
 a store entry left by an earlier launch is harmless, and why no file locking is needed.
+
+torch's TCPStore takes over once rank 0 is found. It cannot try a hint: its client waits for ever on a port where
+something listens and does not answer, and prints C++ stack traces for a port where nothing does.
 """
 
 import itertools
@@ -14,15 +17,18 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from codsworth.cluster import signals
 from codsworth.cluster.launch import LOOPBACK, Launch
+from codsworth.cluster.link import Link
+from codsworth.cluster.roster import Arrival, name_ranks
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import digest, write_json
 
@@ -31,184 +37,142 @@ ARRIVAL_GRACE_SECONDS = 20
 _meetings = itertools.count()  # A sweep meets once for each run.
 
 
-class Link:
-    """JSON messages, one a line, over a socket."""
+class Meeting:
+    def __init__(self, launch: Launch, file: Path | None, timeout: float, on_beat: Callable[[], None] | None) -> None:
+        """`on_beat` is called again and again while this rank waits for the others."""
+        self._launch, self._timeout, self._on_beat = launch, timeout, on_beat
+        self._token = digest([launch.id, launch.world_size, next(_meetings)])[:16]
+        self._file = file.with_name(f"{file.name}.{self._token}") if file else None
+        self._key = f"codsworth/{self._token}"  # in torchrun's store
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket, self._buffer = connection, b""
-        connection.settimeout(10)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def attend(self, own: Arrival) -> tuple[list[Arrival], dict[int, Link]]:
+        """Every rank's arrival in rank order, each with its address, and the open links by rank."""
+        if self._launch.rank:
+            return self._call(own)
+        with self._listen() as listener:
+            return self._host(listener, own)
 
-    def send(self, message: Any) -> None:
-        self.socket.sendall(json.dumps(message).encode() + b"\n")
+    @contextmanager
+    def _listen(self) -> Iterator[socket.socket]:
+        ports = [0] if self._file or self._launch.agent_store else self._ports()
+        for port in ports:
+            with suppress(OSError):
+                listener = socket.create_server(("", port), backlog=4096)
+                break
+        else:
+            raise UserError(f"Port {ports[0]} is in use. Choose another MASTER_PORT, or set dist.rendezvous=file.")
+        with closing(listener), ExitStack() as cleanup:
+            hint = {"format": 1, "addresses": _own_addresses(), "port": listener.getsockname()[1]}
+            if self._file:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                cleanup.callback(self._file.unlink, missing_ok=True)
+                write_json(self._file, hint)
+            elif self._launch.agent_store:
+                self._agent_store.set(self._key, json.dumps(hint))
+            yield listener
 
-    def receive(self) -> list[Any]:
-        """The messages that the next bytes complete, which may be none."""
-        if not (data := self.socket.recv(1 << 16)):
-            raise ConnectionError("closed")
-        *lines, self._buffer = (self._buffer + data).split(b"\n")
-        return [json.loads(line) for line in lines]
-
-    def next(self, timeout: float) -> Any:
-        """Exactly one message, leaving any later ones in the socket."""
-        self.socket.settimeout(max(timeout, 0.01))
-        line = b""
-        while not line.endswith(b"\n"):
-            if not (ahead := self.socket.recv(1 << 16, socket.MSG_PEEK)):
-                raise ConnectionError("closed")
-            line += self.socket.recv(ahead.find(b"\n") + 1 or len(ahead))
-        self.socket.settimeout(10)
-        return json.loads(line)
-
-
-def meet(launch: Launch, card: dict[str, Any], file: Path | None, timeout: float) -> tuple[list[Any], dict[int, Link]]:
-    """Exchange every rank's card. Returns them in rank order, each with its address, and the open links by rank."""
-    token = digest([launch.id, launch.world_size, next(_meetings)])[:16]
-    if file:
-        file = file.with_name(f"{file.name}.{token}")
-    if launch.rank == 0:
-        with _listen(launch, file, token) as listener:
-            return _host(listener, launch.world_size, card, token, timeout)
-    return _call(_hints(launch, file, token, timeout), launch.rank, card, token, timeout, file or launch.address)
-
-
-def _ports(launch: Launch, token: str) -> list[int]:
-    """The given port, or a few below the ephemeral range that every rank derives from the launch."""
-    return [launch.port] if launch.port else [20000 + int(token[i : i + 4], 16) % 9000 for i in range(0, 16, 4)]
-
-
-def _agent_store(launch: Launch, timeout: float) -> dist.Store:
-    assert launch.address and launch.port
-    return dist.TCPStore(launch.address, launch.port, timeout=timedelta(seconds=timeout))
-
-
-@contextmanager
-def _listen(launch: Launch, file: Path | None, token: str) -> Iterator[socket.socket]:
-    ports = [0] if file or launch.agent_store else _ports(launch, token)
-    for port in ports:
-        with suppress(OSError):
-            listener = socket.create_server(("", port), backlog=4096)
-            break
-    else:
-        raise UserError(f"Port {ports[0]} is in use. Choose another MASTER_PORT, or set dist.rendezvous=file.")
-    with closing(listener), ExitStack() as cleanup:
-        port = listener.getsockname()[1]
-        if file:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            cleanup.callback(file.unlink, missing_ok=True)
-            write_json(file, {"format": 1, "addresses": _own_addresses(), "port": port})
-        elif launch.agent_store:
-            _agent_store(launch, 60).set(
-                f"codsworth/{token}", json.dumps({"addresses": _own_addresses(), "port": port})
+    def _host(self, listener: socket.socket, own: Arrival) -> tuple[list[Arrival], dict[int, Link]]:
+        world_size, deadline = self._launch.world_size, time.monotonic() + self._timeout
+        arrived, links = {0: own}, dict[int, Link]()
+        with selectors.DefaultSelector() as selector:
+            selector.register(listener, selectors.EVENT_READ)
+            while len(arrived) < world_size and time.monotonic() < deadline:
+                self._while_waiting()
+                if not selector.select(0.2):
+                    continue
+                link = Link(listener.accept()[0])
+                with suppress(OSError, ValueError, KeyError, TypeError):  # Something else may have called.
+                    hello = link.next(5, self._while_waiting)
+                    if hello["token"] == self._token and hello["rank"] not in arrived:
+                        arrival = replace(Arrival(**hello["arrival"]), address=link.socket.getpeername()[0])
+                        link.send({"token": self._token})
+                        arrived[hello["rank"]], links[hello["rank"]] = arrival, link
+                        continue
+                link.socket.close()
+        if missing := sorted(set(range(world_size)) - arrived.keys()):
+            problem = (
+                f"Gave up after {self._timeout:g} s: {name_ranks(missing)} never arrived. "
+                "Check that every rank started and can reach rank 0, or raise dist.timeout."
             )
-        yield listener
+            _tell_all(links, {"error": problem})
+            raise CodsworthError(problem)
+        # Ranks on this host called over loopback. The others know this host by the address that they called.
+        called = [link.socket.getsockname()[0] for link in links.values()]
+        outward = next((address for address in called if not _is_loopback(address)), LOOPBACK)
+        arrivals = [arrived[rank] for rank in range(world_size)]
+        arrivals = [replace(one, address=outward) if _is_loopback(one.address) else one for one in arrivals]
+        _tell_all(links, {"arrivals": [asdict(arrival) for arrival in arrivals]})
+        return arrivals, links
 
+    def _call(self, own: Arrival) -> tuple[list[Arrival], dict[int, Link]]:
+        deadline = time.monotonic() + self._timeout
+        while not (link := self._try_hints(own)):
+            if time.monotonic() > deadline:
+                raise CodsworthError(
+                    f"Gave up after {self._timeout:g} s: rank 0 never answered at "
+                    f"{self._file or self._launch.address}. "
+                    "Check that it started and that this node can reach it, or raise dist.timeout."
+                )
+            self._while_waiting()
+            time.sleep(0.1)
+        try:
+            reply = link.next(self._timeout + 5, self._while_waiting)
+        except OSError as error:
+            raise CodsworthError("Lost rank 0 while waiting for the other ranks. See its log.") from error
+        if "error" in reply:
+            raise CodsworthError(reply["error"])
+        return [Arrival(**fields) for fields in reply["arrivals"]], {0: link}
 
-def _hints(launch: Launch, file: Path | None, token: str, timeout: float) -> Callable[[], list[Address]]:
-    store = _agent_store(launch, timeout) if launch.agent_store and not file else None
+    def _try_hints(self, own: Arrival) -> Link | None:
+        try:
+            addresses = self._read_hints()
+        except (OSError, ValueError, KeyError):
+            return None
+        for address in addresses:
+            self._while_waiting()
+            with suppress(OSError, ValueError), ExitStack() as failure:
+                connection = failure.enter_context(socket.socket(socket.AF_INET))
+                connection.settimeout(2)
+                connection.connect(address)
+                link = Link(connection)
+                link.send({"token": self._token, "rank": self._launch.rank, "arrival": asdict(own)})
+                if link.next(10, self._while_waiting) == {"token": self._token}:
+                    failure.pop_all()
+                    return link
+        return None
 
-    def read() -> list[Address]:
-        if file:
-            hint = json.loads(file.read_bytes())
-        elif store is None:
-            return [(str(launch.address), port) for port in _ports(launch, token)]
-        elif store.check([f"codsworth/{token}"]):
-            hint = json.loads(store.get(f"codsworth/{token}"))
+    def _read_hints(self) -> list[Address]:
+        if self._file:
+            hint = json.loads(self._file.read_bytes())
+        elif not self._launch.agent_store:
+            return [(str(self._launch.address), port) for port in self._ports()]
+        elif self._agent_store.check([self._key]):
+            hint = json.loads(self._agent_store.get(self._key))
         else:
             return []
         hosts = [LOOPBACK] if hint["addresses"] == _own_addresses() else []
-        if store is not None:
-            hosts.append(str(launch.address))  # nearly always rank 0's node, by the route that the user chose
+        if not self._file:
+            hosts.append(str(self._launch.address))  # nearly always rank 0's node, by the route that the user chose
         return [(host, hint["port"]) for host in (*hosts, *hint["addresses"])]
 
-    return read
+    def _ports(self) -> list[int]:
+        """The given port, or a few below the ephemeral range that every rank derives from the launch."""
+        if self._launch.port:
+            return [self._launch.port]
+        return [20000 + int(self._token[start : start + 4], 16) % 9000 for start in range(0, 16, 4)]
 
+    @cached_property
+    def _agent_store(self) -> dist.Store:
+        assert self._launch.address and self._launch.port
+        return dist.TCPStore(self._launch.address, self._launch.port, timeout=timedelta(seconds=self._timeout))
 
-def _host(
-    listener: socket.socket, world_size: int, card: dict[str, Any], token: str, timeout: float
-) -> tuple[list[Any], dict[int, Link]]:
-    cards, links = {0: card | {"address": LOOPBACK}}, dict[int, Link]()
-    deadline = time.monotonic() + timeout
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ)
-        while len(cards) < world_size and time.monotonic() < deadline:
-            _stop_if_asked()
-            if not selector.select(0.2):
-                continue
-            link = Link(listener.accept()[0])
-            with suppress(OSError, ValueError, KeyError, TypeError):  # Something else may have called.
-                hello = link.next(5)
-                if hello["token"] == token and hello["rank"] not in cards:
-                    link.send(token)
-                    links[hello["rank"]] = link
-                    cards[hello["rank"]] = hello["card"] | {"address": link.socket.getpeername()[0]}
-                    continue
-            link.socket.close()
-    if missing := sorted(set(range(world_size)) - cards.keys()):
-        problem = (
-            f"Gave up after {timeout:g} s: {name_ranks(missing)} never arrived. "
-            "Check that every rank started and can reach rank 0, or raise dist.timeout."
-        )
-        for link in links.values():
-            with suppress(OSError):
-                link.send({"error": problem})
-        raise CodsworthError(problem)
-    # Ranks on this host called over loopback. The others know this host by the address that they called.
-    outward = [ip for link in links.values() if not (ip := link.socket.getsockname()[0]).startswith("127.")]
-    roster = [cards[rank] for rank in range(world_size)]
-    for entry in roster:
-        if entry["address"].startswith("127."):
-            entry["address"] = outward[0] if outward else LOOPBACK
-    for link in links.values():
-        with suppress(OSError):  # The watchdog names a rank that has died since.
-            link.send({"roster": roster})
-    return roster, links
-
-
-def _call(
-    hints: Callable[[], list[Address]], rank: int, card: dict[str, Any], token: str, timeout: float, where: object
-) -> tuple[list[Any], dict[int, Link]]:
-    deadline = time.monotonic() + timeout
-    while not (link := _answered(hints, {"token": token, "rank": rank, "card": card})):
-        if time.monotonic() > deadline:
-            raise CodsworthError(
-                f"Gave up after {timeout:g} s: rank 0 never answered at {where}. "
-                "Check that it started and that this node can reach it, or raise dist.timeout."
-            )
-        _stop_if_asked()
-        time.sleep(0.1)
-    try:
-        reply = link.next(timeout + 5)
-    except OSError as error:
-        raise CodsworthError("Lost rank 0 while waiting for the other ranks. See its log.") from error
-    if "error" in reply:
-        raise CodsworthError(reply["error"])
-    return reply["roster"], {0: link}
-
-
-def _stop_if_asked() -> None:
-    """After a TERM the others get a moment to arrive, because only together can the ranks requeue their job."""
-    since_term = time.monotonic() - signals.received.get(signal.SIGTERM, math.inf)
-    if signal.SIGINT in signals.received or since_term > ARRIVAL_GRACE_SECONDS:
-        raise CodsworthError("Stopped on a signal, before all ranks had arrived.")
-
-
-def _answered(hints: Callable[[], list[Address]], hello: dict[str, Any]) -> Link | None:
-    try:
-        addresses = hints()
-    except (OSError, ValueError, KeyError):
-        return None
-    for address in addresses:
-        with suppress(OSError, ValueError), ExitStack() as failure:
-            connection = failure.enter_context(socket.socket(socket.AF_INET))
-            connection.settimeout(2)
-            connection.connect(address)
-            link = Link(connection)
-            link.send(hello)
-            if link.next(10) == hello["token"]:
-                failure.pop_all()
-                return link
-    return None
+    def _while_waiting(self) -> None:
+        if self._on_beat:
+            self._on_beat()
+        # After a TERM the others get a moment to arrive, because only together can the ranks requeue their job.
+        since_term = time.monotonic() - signals.received.get(signal.SIGTERM, math.inf)
+        if signal.SIGINT in signals.received or since_term > ARRIVAL_GRACE_SECONDS:
+            raise CodsworthError("Stopped on a signal, before all ranks had arrived.")
 
 
 def interfaces() -> dict[str, str]:
@@ -218,8 +182,14 @@ def interfaces() -> dict[str, str]:
 
 
 def _own_addresses() -> list[str]:
-    return [address for address in interfaces() if not address.startswith("127.")]
+    return [address for address in interfaces() if not _is_loopback(address)]
 
 
-def name_ranks(ranks: list[int]) -> str:
-    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.")
+
+
+def _tell_all(links: dict[int, Link], message: dict[str, object]) -> None:
+    for link in links.values():
+        with suppress(OSError):  # The watchdog names a rank that has died since.
+            link.send(message)

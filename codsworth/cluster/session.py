@@ -1,25 +1,30 @@
-"""Joining a job and leaving it: connect()."""
+"""Joining a job and leaving it: connect() for anyone's program, and join() for Codsworth's own commands."""
 
 import os
 import socket
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Literal, get_args
 
 import torch
 import torch.distributed as dist
 
 from codsworth.cluster import hardware, signals
+from codsworth.cluster.backstop import Backstop
 from codsworth.cluster.launch import LOOPBACK, Launch, detect, requested_threads
-from codsworth.cluster.rendezvous import Link, interfaces, meet
+from codsworth.cluster.link import Link
+from codsworth.cluster.rendezvous import Meeting, interfaces
 from codsworth.cluster.roles import FOREVER
+from codsworth.cluster.roster import Arrival, Member, make_roster
 from codsworth.cluster.watchdog import Watchdog
-from codsworth.cluster.world import Member, World
+from codsworth.cluster.world import World
 from codsworth.config.schema import DistConfig
 from codsworth.errors import UserError, explaining_disk_errors, first_line
+
+Rendezvous = Literal["auto", "tcp", "file"]
+Device = Literal["auto", "cpu", "mps"]
 
 TIMEOUT = 600.0
 FILE_TIMEOUT = 3600.0  # Ranks that share only a filesystem may be started far apart.
@@ -33,10 +38,10 @@ def connect(
     world_size: int | None = None,
     address: str | None = None,
     port: int | None = None,
-    rendezvous: str = "auto",
+    rendezvous: Rendezvous = "auto",
     file: str | Path | None = None,
     timeout: float | None = None,
-    device: str = "auto",
+    device: Device = "auto",
 ) -> Iterator[World]:
     """Join the job under any launcher, or as the given rank. An error on any rank ends all ranks.
 
@@ -44,44 +49,74 @@ def connect(
         rendezvous: "tcp", "file", or "auto", which is tcp where rank 0's address is known and no file is given.
         file: Where the rendezvous file goes, on a filesystem that all ranks share.
         timeout: Seconds that a rank may take to arrive, or go without progress.
-        device: "auto" for a GPU where there is one, or "cpu".
+        device: "auto" for CUDA where there is a GPU, "cpu", or "mps" for Apple's GPU.
     """
-    global current
     if current:
         yield current
         return
+    if device not in get_args(Device):
+        raise UserError(f"device={device!r} must be auto, cpu or mps. auto is CUDA where there is a GPU.")
     launch = _override(detect(), rank, world_size, address, port)
-    meeting_file = _meeting_file(launch, rendezvous, file)
-    gpus = hardware.usable_gpus(launch) if device == "auto" else []
-    store: Any = dist.HashStore()
-    card: dict[str, Any] = {
-        "node": launch.node,
-        "local_rank": launch.local_rank,
-        "host": socket.gethostname(),
-        "gpus": gpus,
-        "cpus": hardware.allowed_cpus(),
-    }
-    if launch.world_size == 1:
-        cards, links = [card | {"address": LOOPBACK}], dict[int, Link]()
-    else:
+    with _new_world(launch, _meeting_file(launch, rendezvous, file), timeout, device) as world:
+        yield world
+
+
+@contextmanager
+def join(settings: DistConfig, folder: Path, device: Device | None = None) -> Iterator[World]:
+    """connect() as the dist keys ask, with any rendezvous file in `folder`. In here, no wait is unlimited."""
+    launch = _override(detect())
+    with ExitStack() as stack:
+        stack.enter_context(signals.caught())
+        backstop = stack.enter_context(_backstop(launch, settings.timeout or TIMEOUT))
+        if world := current:  # The user's program has connected already, and goes on after this command.
+            world.watchdog.be_strict(backstop.beat)
+            stack.callback(world.watchdog.relax)
+        else:
+            by_file = settings.rendezvous == "file" or settings.file or not launch.address
+            wanted_file = (settings.file or folder / "rendezvous") if by_file else None
+            file = _meeting_file(launch, settings.rendezvous, wanted_file)
+            world = stack.enter_context(
+                _new_world(launch, file, settings.timeout, device or settings.device, backstop.beat)
+            )
+        with explaining_disk_errors():
+            yield world
+
+
+def _backstop(launch: Launch, timeout: float) -> AbstractContextManager[Backstop]:
+    message = (
+        f"error: rank {launch.rank} (on {socket.gethostname()}) stalled in one call, with no progress within "
+        f"dist.timeout ({timeout:g} s), and is killed. Check the filesystem, or raise dist.timeout."
+    )
+    with signals.shielding_children():
+        return closing(Backstop(timeout, message))
+
+
+@contextmanager
+def _new_world(
+    launch: Launch, file: Path | None, timeout: float | None, device: Device, on_beat: Callable[[], None] | None = None
+) -> Iterator[World]:
+    """With `on_beat`, which it calls for as long as this rank is not frozen, the watchdog is strict."""
+    global current
+    arrivals, links, store = [hardware.describe_rank(launch, device)], dict[int, Link](), None
+    if launch.world_size > 1:
         if launch.rank == 0:
             store = dist.TCPStore(LOOPBACK, 0, is_master=True, timeout=FOREVER, wait_for_workers=False)
-            card["store"] = store.port
-        cards, links = meet(launch, card, meeting_file, timeout or (FILE_TIMEOUT if meeting_file else TIMEOUT))
-    watchdog = Watchdog(launch.rank, [card["host"] for card in cards], links, timeout or TIMEOUT)
+            arrivals = [replace(arrivals[0], store_port=store.port)]
+        meeting = Meeting(launch, file, timeout or (FILE_TIMEOUT if file else TIMEOUT), on_beat)
+        arrivals, links = meeting.attend(arrivals[0])
+    watchdog = Watchdog(launch.rank, [arrival.host for arrival in arrivals], links, timeout or TIMEOUT)
+    if on_beat:
+        watchdog.be_strict(on_beat)
     owns_group = launch.world_size > 1 and not dist.is_initialized()
     try:
         if launch.rank:
-            store = dist.TCPStore(cards[0]["address"], int(cards[0]["store"]), timeout=FOREVER)
-        cores = hardware.core_share(launch, cards)
-        current = world = World(launch.rank, make_roster(cards), cores, watchdog, store)
-        _set_up(world, owns_group)
+            store = dist.TCPStore(arrivals[0].address, arrivals[0].store_port, timeout=FOREVER)
+        current = world = _set_up(launch, arrivals, watchdog, store, owns_group)
         try:
             yield world
         except SystemExit as stop:
-            if stop.code:
-                raise
-            _leave(world, owns_group)
+            if not stop.code:
+                _leave(world, owns_group)
             raise
         _leave(world, owns_group)
     except BaseException as error:
@@ -92,57 +127,24 @@ def connect(
             raise SystemExit(verdict.exit_code) from None  # The cause is reported once, where it arose.
         raise
     finally:
-        for held in [*(current._held if current else ()), *(link.socket for link in links.values())]:
-            held.close()
+        if current:
+            current.release_ports()
+        for link in links.values():
+            link.socket.close()
         current = None
 
 
-@contextmanager
-def join(settings: DistConfig, folder: Path, device: str | None = None) -> Iterator[World]:
-    """connect() as the dist keys ask, with any rendezvous file in `folder`."""
-    by_file = settings.rendezvous == "file" or settings.file or not detect().address
-    file = (settings.file or folder / "rendezvous") if by_file else None
-    joining = connect(
-        rendezvous=settings.rendezvous, file=file, timeout=settings.timeout, device=device or settings.device
-    )
-    with signals.caught(), joining as world, explaining_disk_errors():
-        yield world
-
-
-def make_roster(cards: list[dict[str, Any]]) -> list[Member]:
-    roster: list[Member] = []
-    nodes: dict[object, int] = {}
-    seen: Counter[object] = Counter()
-
-    def earlier(*key: object) -> int:
-        seen[key] += 1
-        return seen[key] - 1
-
-    for rank, card in enumerate(cards):
-        local_rank = earlier("ranks", card["node"]) if card["local_rank"] is None else card["local_rank"]
-        # A local rank that comes again belongs to another node of the same name, as containers may have.
-        node_rank = nodes.setdefault((card["node"], earlier("slot", card["node"], local_rank)), len(nodes))
-        device = "cpu"
-        if gpus := card["gpus"]:
-            # Slurm may show each task only its own GPUs, so count among the ranks that see the same ones.
-            index = earlier("gpus", *gpus)
-            if index >= len(gpus):
-                raise UserError(f"{card['host']} has more ranks than its {len(gpus)} GPUs. Start one rank per GPU.")
-            device = f"cuda:{index}"
-        roster.append(Member(rank, node_rank, local_rank, card["host"], card["address"], device))
-    if len({member.device == "cpu" for member in roster}) > 1:
-        without = next(member for member in roster if member.device == "cpu")
-        raise UserError(f"rank {without.rank} on {without.host} sees no GPU, and others do. Check that node's driver.")
-    return roster
-
-
 def _override(
-    launch: Launch, rank: int | None, world_size: int | None, address: str | None, port: int | None
+    launch: Launch,
+    rank: int | None = None,
+    world_size: int | None = None,
+    address: str | None = None,
+    port: int | None = None,
 ) -> Launch:
     if (rank is None) != (world_size is None):
         raise UserError("connect() needs both rank and world_size, or neither.")
     if rank is not None and world_size is not None:
-        launch = Launch("explicit", rank, world_size, gpus_granted=launch.gpus_granted)
+        launch = Launch("explicit", rank, world_size, gpus=launch.gpus)
     if not 0 <= launch.rank < launch.world_size:
         raise UserError(f"Rank {launch.rank} is outside a world of {launch.world_size}. Ranks count from 0.")
     if port:
@@ -150,8 +152,8 @@ def _override(
     return replace(launch, address=address or launch.address)
 
 
-def _meeting_file(launch: Launch, rendezvous: str, file: str | Path | None) -> Path | None:
-    if rendezvous not in ("auto", "tcp", "file"):
+def _meeting_file(launch: Launch, rendezvous: Rendezvous, file: str | Path | None) -> Path | None:
+    if rendezvous not in get_args(Rendezvous):
         raise UserError(f"rendezvous={rendezvous!r} must be auto, tcp or file.")
     if rendezvous == "tcp" and not launch.address and launch.world_size > 1:
         raise UserError("A tcp rendezvous needs rank 0's address. Set MASTER_ADDR, or use dist.rendezvous=file.")
@@ -161,31 +163,40 @@ def _meeting_file(launch: Launch, rendezvous: str, file: str | Path | None) -> P
     return path / "rendezvous" if path.is_dir() else path
 
 
-def _set_up(world: World, owns_group: bool) -> None:
-    torch.set_num_threads(requested_threads() or world.cores)
-    cuda = world.device.type == "cuda"
-    if cuda:
-        torch.cuda.set_device(world.device)
-    if world.world_size == 1:
-        return
+def _set_up(
+    launch: Launch, arrivals: list[Arrival], watchdog: Watchdog, store: dist.Store | None, owns_group: bool
+) -> World:
+    roster, cores = make_roster(arrivals), hardware.core_share(launch, arrivals)
+    me = roster[launch.rank]
+    torch.set_num_threads(requested_threads() or cores)
+    hardware.select(torch.device(me.device))
+    group = None
+    if store is not None:
+        watchdog.syncs += 1
+        group = _start_process_groups(me, launch.world_size, store, owns_group)
+    return World(launch.rank, roster, cores, watchdog, store, group)
+
+
+def _start_process_groups(me: Member, world_size: int, store: dist.Store, owns_group: bool) -> dist.ProcessGroup:
+    """torch's default group, unless the program has one already. Returns a second one, for Python objects."""
     # Left alone, gloo binds to whatever the hostname resolves to, often 127.0.1.1.
-    if interface := interfaces().get(world.roster[world.rank].address):
+    if interface := interfaces().get(me.address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    world.note_collective()
     if owns_group:
+        device = torch.device(me.device)
         dist.init_process_group(
-            world.backend,
-            store=dist.PrefixStore("torch", world._store),
-            rank=world.rank,
-            world_size=world.world_size,
+            dist.get_default_backend_for_device(device),
+            store=dist.PrefixStore("torch", store),
+            rank=me.rank,
+            world_size=world_size,
             timeout=FOREVER,
-            device_id=world.device if cuda else None,
+            device_id=None if device.index is None else device,
         )
-    world._group = dist.new_group(backend="gloo", timeout=FOREVER)
+    return dist.new_group(backend="gloo", timeout=FOREVER)
 
 
 def _leave(world: World, owns_group: bool) -> None:
     world.barrier()
-    world._watchdog.leave()
     if owns_group:
-        dist.destroy_process_group()
+        dist.destroy_process_group()  # still watched, because NCCL can hang here too
+    world.watchdog.leave()

@@ -6,15 +6,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import Protocol
 
 from codsworth.errors import CodsworthError
-
-if TYPE_CHECKING:
-    from codsworth.cluster.world import World
 
 WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
 STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *WARNINGS}
@@ -32,12 +30,17 @@ class Interrupted(CodsworthError):
         self.folder, self.progress, stopped = folder, progress, True
 
 
-def agreed(world: "World") -> bool:
+class Summing(Protocol):
+    def sum(self, numbers: Sequence[int]) -> list[int]:
+        """Over all ranks."""
+
+
+def agreed(world: Summing) -> bool:
     """Whether any rank has had a signal. Every rank must call this."""
     return bool(world.sum([bool(received)])[0])
 
 
-def _note(number: int, _frame: Any) -> None:
+def _note(number: int, _frame: FrameType | None) -> None:
     first = received.setdefault(number, time.monotonic())
     # A launcher may pass on a Ctrl-C that this process also got directly, so a quick repeat is the same one.
     if number == signal.SIGINT and time.monotonic() - first > 0.2:
@@ -54,6 +57,7 @@ def caught() -> Iterator[None]:
     received.clear()
     wanted = STOPS - ({signal.SIGHUP} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set())  # nohup
     before = {number: signal.signal(number, _note) for number in wanted}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, WARNINGS)  # Our torchrun holds them back until a rank gets here.
     try:
         yield
     finally:
@@ -72,7 +76,7 @@ def shielding_children() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def die_with_parent(*_: Any) -> None:
+def die_with_parent(*_: object) -> None:
     if sys.platform == "linux":
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

@@ -10,14 +10,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from loguru import logger
 
-from codsworth.cluster.rendezvous import Link, name_ranks
+from codsworth.cluster.activity import Activity, own_line
+from codsworth.cluster.link import Link, Message
+from codsworth.cluster.roster import name_ranks
+
+FAREWELL_SECONDS = 2.0  # for each last act, since the log and the lock may lie on the filesystem that hangs
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,21 @@ class _Peer:
 
 
 class Watchdog:
+    """Watches the thread that makes it."""
+
     def __init__(self, rank: int, hosts: list[str], links: dict[int, Link], timeout: float) -> None:
         self.syncs = 0  # collectives entered; in a stall, the rank with the fewest is the one being waited for
         self.ticks = 0
-        self.idling = 0
-        self.cleanups: list[Callable[[], Any]] = []
-        self._rank, self._hosts, self._links, self._timeout = rank, hosts, links, timeout
-        self._interval = min(1.0, timeout / 20)
-        self._limit = timeout - 4 * self._interval  # leaves time to notice, tell the others and exit
+        self.timeout = timeout
+        self.interval = min(1.0, timeout / 20)
+        self.limit = timeout - 4 * self.interval  # leaves time to notice, tell the others and exit
+        self.cleanups: list[Callable[[], None]] = []  # to run before it ends the process
+        self._rank, self._hosts, self._links = rank, hosts, links
         self._peers = {peer: _Peer() for peer in {rank, *links}}
-        self._watched = threading.get_ident()
+        self._activity, self._counts = Activity(timeout), (0, 0)
+        self._alone_since: int | None = None  # the value of `syncs` when this rank began to work alone
+        self._strict = False
+        self._on_beat: Callable[[], None] = lambda: None
         self._clock = 0.0
         self._own_failure: Verdict | None = None
         self._failures: list[tuple[float, Verdict]] = []
@@ -54,13 +62,33 @@ class Watchdog:
         if links:
             self._thread.start()
 
+    def be_strict(self, on_beat: Callable[[], None]) -> None:
+        """For Codsworth's own commands: a single rank is watched too, and so is work done alone."""
+        self._strict, self._on_beat = True, on_beat
+        if not self._thread.ident:
+            self._thread.start()
+
+    def relax(self) -> None:
+        self._strict, self._on_beat = False, lambda: None
+
+    @contextmanager
+    def working_alone(self) -> Iterator[None]:
+        before, self._alone_since = self._alone_since, self.syncs
+        try:
+            yield
+        finally:
+            self._alone_since = before
+
     def fail(self, summary: str, exit_code: int) -> Verdict:
         """Report this rank's error and wait for the verdict, which may name an earlier cause."""
         own = Verdict(f"{self._name(self._rank)} failed: {summary}", exit_code, self._rank)
+        if not self._links:
+            self.leave()
+            return own
         self._own_failure = own
         self._failing.set()
         if self._thread.is_alive():
-            self._judged.wait(self._timeout)
+            self._judged.wait(self.timeout)
         return self._verdict or own
 
     def leave(self) -> None:
@@ -72,41 +100,54 @@ class Watchdog:
         with selectors.DefaultSelector() as selector:
             for rank, link in self._links.items():
                 selector.register(link.socket, selectors.EVENT_READ, rank)
-            verdict, position, beat, before = None, object(), -self._interval, time.monotonic()
+            verdict, last_beat, before = None, -self.interval, time.monotonic()
             while not verdict and not self._leaving.is_set():
-                events = selector.select(min(self._interval, 0.1))
+                events = selector.select(min(self.interval, 0.1))
                 now = time.monotonic()
                 # Time during which this process was itself suspended counts against nobody.
-                self._clock, before = self._clock + min(now - before, 2 * self._interval), now
+                self._clock, before = self._clock + min(now - before, 2 * self.interval), now
                 for key, _ in events:
                     verdict = verdict or self._listen(key.data, selector)
-                if self._clock - beat >= self._interval:
-                    beat, previous, position = self._clock, position, self._position()
-                    self._tell(self._rank, {"moved": bool(self.idling) or position != previous, "syncs": self.syncs})
+                if self._clock - last_beat >= self.interval:
+                    last_beat = self._clock
+                    self._beat()
                 if self._own_failure:
-                    self._tell(self._rank, {"failed": asdict(self._own_failure)})
+                    self._tell({"failed": asdict(self._own_failure)})
                     self._own_failure = None
                 verdict = verdict or self._judge()
         self._send({"verdict": asdict(verdict)} if verdict else {"bye": True})
         if verdict:
             self._end(verdict)
 
-    def _position(self) -> object:
-        """Changes whenever the watched thread gets anywhere, so that honest work needs no reporting."""
-        frame = sys._current_frames().get(self._watched)
-        return self.ticks, self.syncs, [(f.f_code, f.f_lasti) for f, _ in traceback.walk_stack(frame)] if frame else []
+    def _beat(self) -> None:
+        self._on_beat()
+        self._tell({"moved": self._moved(), "syncs": self.syncs})
+        # Training would go on beside a hung checkpoint writer until the next save, with nothing being saved.
+        if self._strict and (frame := self._activity.blocked_worker(self._clock, self.limit)):
+            stalled = Verdict(
+                f"A background thread of {self._name(self._rank)} stalled, with no progress within "
+                f"dist.timeout ({self.timeout:g} s), in {own_line(frame)}. Check the filesystem that it uses."
+            )
+            self._tell({"failed": asdict(stalled)})
 
-    def _tell(self, rank: int, message: dict[str, Any]) -> None:
-        self._note(rank, message)
+    def _moved(self) -> bool:
+        if not self._strict and (self._alone_since is not None or not self._links):
+            return True  # A user's program may wait in idle() for as long as it likes, or anywhere if it is alone.
+        before, self._counts = self._counts, (self.ticks, self.syncs)
+        # Once a rank has entered a collective, it is no longer alone, and its spinning proves nothing.
+        return self._activity.moved(alone=self._alone_since == self.syncs) or self._counts != before
+
+    def _tell(self, message: Message) -> None:
+        self._note(self._rank, message)
         if self._rank or "moved" in message:
             self._send(message)
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, message: Message) -> None:
         for link in self._links.values():
             with suppress(OSError):  # Reading from that link reports the loss.
                 link.send(message)
 
-    def _note(self, rank: int, message: dict[str, Any]) -> None:
+    def _note(self, rank: int, message: Message) -> None:
         peer = self._peers[rank]
         peer.heard, peer.syncs = self._clock, message.get("syncs", peer.syncs)
         if message.get("moved"):
@@ -129,41 +170,57 @@ class Watchdog:
         return None
 
     def _judge(self) -> Verdict | None:
-        if silent := [rank for rank, peer in self._peers.items() if self._clock - peer.heard > self._limit]:
+        if silent := [rank for rank, peer in self._peers.items() if self._clock - peer.heard > self.limit]:
             return Verdict(
-                f"No heartbeat from {self._name(silent[0])} within dist.timeout ({self._timeout:g} s). "
+                f"No heartbeat from {self._name(silent[0])} within dist.timeout ({self.timeout:g} s). "
                 "Its process is frozen, or its node or the network is down."
             )
-        if self._rank:
-            return None
+        if self._rank and 0 in self._peers:
+            return None  # Rank 0 judges, for as long as it is there.
         # A death makes its peers' collectives raise. Waiting a moment lets the death take the blame.
         if self._failures and self._clock - self._failures[0][0] > 0.25:
             return self._failures[0][1]
-        if all(self._clock - peer.moved > self._limit + self._interval for peer in self._peers.values()):
+        if all(self._clock - peer.moved > self.limit + self.interval for peer in self._peers.values()):
             fewest = min(peer.syncs for peer in self._peers.values())
             stalled = sorted(rank for rank, peer in self._peers.items() if peer.syncs == fewest)
+            frame = self._activity.frame()
+            place = own_line(frame) if frame else None
             return Verdict(
-                f"{name_ranks(stalled)} stalled, with no progress within dist.timeout ({self._timeout:g} s). "
-                "Each rank's stack is in its log."
+                f"{name_ranks(stalled)} stalled, with no progress within dist.timeout ({self.timeout:g} s). "
+                + (f"Rank {self._rank} waits in {place}. " if place else "")
+                + "Check the filesystem and the network, or raise dist.timeout."
             )
         return None
 
     def _end(self, verdict: Verdict) -> None:
         self._verdict = verdict
-        if verdict.raised_on is None:
-            logger.error(verdict.message)
-            if frame := sys._current_frames().get(self._watched):
-                logger.debug("Stack of rank {}:\n{}", self._rank, "".join(traceback.format_stack(frame)))
-        elif verdict.raised_on != self._rank:
-            logger.debug(verdict.message)
+        self._on_beat()
+        _briefly(lambda: self._report(verdict))
         self._judged.set()
         # The main thread may be blocked for good. It unwinds by itself only if it has already raised.
         if not self._failing.wait(0 if verdict.raised_on is None else 0.5):
-            for cleanup in self.cleanups:
-                with suppress(OSError):
-                    cleanup()
-            sys.stdout.flush()
+            for last_act in (*self.cleanups, sys.stdout.flush):
+                self._on_beat()
+                _briefly(last_act)
             os._exit(verdict.exit_code)
+
+    def _report(self, verdict: Verdict) -> None:
+        if verdict.raised_on is None:
+            logger.error(verdict.message)
+            if frame := self._activity.frame():
+                logger.debug("Stack of rank {}:\n{}", self._rank, "".join(traceback.format_stack(frame)))
+        elif verdict.raised_on != self._rank:
+            logger.debug(verdict.message)
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} (on {self._hosts[rank]})"
+
+
+def _briefly(act: Callable[[], object]) -> None:
+    def attempt() -> None:
+        with suppress(OSError):
+            act()
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(FAREWELL_SECONDS)

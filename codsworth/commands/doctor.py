@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from codsworth.cluster import chips
 from codsworth.cluster.launch import detect
-from codsworth.cluster.rendezvous import name_ranks
+from codsworth.cluster.roster import name_ranks
 from codsworth.cluster.session import join
 from codsworth.cluster.world import World
 from codsworth.config.schema import DistConfig
@@ -94,7 +94,7 @@ def _network(world: World) -> list[str]:
 def _bandwidth(world: World) -> str:
     if world.world_size == 1:
         return "nothing to measure with one rank"
-    payload, times = torch.zeros(1 << (26 if world.device.type == "cuda" else 22), device=world.device), []
+    payload, times = torch.zeros(1 << (22 if world.device.type == "cpu" else 26), device=world.device), []
     for _ in range(4):
         world.barrier()
         began = time.perf_counter()

@@ -1,13 +1,11 @@
 import signal
 
 import pytest
-import torch
-from harness import command, run
 
 from codsworth.cluster import hardware
 from codsworth.cluster.launch import Launch, detect, first_host, slurm_job
 from codsworth.cluster.requeue import wants_requeue
-from codsworth.cluster.session import make_roster
+from codsworth.cluster.roster import Arrival, make_roster
 from codsworth.errors import UserError
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
@@ -42,8 +40,8 @@ def test_the_first_host_of_a_list():
 
 def test_devices_when_tasks_see_all_gpus_or_only_their_own():
     def roster(*ranks):
-        cards = [{"node": node, "host": node, "address": "", "local_rank": None, "gpus": gpus} for node, gpus in ranks]
-        return [(member.node_rank, member.local_rank, member.device) for member in make_roster(cards)]
+        arrivals = [Arrival(node, host=node, gpus=gpus) for node, gpus in ranks]
+        return [(member.node_rank, member.local_rank, member.device) for member in make_roster(arrivals)]
 
     assert roster(("a", "AB"), ("b", "CD"), ("a", "AB")) == [(0, 0, "cuda:0"), (1, 0, "cuda:0"), (0, 1, "cuda:1")]
     assert roster(("a", "A"), ("a", "B")) == [(0, 0, "cuda:0"), (0, 1, "cuda:0")]
@@ -51,26 +49,12 @@ def test_devices_when_tasks_see_all_gpus_or_only_their_own():
         roster(("a", "A"), ("a", "A"))
 
 
-def test_granted_gpus_that_cannot_be_used_are_an_error(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert hardware.usable_gpus(detect({})) == []
-    with pytest.raises(UserError, match="granted GPUs"):
-        hardware.usable_gpus(detect({"SLURM_JOB_GPUS": "0,1"}))
-
-
-def test_granted_gpus_with_a_cpu_build_get_a_warning(small):
-    def on_a_cpu_build():
-        torch.version.cuda = None
-        command(small)
-
-    assert "granted GPUs" in run(on_a_cpu_build, env={"SLURM_JOB_GPUS": "0"}).ok().output
-
-
 def test_cores_are_shared_among_the_ranks_that_may_use_them(monkeypatch):
-    cards = [{"host": "a", "cpus": range(16)}] * 2 + [{"host": "a", "cpus": [16, 17]}, {"host": "b", "cpus": range(16)}]
+    ranks = [("a", range(16)), ("a", range(16)), ("a", [16, 17]), ("b", range(16))]
+    arrivals = [Arrival(host, host, cpus=cpus) for host, cpus in ranks]
     monkeypatch.setattr(hardware.cgroups, "cpu_quota", lambda: None)
-    assert [hardware.core_share(Launch(rank=rank), cards) for rank in range(4)] == [8, 8, 2, 16]
-    assert hardware.core_share(Launch(cpus=6, cpu_sharers=2), cards) == 3
+    assert [hardware.core_share(Launch(rank=rank), arrivals) for rank in range(4)] == [8, 8, 2, 16]
+    assert hardware.core_share(Launch(cpus=6, cpu_sharers=2), arrivals) == 3
 
 
 @pytest.mark.parametrize(

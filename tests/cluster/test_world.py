@@ -11,16 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ROOT, Job, assert_same_run, command, free_port, metrics, read, run, spawn, until
+from harness import Job, assert_same_run, command, free_port, metrics, read, run, spawn, until
 
 from codsworth import connect
 from codsworth.cluster import lock
+from codsworth.run.folder import RunFolder
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_broadcast_and_gather(ranks):
     def talk():
-        from codsworth.cluster import world as module
+        from codsworth.cluster import ranks as module
 
         module.CHUNK_BYTES = 1000
         with connect() as world:
@@ -209,23 +210,21 @@ def test_a_lock_from_another_node_is_taken_only_once_it_stops_beating(monkeypatc
     assert not Path("lock").exists()
 
 
+@pytest.mark.parametrize("left", ["", "[]", '{"host": "far", "process": ["far", 1, 0.5], "job": ["7", 0], "beat": 3}'])
+def test_a_lock_that_is_half_written_or_from_this_jobs_earlier_life_is_taken(monkeypatch, left):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 3600)
+    Path("lock").write_text(left)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with connect() as world, lock.locked(Path(), world):
+        first = RunFolder(Path()).pulse()
+        until(lambda: RunFolder(Path()).pulse() != first, 20)
+        assert read("lock")["job"] == ["7", 1]
+
+
 def test_doctor_finds_a_folder_that_is_not_shared():
     shown = run(["doctor"], ranks=2).ok().output
     assert all(line in shown for line in ("Versions: ok", "Folder runs: ok", "Network: ok", "GB/s"))
     done = run(lambda: command(["doctor", "--dir", f"local{os.environ['RANK']}"]), ranks=2)
     done.refused("not shared with rank 1", code=1)
-
-
-def test_submit_runs_locally_and_has_a_dry_run(small, store, finished):
-    run(["submit", *small, "cluster=local", "cluster.tasks=2", "run.dir=a b'$c"]).ok()
-    assert_same_run("a b'$c", finished)
-    assert not Path("runs/jobs/%j").exists()
-    again = run(["submit", *small, "cluster=local", "run.dir=a b'$c"]).ok().output
-    assert "already finished" in again and "Submitted" not in again
-    run(["submit", "eval", "eval.model=./nowhere", "cluster=local"]).refused("no folder ./nowhere")
-    keys = ["cluster.dry_run=true", "cluster.nodes=3", "cluster.account=lab", "cluster.parallel=2", "seed=1,2,3"]
-    prepare, train = run(["submit", "-m", f"data.source={ROOT}/LICENSE", *keys]).ok().output.split("#!/bin/bash")[1:]
-    assert "--gpus" not in prepare and "--array" not in prepare and "--nodes=1" in prepare
-    assert all(
-        flag in train for flag in ("--nodes=3", "--account=lab", "--array=0-2%2", "--signal=USR1@120", "afterok")
-    )

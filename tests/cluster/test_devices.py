@@ -1,0 +1,122 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from harness import command, run
+
+from codsworth import connect
+from codsworth.cluster import hardware, memory
+from codsworth.errors import UserError
+
+GIB = 2**30
+
+
+@pytest.fixture
+def gpu(stand_in):
+    stand_in("nvidia-smi", "echo 'GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-0)'")
+
+
+def no_usable_gpu(patch, cuda, env):
+    """`cuda` is the version that torch was built for, if any."""
+    patch.setattr(torch.version, "cuda", cuda)
+    patch.setattr(torch.cuda, "is_available", lambda: False)
+    patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in env.items():
+        patch.setenv(name, value)
+
+
+@pytest.mark.parametrize(("cuda", "advice"), [("13.0", "Check the driver"), (None, "Install a CUDA build")])
+@pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "1"}, {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}])
+def test_a_gpu_that_torch_cannot_use_is_an_error(gpu, monkeypatch, cuda, advice, env):
+    no_usable_gpu(monkeypatch, cuda, env)
+    with pytest.raises(UserError, match=f"{advice}.*dist.device=cpu"), connect():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("env", "device"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": ""}, "auto"),
+        ({"CUDA_VISIBLE_DEVICES": "-1", "SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}, "auto"),
+        ({"SLURM_JOB_ID": "7"}, "auto"),
+        ({}, "cpu"),
+    ],
+)
+def test_a_gpu_that_is_hidden_not_granted_or_not_wanted_is_left_alone(gpu, monkeypatch, env, device):
+    no_usable_gpu(monkeypatch, "13.0", env)
+    with connect(device=device) as world:
+        assert world.device.type == "cpu"
+
+
+def test_a_broken_driver_is_known_by_its_device_files(stand_in, monkeypatch):
+    stand_in("nvidia-smi", "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
+    monkeypatch.setattr(hardware, "DEVICE_FILES", Path())
+    no_usable_gpu(monkeypatch, "13.0", {})
+    with connect() as world:
+        assert world.device.type == "cpu"
+    Path("nvidia0").touch()
+    with pytest.raises(UserError, match="has GPUs"), connect():
+        pass
+    monkeypatch.setenv("SLURM_JOB_GPUS", "0")
+    Path("nvidia0").unlink()
+    with pytest.raises(UserError, match="granted GPUs"), connect():
+        pass
+
+
+def test_one_rank_with_a_broken_gpu_ends_all_with_one_message(gpu, small):
+    def launched():
+        if os.environ["RANK"] == "1":
+            no_usable_gpu(pytest.MonkeyPatch(), "13.0", {})
+        command(small)
+
+    run(launched, ranks=2).refused("cannot use them")
+
+
+def test_granted_gpus_that_are_not_there_get_a_warning_from_a_cpu_build(stand_in, small):
+    stand_in("nvidia-smi", "exit 6")
+
+    def on_a_cpu_build():
+        no_usable_gpu(pytest.MonkeyPatch(), None, {"SLURM_JOB_GPUS": "0"})
+        hardware.DEVICE_FILES = Path()
+        command(small)
+
+    assert "granted GPUs" in run(on_a_cpu_build).ok().output
+
+
+def test_a_gpu_that_the_build_has_no_kernels_for_is_an_error(monkeypatch):
+    def launch_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for ...")
+
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch, "ones", launch_kernel)
+    with pytest.raises(UserError, match=r"cannot use cuda:0 .* no kernel image .* built for it"):
+        hardware.select(torch.device("cuda:0"))
+
+
+def test_mps_is_refused_where_there_is_none_and_for_several_ranks(small):
+    def without_mps():
+        torch.mps.is_available = lambda: False
+        command([*small, "dist.device=mps"])
+
+    run(without_mps).refused("no mps device")
+    run([*small, "dist.device=mps"], ranks=2).refused("mps serves one rank")
+
+
+def test_mps_is_used_only_when_asked_for_and_has_a_budget(monkeypatch):
+    monkeypatch.setattr(hardware, "select", lambda _: None)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: GIB // 2)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: GIB // 4)
+    with connect() as world:
+        assert world.device.type == "cpu"
+    with connect(device="mps") as world:
+        assert (world.device.type, world.roster[0].device) == ("mps", "mps")
+        assert memory.tightest_budget(world, None) == memory.Budget(memory.usable_on_card(GIB // 4), "free GPU memory")
+        assert memory.tightest_budget(world, "256MiB") == memory.Budget(memory.usable_on_card(0), "train.memory_limit")
+
+
+def test_an_unknown_device_is_refused():
+    with pytest.raises(UserError, match="must be auto, cpu or mps"), connect(device="cuda"):
+        pass
