@@ -4,6 +4,7 @@ A job gets a snapshot of the source and a resolved config file. No value of the 
 """
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -11,13 +12,15 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from codsworth import cli
+import torch
+
+from codsworth.cluster.submitted import run_command
 from codsworth.commands.evaluate import model_to_score
 from codsworth.config.compose import to_yaml
 from codsworth.config.recipe import changed, run_path
-from codsworth.config.schema import Config
+from codsworth.config.schema import ClusterConfig, Config
 from codsworth.data.corpus import prepared_folders
 from codsworth.errors import CodsworthError, UserError, first_line, require
 from codsworth.run.folder import RunFolder
@@ -25,46 +28,43 @@ from codsworth.run.parent import with_parent_located
 from codsworth.run.provenance import snapshot
 from codsworth.training.optimizers import check_optimizer
 
+if TYPE_CHECKING:
+    from submitit import Job
+
 Stage = tuple[str, list[Config]]  # a command, and a config for each of its jobs
+Flags = dict[str, object]  # sbatch's, by their long names. True is a flag with no value; False and None leave it out.
 
 
 def submit(command: str, configs: list[Config]) -> None:
-    submitit, cluster = require("submitit", "slurm", "codsworth submit"), configs[0].cluster
+    require("submitit", "slurm", "codsworth submit")
+    cluster = configs[0].cluster
     if any(config.cluster != cluster for config in configs):
         raise UserError("The jobs of one array get the same resources. Sweep no cluster key.")
+    local = _runs_here(cluster)
+    _user_flags(cluster)
+    _site_settings(cluster)  # Both are checked before anything is made.
     if not (stages := _stages(command, configs)):
         return
-    has_slurm = bool(shutil.which("sbatch"))
-    if cluster.launcher == "slurm" and not has_slurm and not cluster.dry_run:
-        raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
-    local = cluster.launcher == "local" or (cluster.launcher == "auto" and not has_slurm and not cluster.dry_run)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     frozen = Path(cluster.log_dir.split("%")[0], f"code-{stamp}").resolve()
     if cluster.dry_run:
-        _show(submitit, stages, frozen, local)
+        _show(stages, frozen, local)
         return
     snapshot(frozen)
     after = None
     for name, stage in stages:
-        files = [frozen / f"{name}-{index}.yaml" for index in range(len(stage))]
-        for file, config in zip(files, stage):
-            file.write_text(to_yaml(config), encoding="utf-8")
-        arguments = [[name, "--config", str(file)] for file in files]
+        command_lines = [_freeze(name, config, frozen / f"{name}-{index}.yaml") for index, config in enumerate(stage)]
         if local:
-            _run_here(submitit.LocalExecutor(cluster.log_dir, python=_python(frozen, local)), name, stage, arguments)
-            continue
-        executor = submitit.SlurmExecutor(cluster.log_dir, python=_python(frozen, local))
-        executor.update_parameters(**_slurm_parameters(name, stage[0], after))
-        try:
-            many = len(stage) > 1
-            jobs = executor.map_array(cli.main, arguments) if many else [executor.submit(cli.main, arguments[0])]
-        except submitit.core.utils.FailedJobError as error:
-            if not after:  # Otherwise a queued job needs it.
-                shutil.rmtree(frozen)
-            raise UserError(f"Slurm refused the job: {first_line(error)}. Check the cluster keys.") from error
-        for job, config in zip(jobs, stage):
-            _announce(name, job, config)
-        after = jobs[0].job_id.split("_")[0]
+            _run_here(name, stage, command_lines, frozen)
+        else:
+            after = _send_to_slurm(name, stage, command_lines, frozen, after)
+
+
+def _runs_here(cluster: ClusterConfig) -> bool:
+    can_submit = bool(shutil.which("sbatch")) or cluster.dry_run
+    if cluster.launcher == "slurm" and not can_submit:
+        raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
+    return cluster.launcher == "local" or not can_submit
 
 
 def _stages(command: str, configs: list[Config]) -> list[Stage]:
@@ -88,76 +88,159 @@ def _stages(command: str, configs: list[Config]) -> list[Stage]:
     return [stage for stage in (("prepare", preparations), (command, unfinished)) if stage[1] and unfinished]
 
 
-def _python(frozen: Path, local: bool) -> str:
-    if local:
-        search = os.pathsep.join(filter(None, [str(frozen), os.environ.get("PYTHONPATH")]))
-        return shlex.join(["env", f"PYTHONPATH={search}", sys.executable, "-P"])
-    search = shlex.quote(str(frozen)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
-    # Until its handlers are in place, a job ignores warnings instead of dying of them.
-    return f"env --ignore-signal=USR1,USR2 PYTHONPATH={search} {shlex.quote(sys.executable)} -P"
+def _freeze(command: str, config: Config, file: Path) -> list[str]:
+    """Write the config to `file`, and return the job's command line."""
+    file.write_text(to_yaml(config), encoding="utf-8")
+    # A file cannot grant this: only a command line can.
+    trust = ["model.trust_remote_code=true"] if config.model.trust_remote_code else []
+    return [command, "--config", str(file), *trust]
 
 
-def _show(submitit: Any, stages: list[Stage], frozen: Path, local: bool) -> None:
-    for index, (name, configs) in enumerate(stages):
-        print(f"# Would run {len(configs)} x {name} {'on this machine' if local else 'with this script'}.")
-        if not local:
-            script = _slurm_parameters(name, configs[0], "PREPARE_JOB" if index else None)
-            log_dir, count = configs[0].cluster.log_dir, len(configs) if len(configs) > 1 else None
-            line = f"{_python(frozen, local)} -u -m submitit.core._submit {shlex.quote(log_dir)}"
-            print(submitit.slurm.slurm._make_sbatch_string(line, log_dir, map_count=count, **script))
-
-
-def _slurm_parameters(command: str, config: Config, after: str | None) -> dict[str, Any]:
-    cluster, on_cpus = config.cluster, command == "prepare"
+def _site_settings(cluster: ClusterConfig) -> list[str]:
+    """The line of shell that sources them, if there are any."""
     setup = Path(cluster.setup or "slurm/env.sh")
     if cluster.setup and not setup.is_file():
         raise UserError(f"cluster.setup={setup} is not a file. Name a shell script for jobs to source.")
-    flags: dict[str, Any] = {"time": cluster.time, "signal": f"{cluster.signal}@{cluster.signal_delay}"}
-    flags |= {"requeue" if cluster.requeue else "no-requeue": True}
-    if after:
-        flags |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+    return [f"source {shlex.quote(str(setup.resolve()))}"] if setup.is_file() else []
+
+
+def _preamble(cluster: ClusterConfig) -> list[str]:
+    """Lines of shell that come before `_python`'s. A container has its own interpreter."""
+    choose = f"if [[ ${{container[*]:-}} ]]; then python=python; else python={shlex.quote(sys.executable)}; fi"
+    return [*_site_settings(cluster), choose]
+
+
+def _python(frozen: Path) -> str:
+    """Words of shell that start Python on the frozen source, in the site's container if it has one."""
+    # Until its handlers are in place, a job ignores warnings instead of dying of them.
+    start = 'trap "" USR1 USR2; export PYTHONPATH=$0${PYTHONPATH:+:$PYTHONPATH}; exec "$@"'
+    return f'"${{container[@]}}" bash -c {shlex.quote(start)} {shlex.quote(str(frozen))} "$python" -P'
+
+
+def _send_to_slurm(
+    command: str, configs: list[Config], command_lines: list[list[str]], frozen: Path, after: str | None
+) -> str:
+    """One job or one array, which waits for the job `after`. Returns its id."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(configs[0].cluster.log_dir, python=_python(frozen))
+    executor.update_parameters(**_slurm_parameters(command, configs[0], after))
+    try:
+        if len(configs) > 1:
+            jobs = executor.map_array(run_command, command_lines)
+        else:
+            jobs = [executor.submit(run_command, command_lines[0])]
+    except submitit.core.utils.FailedJobError as error:
+        if not after:  # Otherwise a queued job needs it.
+            shutil.rmtree(frozen)
+        raise UserError(f"Slurm refused the job: {first_line(error)}. Check the cluster keys.") from error
+    for job, config in zip(jobs, configs):
+        _announce(command, job, config)
+    return jobs[0].job_id.split("_")[0]
+
+
+def _show(stages: list[Stage], frozen: Path, local: bool) -> None:
+    from submitit.slurm.slurm import _make_sbatch_string  # Its executor cannot be made where there is no Slurm.
+
+    for index, (name, configs) in enumerate(stages):
+        print(f"# Would run {len(configs)} x {name} {'on this machine' if local else 'with this script'}.")
+        if not local:
+            parameters = _slurm_parameters(name, configs[0], "PREPARE_JOB" if index else None)
+            log_dir, count = configs[0].cluster.log_dir, len(configs) if len(configs) > 1 else None
+            line = f"{_python(frozen)} -u -m submitit.core._submit {shlex.quote(log_dir)}"
+            print(_make_sbatch_string(line, log_dir, map_count=count, **parameters))
+
+
+def _slurm_parameters(command: str, config: Config, after: str | None) -> dict[str, Any]:
+    """The keyword arguments of submitit's script."""
+    cluster, flags = config.cluster, _sbatch_flags(command, config, after)
+    cpus = [f"--cpus-per-task={flags['cpus-per-task']}"] if "cpus-per-task" in flags else []  # srun doesn't inherit it.
     return {
-        "job_name": cluster.job_name or f"{config.run.name}-{command}",
-        "nodes": cluster.nodes,
-        "ntasks_per_node": max(cluster.gpus, 1) if cluster.tasks == "auto" else cluster.tasks,
-        "gpus_per_node": None if on_cpus else cluster.gpus or None,  # Per task, they could lose NCCL its peer access.
-        "cpus_per_task": cluster.cpus,
-        "mem": cluster.memory,
-        "partition": (on_cpus and cluster.cpu_partition) or cluster.partition,
-        "account": cluster.account,
-        "qos": cluster.qos,
-        "nodelist": None if on_cpus and cluster.cpu_partition else cluster.nodelist,
-        "constraint": None if on_cpus and cluster.cpu_partition else cluster.constraint,
+        "job_name": flags.pop("job-name", None),
         "array_parallelism": cluster.parallel,
         "stderr_to_stdout": True,
-        "setup": ["trap : TERM", *([f"source {shlex.quote(str(setup.resolve()))}"] if setup.is_file() else [])],
-        "srun_args": [f"--cpus-per-task={cluster.cpus}", "--open-mode=append"],
+        "setup": ["trap : TERM", *_preamble(cluster)],
+        "srun_args": [*cpus, "--open-mode=append"],
         "additional_parameters": flags,
     }
 
 
-def _run_here(executor: Any, command: str, configs: list[Config], arguments: list[list[str]]) -> None:
-    import torch
+def _sbatch_flags(command: str, config: Config, after: str | None) -> Flags:
+    cluster, preparing = config.cluster, command == "prepare"
+    user = _user_flags(cluster)
+    users_gpus = [name for name, value in user.items() if "gpu" in name or (name == "gres" and "gpu" in str(value))]
+    flags: Flags = {
+        "job-name": cluster.job_name or f"{config.run.name}-{command}",
+        "nodes": cluster.nodes,
+        "ntasks-per-node": max(cluster.gpus, 1) if cluster.tasks == "auto" else cluster.tasks,
+        "cpus-per-task": cluster.cpus,
+        "mem": cluster.memory,
+        "time": cluster.time,
+        "partition": cluster.partition,
+        "account": cluster.account,
+        "qos": cluster.qos,
+        "nodelist": cluster.nodelist,
+        "constraint": cluster.constraint,
+        "signal": f"{cluster.signal}@{cluster.signal_delay}",
+        "requeue" if cluster.requeue else "no-requeue": True,
+    }
+    if not {"gres", "gpus", "gpus-per-task"}.intersection(users_gpus):
+        flags["gpus-per-node"] = cluster.gpus or None  # Per task, they could lose NCCL its peer access.
+    flags |= user
+    if preparing:
+        flags |= dict.fromkeys(["gpus-per-node", *users_gpus])
+    if preparing and cluster.cpu_partition:
+        flags |= {"partition": cluster.cpu_partition, "nodelist": None, "constraint": None}
+    if after:  # That job has waited for any dependency of the user's.
+        flags |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+    return {name: value for name, value in flags.items() if value is not None and value is not False}
 
-    cluster = configs[0].cluster
-    gpus = 0 if command == "prepare" else min(cluster.gpus, torch.cuda.device_count())
-    tasks = max(gpus, 1) if cluster.tasks == "auto" else cluster.tasks
-    executor.update_parameters(tasks_per_node=tasks, gpus_per_node=gpus, timeout_min=10**7, stderr_to_stdout=True)
-    for config, argv in zip(configs, arguments):
-        job = executor.submit(cli.main, argv)
+
+def _user_flags(cluster: ClusterConfig) -> Flags:
+    flags: Flags = {}
+    for key, value in (cluster.sbatch or {}).items():
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        if not re.fullmatch(r"[a-z][a-z0-9_-]+", key) or isinstance(value, dict) or "\n" in str(value):
+            raise UserError(
+                f"cluster.sbatch.{key}={value!r} is no sbatch flag. "
+                "Give its long name and a value on one line, as in +cluster.sbatch.exclude=n3."
+            )
+        flags[key.replace("_", "-")] = value
+    return flags
+
+
+def _run_here(command: str, configs: list[Config], command_lines: list[list[str]], frozen: Path) -> None:
+    import submitit
+
+    for config, command_line in zip(configs, command_lines):
+        cluster = config.cluster
+        uses_gpus = command != "prepare" and config.dist.device == "auto"
+        gpus = min(cluster.gpus, torch.cuda.device_count()) if uses_gpus else 0
+        tasks = max(gpus, 1) if cluster.tasks == "auto" else cluster.tasks
+        script = "\n".join([_users_gpus(cluster), *_preamble(cluster), f'exec {_python(frozen)} "$@"'])
+        executor = submitit.LocalExecutor(cluster.log_dir, python=shlex.join(["bash", "-c", script, "-"]))
+        executor.update_parameters(tasks_per_node=tasks, timeout_min=10**7, stderr_to_stdout=True)
+        job = executor.submit(run_command, command_line)
         _announce(command, job, config)
         print("It runs on this machine. Waiting for it to end.", flush=True)
-        job._process.wait()
+        while not job.done():
+            time.sleep(0.1)
         with suppress(OSError):  # submitit makes a folder that is literally called %j.
             Path(cluster.log_dir).rmdir()
         if not job.task(0).paths.result_pickle.exists():
             log = job.task(0).paths.stdout
-            raise CodsworthError(
-                f"Job {job.job_id} failed. The end of {log}:\n" + "\n".join(log.read_text().splitlines()[-5:])
-            )
+            ending = "\n".join(log.read_text().splitlines()[-5:])
+            raise CodsworthError(f"Job {job.job_id} failed. The end of {log}:\n{ending}")
         print(f"Job {job.job_id} has ended.", flush=True)
 
 
-def _announce(command: str, job: Any, config: Config) -> None:
+def _users_gpus(cluster: ClusterConfig) -> str:
+    """A line of shell that undoes submitit's rewriting of CUDA_VISIBLE_DEVICES. Its visible_gpus takes no UUIDs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") if cluster.gpus else ""
+    return "unset CUDA_VISIBLE_DEVICES" if visible is None else f"export CUDA_VISIBLE_DEVICES={shlex.quote(visible)}"
+
+
+def _announce(command: str, job: "Job[None]", config: Config) -> None:
     where = f", run folder {run_path(config)}" if command == "train" else ""
     print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}", flush=True)
