@@ -4,8 +4,9 @@
 # module load cuda/12.8 python/3.12
 if [[ -f .venv/bin/activate ]]; then source .venv/bin/activate; fi
 
-# A container to run in, for the scripts in this folder. It needs Slurm's scontrol inside to requeue.
-# container=(apptainer exec --nv codsworth.sif)
+# A container to run in: a command that starts one, or pyxis's flags for srun. See docs/clusters.md.
+# container=(apptainer exec --nv --bind "$PWD" codsworth.sif)
+# container=(--container-image="$PWD/codsworth.sqsh" --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 
 # NCCL usually finds the fast network by itself. Check with `srun python -m codsworth doctor`.
 # export NCCL_SOCKET_IFNAME=ib0 NCCL_DEBUG=INFO

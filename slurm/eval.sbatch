@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1
 #SBATCH --cpus-per-task=4
+#SBATCH --mem=32G
 #SBATCH --time=4:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue

@@ -11,8 +11,9 @@ export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH} PYTHONSAFEPATH=1
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120 # seconds that torchrun gives its ranks to save; torch 2.11 always gives 30
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # srun no longer inherits --cpus-per-task
 
-# Only the ranks act on Slurm's warning. It would kill torchrun, and any process that is still starting.
-python=(env --ignore-signal=USR1,USR2 "${container[@]}" python)
+# Slurm's warning would kill a process that has no handler yet, so Python starts with it ignored.
+# The container comes first, straight after srun's own flags, because under pyxis it is more of them.
+python=("${container[@]}" bash -c 'trap "" USR1 USR2; exec python "$@"' -)
 
 # Runs a command, and outlives the signals that are meant for it.
 job() {
@@ -22,7 +23,7 @@ job() {
   trap : TERM USR1 USR2
   "$@"
   status=$?
-  # torchrun ends with a traceback even after a clean stop, which buries what the ranks said.
+  # After TERM, torchrun ends with a traceback even if all went well, which buries what the ranks said.
   if ((status)) && [[ -f $log ]]; then
     echo "The launcher exited with $status. The ranks' last log line:" \
       "$(tail -c +$((begun + 1)) "$log" | grep -aE '^([0-9:]{8} |(\[rank [0-9]+\] )?error: )' | tail -n 1)"

@@ -5,6 +5,7 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=32
+#SBATCH --mem=64G
 #SBATCH --time=4:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue

@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=4
+#SBATCH --mem=200G
 #SBATCH --time=4:00:00
 # mpirun is no job step, so the warning goes to the batch shell (B:), which passes it on.
 #SBATCH --signal=B:USR1@120
