@@ -136,7 +136,7 @@ class Stillness:
         for pid in pids:
             with suppress(psutil.NoSuchProcess):
                 worker = self._workers[pid] = before.get(pid) or _Worker(Effort(psutil.Process(pid), self._timeout))
-                if (ran := run_time(pid)) != worker.ran:
+                if (ran := run_time(pid)) != worker.ran or _is_pausing(pid):
                     worker.ran, worker.still = ran, 0.0
                     worker.effort.forget()
                 else:
@@ -158,6 +158,13 @@ def own_line(frame: FrameType) -> str | None:
         if (module := _module(outer)).startswith("codsworth."):
             return f"{module}.{outer.f_code.co_name}, line {line}"
     return None
+
+
+def _is_pausing(pid: int) -> bool:
+    """In a sleep, which ends by itself: a server that limits its rate may ask for a long one."""
+    with suppress(OSError):
+        return "nanosleep" in Path(f"/proc/{pid}/wchan").read_text()
+    return False
 
 
 def _module(frame: FrameType) -> str:
