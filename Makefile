@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: train test test-slow test-cluster test-gpu soak lint wheel-check bench bench-gpu sweep docs
+.PHONY: train test test-slow test-cluster test-gpu soak lint wheel-check bench bench-gpu gpu-check oldest-torch-check sweep docs
 
 train: .venv/.runtime
 	$(BIN)/python train.py +experiment=demo $(ARGS)
@@ -38,8 +38,16 @@ wheel-check:
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
+# Tests, trains and benchmarks on this machine's GPUs. It uses PYTHON as it is, and installs nothing.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(ARGS)
+
 bench-gpu: .venv/.dev
-	$(BIN)/python -m bench.throughput --gpu $(ARGS)
+	$(BIN)/python -m bench.gpu_check --minutes 60 $(ARGS)
+
+# The same check on the CPU, in an environment like a bare GPU image with the oldest torch that we support.
+oldest-torch-check: .venv-oldest/.ready
+	$(MAKE) gpu-check PYTHON=.venv-oldest/bin/python ARGS="--cpu --minutes 15 $(ARGS)"
 
 sweep: .venv/.dev
 	$(BIN)/python -m bench.sweep $(ARGS)
@@ -56,4 +64,11 @@ docs: .venv/.runtime
 
 .venv/.dev: requirements-dev.txt .venv/.runtime
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv-oldest/.ready: requirements.txt requirements-dev.txt
+	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
+	cat requirements*.txt | grep == | grep -v ^torch== >.venv-oldest/pins.txt
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/pins.txt \
+	  torch==2.11.0 transformers psutil matplotlib hydra-core loguru pytest cloudpickle accelerate
 	touch $@

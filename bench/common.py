@@ -6,15 +6,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path(__file__).resolve().parents[1]
 CODSWORTH = [sys.executable, "-m", "codsworth"]
+deadline: float | None = None  # on the monotonic clock; a process that is still running then is killed
 
 
 @dataclass
@@ -27,7 +31,7 @@ class Measured:
 
 @contextmanager
 def scratch() -> Iterator[None]:
-    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     before = Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -41,30 +45,34 @@ def measure(*argv: object) -> Measured:
     began = time.time()
     process = subprocess.Popen(list(map(str, argv)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert process.stdout
+    timer = threading.Timer(deadline - time.monotonic() if deadline else 1e6, _kill_with_children, [process.pid])
+    timer.daemon = True
+    timer.start()
     output = process.stdout.read()
+    timer.cancel()
     _, status, usage = os.wait4(process.pid, 0)
+    if status and deadline and time.monotonic() >= deadline:
+        raise TimeoutError(output)
     if status:
         raise RuntimeError(output)
     return Measured(time.time() - began, usage.ru_maxrss * 1024, output, began)
 
 
+def _kill_with_children(pid: int) -> None:
+    for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def bench(*overrides: str, launcher: Sequence[object] = CODSWORTH) -> dict[str, Any]:
+    """The figures of `codsworth bench`."""
+    with tempfile.TemporaryDirectory() as folder:
+        measure(*launcher, "bench", "bench.warmup=1", "bench.steps=2", *overrides, f"bench.output={folder}/out.json")
+        return json.loads(Path(folder, "out.json").read_text())
+
+
 def torchrun(ranks: int) -> list[str]:
     return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-
-
-def train(
-    steps: int, *overrides: str, launcher: Sequence[object] = (sys.executable,)
-) -> tuple[list[dict[str, Any]], dict[str, Any], Measured]:
-    """The metrics and plan of the first steps of a run on the standard library."""
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        keys = ["data.dir=store", "data.tokenizer=bytes", "eval.every=0", f"train.stop_at={steps}", f"run.dir={folder}"]
-        measured = measure(*launcher, "-m", "codsworth", "train", *keys, *overrides)
-        records = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-        return records, json.loads(Path(folder, "plan.json").read_text()), measured
-
-
-def speed(records: list[dict[str, Any]], warmup: int = 1) -> float:
-    return statistics.median(record["tokens_per_s"] for record in records[warmup:])
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

@@ -40,7 +40,9 @@ if __name__ == "__main__":
     pairs = [(item.context, f" {choice}") for items in tasks.values() for item in items for choice in item.choices]
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     loaded, peer = storage.load(MODEL, False), HFLM(MODEL, device="cpu")
-    scorer = Scorer(loaded, Objective(loaded.model, LOSS_CHUNK["cpu"]), load_tokenizer(MODEL), BATCH_TOKENS["cpu"])
+    scorer = Scorer(
+        loaded, Objective(loaded.model, chunk=LOSS_CHUNK["cpu"]), load_tokenizer(MODEL), BATCH_TOKENS["cpu"]
+    )
 
     def theirs(batch_size: int) -> float:
         peer.batch_size_per_gpu = batch_size

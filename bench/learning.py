@@ -8,7 +8,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from bench.common import CODSWORTH, measure, ratio, scratch, speed, spread, train
+from bench.common import CODSWORTH, bench, measure, ratio, scratch, spread
 from bench.throughput import CPU, peer
 
 RECIPE = ["+experiment=shakespeare", "model.vocab_size=320", "train.precision=fp32"]
@@ -25,7 +25,10 @@ if __name__ == "__main__":
     files = [Path(name).resolve() for name in sys.argv[1:]]
     with scratch():
         measure(*CODSWORTH, "prepare", "data.dir=store", "data.tokenizer=bytes")
-        rounds = [(speed(train(60, *RECIPE)[0], 10), peer(RECIPE, 12, 60, False, 10)[0]) for _ in range(5)]
+        rounds = [
+            (bench(*RECIPE, "bench.warmup=10", "bench.steps=50")["tokens_per_s"], peer(RECIPE, 12, 60, False, 10)[0])
+            for _ in range(5)
+        ]
         ours, theirs = ([768_000 / rate for rate in rates] for rates in zip(*rounds))
         print(
             f"ms a step: ours with Muon {spread(ours, '.0f')}, Trainer with AdamW {spread(theirs, '.0f')}, "

@@ -4,18 +4,24 @@ import json
 import shutil
 import time
 import tracemalloc
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench.common import CODSWORTH, measure, scratch
+from codsworth import create_distributed_dataloader
 from codsworth.config.compose import compose
-from codsworth.data.batches import Batches, Layout, Samples, share
+from codsworth.data.batches import MicroBatch, RowCollator
 from codsworth.data.corpus import Corpus
+from codsworth.data.samples import Samples
 from codsworth.data.store import shard_name
 
 
-def batches(folder: str) -> Batches:
-    samples = Samples(Corpus.open([Path(folder)], [1]), compose(["train.seq_len=2048", "train.global_batch=256"]))
-    return Batches(samples, share(256, 16, 0, 1, False), Layout(256))
+def batches(folder: str, step: int = 1) -> Iterator[list[MicroBatch]]:
+    config = compose(["train.seq_len=2048", "train.global_batch=256", "train.steps=2e6"])
+    samples = Samples(Corpus.open([Path(folder)], [1]), config)
+    loader = create_distributed_dataloader(samples, 16, global_batch=256, shuffle=False, collate_fn=RowCollator(256))
+    loader.load_state_dict({"epoch": 0, "batches": step - 1})
+    return iter(loader)
 
 
 def enlarge(folder: Path, tokens: int) -> None:
@@ -33,14 +39,14 @@ if __name__ == "__main__":
     with scratch():
         measure(*CODSWORTH, "prepare", "data.dir=store", "data.tokenizer=bytes")
         loader, began = batches("store"), time.perf_counter()
-        tokens = sum(loader[step].targets for step in range(1, 101))
+        tokens = sum(micro_batch.targets.numel() for _ in range(100) for micro_batch in next(loader))
         print(f"Context 2048: {tokens / (time.perf_counter() - began) / 1e6:.0f}M tokens/s")
         enlarge(Path(shutil.copytree("store", "huge")), 10**12)
         for step in (1, 1_000_000, 2, 1_000_001):
-            loader = batches("huge")
+            loader = batches("huge", step)
             tracemalloc.start()
             began = time.perf_counter()
-            loader[step]
+            next(loader)
             seconds, peak = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             print(f"First batch at step {step:,} of a trillion tokens: {seconds * 1e3:.0f} ms, {peak / 2**20:.1f} MiB")

@@ -1,6 +1,7 @@
 """The transformers Trainer on our architecture and data. Prints its steps' start and end times as JSON."""
 
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -55,6 +56,8 @@ def main(config: dict[str, Any], micro_batch: int, steps: int, compiled: bool) -
         gradient_accumulation_steps=train["global_batch"] // micro_batch,
         max_steps=steps,
         bf16=train["precision"] == "bf16",
+        fp16=train["precision"] == "fp16",
+        use_cpu=not torch.cuda.is_available(),
         optim="adamw_torch_fused",
         torch_compile=compiled,
         dataloader_num_workers=2 * torch.cuda.is_available(),
@@ -68,4 +71,6 @@ def main(config: dict[str, Any], micro_batch: int, steps: int, compiled: bool) -
 
 
 if __name__ == "__main__":
+    # One card, or the Trainer would spread over all that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     main(*json.loads(sys.argv[1]))

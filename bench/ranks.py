@@ -1,34 +1,23 @@
 """What ranks cost: two against two independent runs, and bitwise mode against the ordinary one."""
 
-import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.common import CODSWORTH, measure, ratio, scratch, speed, spread, torchrun, train
+from bench.common import bench, ratio, scratch, torchrun
+from bench.steps import compare
 
 SHAPE = ["model=30m", "model.vocab_size=50304", "train.seq_len=512", "train.precision=fp32", "train.compile=false"]
 
+
+def speed(rows: int, **launcher: list[str]) -> float:
+    return bench(*SHAPE, "train.threads=1", f"train.global_batch={rows}", "bench.steps=1", **launcher)["tokens_per_s"]
+
+
 if __name__ == "__main__":
     with scratch(), ThreadPoolExecutor(2) as side_by_side:
-        measure(*CODSWORTH, "prepare", "data.dir=store", "data.tokenizer=bytes")
-        together, apart, waits, exact, ordinary = [], [], [], [], []
+        together, apart = [], []
         for _ in range(3):
-            records = train(2, *SHAPE, "train.threads=1", "train.global_batch=8", launcher=torchrun(2))[0]
-            together.append(speed(records))
-            waits.append(
-                100 * statistics.fmean(r["data_s"] / (r["data_s"] + r["compute_s"] + r["optimizer_s"]) for r in records)
-            )
-            apart.append(
-                sum(
-                    side_by_side.map(
-                        lambda _: speed(train(2, *SHAPE, "train.threads=1", "train.global_batch=4")[0]), "ab"
-                    )
-                )
-            )
-            same = [*SHAPE, "train.threads=2", "train.global_batch=8", "train.micro_batch=2"]
-            exact.append(1 / speed(train(2, *same, "train.bitwise=true")[0]))
-            ordinary.append(1 / speed(train(2, *same)[0]))
-        print(
-            f"Two ranks / two independent runs: {ratio(together, apart)}; waiting for data: "
-            f"{spread(waits, '.3f')}% of a step"
-        )
-        print(f"Step time, bitwise / ordinary: {ratio(exact, ordinary)}")
+            together.append(speed(8, launcher=[*torchrun(2), "-m", "codsworth"]))
+            apart.append(sum(side_by_side.map(speed, (4, 4))))
+        print(f"Two ranks / two independent runs: {ratio(together, apart)}")
+        same = [*SHAPE, "train.threads=2", "train.global_batch=8", "train.micro_batch=2"]
+        compare(same, {"speed in bitwise mode": ["train.bitwise=true"]}, 3)

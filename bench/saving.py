@@ -1,26 +1,26 @@
 """How long a save of the 350M model holds up training, against a bare copy of the same tensors just before it."""
 
 import time
-from typing import Any
 
 from loguru import logger
+from torch import Tensor
 
 from bench.common import scratch
 from codsworth import train
-from codsworth.model import storage
 from codsworth.training.saving import Saver
 
 SHAPE = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=16", "train.global_batch=1"]
 save = Saver.save
 
 
-def timed_save(saver: Saver, state: dict[str, Any], last: bool) -> None:
-    tensors = [*storage.weights(saver._loaded.model).values(), *dict(saver._optimizer_tensors()).values()]
+def timed_save(saver: Saver, step: int, wait: bool, healthy: bool) -> None:
+    state = saver._loaded.state_dict() | dict(saver._parts["optimizer"].state_dict())
+    tensors = [value for value in state.values() if isinstance(value, Tensor)]
     times = [time.perf_counter()]
     for _ in range(2):  # The first copy also pays for pages that the machine has never touched.
         [tensor.clone() for tensor in tensors]
         times.append(time.perf_counter())
-    save(saver, state, last)
+    save(saver, step, wait, healthy)
     held, copy = time.perf_counter() - times[2], times[2] - times[1]
     saver.wait()
     print(

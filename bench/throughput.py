@@ -1,4 +1,4 @@
-"""Tokens per second, peak memory and start-up time against the transformers Trainer."""
+"""On CPU: tokens per second in each precision, and speed and memory against the transformers Trainer."""
 
 import argparse
 import itertools
@@ -8,12 +8,8 @@ import statistics
 import sys
 from collections import defaultdict
 
-import torch
-
-from bench.common import CODSWORTH, Measured, measure, ratio, scratch, speed, spread, train
+from bench.common import CODSWORTH, Measured, bench, measure, ratio, scratch, spread
 from codsworth.config.compose import compose, to_dict
-from codsworth.model.flops import flops_per_token
-from codsworth.model.transformer import Transformer
 
 CPU = [
     "model=30m",
@@ -37,74 +33,54 @@ def peer(
 
 
 def matmul_rate() -> float:
-    code = "from codsworth.cluster.chips import *; print(matmul_rate(torch.device('cpu'), torch.float32, 2048))"
+    code = "import torch; from codsworth.cluster import chips; "
+    code += "print(chips.matmul_rate(torch.device('cpu'), torch.float32, 2048))"
     return float(measure(sys.executable, "-c", code).output)
 
 
-def on_cpu(rounds: int) -> None:
-    with torch.device("meta"):
-        flops = flops_per_token(Transformer(compose(CPU).model, 50304), 512)
-    best = {
-        compiled: max((1, 4) if compiled else (1, 2, 4), key=lambda size: peer(CPU, size, 2, compiled)[0])
-        for compiled in (False, True)
-    }
-    print(f"The Trainer's best micro-batch: {best[False]} eager, {best[True]} compiled")
+def precisions(rounds: int) -> None:
+    """`auto` is whichever of the two this CPU chooses."""
     rates = defaultdict(list)
     for _ in range(rounds):
-        for name, compiled in (("eager", False), ("compiled", True)):
-            rates[f"ours {name}"].append(speed(train(3, *CPU, f"train.compile={compiled}")[0]))
-            rates[f"Trainer {name}"].append(peer(CPU, best[compiled], 3, compiled)[0])
-        rates["matmul"].append(matmul_rate() / flops)
-    for name, values in rates.items():
-        print(f"{name}: {spread(values, '.0f')} tokens/s")
-    for ours, theirs in itertools.product(
-        ("ours eager", "ours compiled"), ("Trainer eager", "Trainer compiled", "matmul")
-    ):
-        print(f"{ours} / {theirs}: {ratio(rates[ours], rates[theirs])}")
-    for size in (4, 8):
-        shape = [*CPU, f"train.global_batch={size}", f"train.micro_batch={size}"]
-        ours, theirs = train(2, *shape)[2].peak, peer(shape, size, 2, False)[2].peak
-        print(f"Peak memory at micro-batch {size}: {ours / 2**30:.2f} / {theirs / 2**30:.2f} GiB = {ours / theirs:.2f}")
+        for precision in ("fp32", "bf16", "auto"):
+            figures = bench(*CPU, f"train.precision={precision}")
+            rates[precision].append(figures["tokens_per_s"])
+    print(f"{figures['hardware']['device']}: auto is {figures['hardware']['precision']}")
+    print(", ".join(f"{name} {spread(values, '.0f')}" for name, values in rates.items()), "tokens/s")
+    faster = max(rates["fp32"], rates["bf16"], key=statistics.median)
+    print(f"auto / the faster: {ratio(rates['auto'], faster)}; bf16 / fp32: {ratio(rates['bf16'], rates['fp32'])}")
 
 
-def on_gpu(rounds: int) -> None:
-    """The full recipes' shapes, on a smaller global batch, so that it ends within minutes."""
-    for size, seq_len in (("124m", 1024), ("350m", 2048)):
-        shape = [
-            f"model={size}",
-            "model.vocab_size=50304",
-            f"train.seq_len={seq_len}",
-            "train.global_batch=64",
-            "train.precision=bf16",
-        ]
-        tried = {}
-        for micro_batch in (32, 16, 8, 4, 2, 1):  # the two largest that fit
-            if len(tried) < 2 and micro_batch * seq_len * 50304 * 16 < torch.cuda.mem_get_info()[0]:
-                try:
-                    tried[micro_batch] = peer(shape, micro_batch, 4, False)[0]
-                except RuntimeError as error:
-                    if "out of memory" not in str(error):
-                        raise
-        best = max(tried, key=tried.__getitem__)
-        runs = [(train(10, *shape)[0], peer(shape, best, 8, True, 3)[0]) for _ in range(rounds)]
-        ours, compiled = [speed(records, 3) for records, _ in runs], [rate for _, rate in runs]
-        print(f"{size}: {spread(ours, ',.0f')} tokens/s with Muon, MFU {runs[-1][0][-1]['mfu']:.1%}")
-        print(
-            f"  / Trainer eager {ratio(ours, [tried[best]] * rounds)}, "
-            f"compiled {ratio(ours, compiled)} (micro-batch {best})",
-            flush=True,
-        )
+def against_trainer(rounds: int, compiled: bool) -> None:
+    tried = {size: peer(CPU, size, 2, compiled) for size in ((1, 4) if compiled else (1, 2, 4))}
+    best = max(tried, key=lambda size: tried[size][0])
+    ours, theirs, matmul = [], [], []
+    for _ in range(rounds):
+        figures = bench(*CPU, f"train.compile={compiled}")
+        ours.append(figures["tokens_per_s"])
+        theirs.append(peer(CPU, best, 3, compiled)[0])
+        matmul.append(matmul_rate() / figures["flops_per_token"])
+    print(f"{'Compiled' if compiled else 'Eager'}: ours {spread(ours, '.0f')} tokens/s")
+    print(f"  / the Trainer's at its best micro-batch of {best}: {ratio(ours, theirs)}")
+    print(f"  / the matmul rate: {ratio(ours, matmul)}")
+    own, other = bench(*CPU, f"train.compile={compiled}", "train.micro_batch=4")["peak_bytes"], tried[4][2].peak
+    print(
+        f"  peak memory at micro-batch 4: {own / 2**30:.2f} / {other / 2**30:.2f} GiB = {own / other:.2f}", flush=True
+    )
 
 
 if __name__ == "__main__":
+    parts = {
+        "precision": precisions,
+        "eager": lambda rounds: against_trainer(rounds, False),
+        "compiled": lambda rounds: against_trainer(rounds, True),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true")
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    # One card for both, or the Trainer would spread over all that it sees.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] * options.gpu
-    if options.gpu and not torch.cuda.is_available():
-        sys.exit("torch sees no CUDA device. Use `make bench` on a CPU.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with scratch():
         measure(*CODSWORTH, "prepare", "data.dir=store", "data.tokenizer=bytes")
-        on_gpu(options.rounds or 1) if options.gpu else on_cpu(options.rounds or 5)
+        for name in options.parts or parts:
+            parts[name](options.rounds)

@@ -1,27 +1,42 @@
 """Language model pretraining. The names exported here are the whole public Python interface."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+__all__ = [
+    "LanguageModel",
+    "PaddingCollator",
+    "TokenStore",
+    "connect",
+    "create_distributed_dataloader",
+    "train",
+    "tune_batch_size",
+]
 
-# Exported lazily, so that `codsworth --help` does not wait for torch.
-_HOMES = {
-    "PaddingCollator": "data.collator",
-    "TokenStore": "data.store",
-    "connect": "cluster.session",
-    "create_distributed_dataloader": "data.loader",
-    "train": "training.loop",
-    "tune_batch_size": "tuning.tune_any",
-}
-__all__ = list(_HOMES)
+if TYPE_CHECKING:
+    from codsworth.cluster.session import connect
+    from codsworth.data.collator import PaddingCollator
+    from codsworth.data.loader import create_distributed_dataloader
+    from codsworth.data.store import TokenStore
+    from codsworth.model.interface import LanguageModel
+    from codsworth.training.loop import train
+    from codsworth.tuning.tuner import tune_batch_size
+else:  # The same names, imported at first use, so that `codsworth --help` does not wait for torch.
+    _HOMES = {
+        "LanguageModel": "model.interface",
+        "PaddingCollator": "data.collator",
+        "TokenStore": "data.store",
+        "connect": "cluster.session",
+        "create_distributed_dataloader": "data.loader",
+        "train": "training.loop",
+        "tune_batch_size": "tuning.tuner",
+    }
 
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'codsworth' has no attribute {name!r}")
+        return getattr(import_module(f"codsworth.{_HOMES[name]}"), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'codsworth' has no attribute {name!r}")
-    return getattr(import_module(f"codsworth.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

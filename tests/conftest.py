@@ -7,6 +7,7 @@ from harness import SMALL, run, stories, write_jsonl
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--on-cpu", action="store_true", help="run those of the GPU tests that can on the CPU")
 
 
 def pytest_configure(config):

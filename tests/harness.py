@@ -159,14 +159,15 @@ def torchrun(ranks, *argv):
     return spawn(sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", *argv)
 
 
-def edited_copy(file, old, new):
-    """A way to run commands from a copy of the source with one edit."""
+def edited_copy(*edits):
+    """A way to run commands from a copy of the source with one edit (file, old, new), or several."""
     copy = Path(tempfile.mkdtemp(dir="."))
     for name in ("codsworth", "conf"):
         shutil.copytree(ROOT / name, copy / name)
-    path = copy / "codsworth" / file
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
+    for file, old, new in [edits] if isinstance(edits[0], str) else edits:
+        path = copy / "codsworth" / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
     search = {"PYTHONPATH": os.pathsep.join([str(copy.resolve()), os.environ["PYTHONPATH"]])}
     return lambda *argv: spawn(sys.executable, "-m", "codsworth", *argv, env=search)
 

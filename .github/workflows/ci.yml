@@ -20,4 +20,6 @@ jobs:
       - run: make lint
         if: matrix.torch == '2.13.0'
       - run: make test test-slow wheel-check
+      - run: make oldest-torch-check
+        if: matrix.torch == '2.11.0'
       - run: sudo make test-cluster ARGS=--no-skips

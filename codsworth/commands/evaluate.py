@@ -1,4 +1,4 @@
-"""`codsworth eval` and `codsworth sample`."""
+"""`codsworth eval`."""
 
 import time
 from collections.abc import Iterator
@@ -6,29 +6,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from loguru import logger
 
 from codsworth import hub
 from codsworth.cluster import memory, requeue, signals
-from codsworth.cluster.session import connect, join
+from codsworth.cluster.session import join
 from codsworth.cluster.world import World
+from codsworth.commands.sample import sample as sample
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config, EvalConfig
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
-from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import TASKS, VALIDATION, Item, load_tasks
 from codsworth.evaluation.validation import Validation
 from codsworth.files import digest, write_json
 from codsworth.model import storage
+from codsworth.model.interface import stream_width
 from codsworth.model.loss import Objective
+from codsworth.model.mode import ComputeMode
 from codsworth.run import checkpoints
 from codsworth.run.console import table
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import EVALUATIONS, append_metrics, read_metrics
+from codsworth.training import conventions
 
 Scores = dict[str, dict[str, float]]
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -59,21 +61,6 @@ def model_to_score(settings: EvalConfig) -> str:
     if not settings.watch:
         hub.model_folder(settings.model, "tokenizer")
     return settings.model
-
-
-def sample(
-    checkpoint: str, prompt: str, max_tokens: int, temperature: float, top_p: float, seed: int, trust_remote_code: bool
-) -> None:
-    if not (temperature >= 0 and 0 < top_p <= 1 and max_tokens > 0):
-        raise UserError("--temperature must be 0 or more, --top-p above 0 and at most 1, and --max-tokens 1 or more.")
-    name = checkpoints.locate(checkpoint)
-    with connect(rank=0, world_size=1) as world:
-        loaded = storage.load(name, trust_remote_code)
-        loaded.model.to(world.device)
-        print(prompt, end="", flush=True)
-        for text in generate(loaded, load_tokenizer(name), prompt, max_tokens, temperature, top_p, seed):
-            print(text, end="", flush=True)
-        print()
 
 
 def _with_default_tasks(config: Config, name: str) -> EvalConfig:
@@ -156,29 +143,33 @@ class _Vanished(Exception):
 def _score(name: str, config: Config, tasks: dict[str, list[Item]], world: World) -> Scores:
     vanished = False
     try:
-        with world.idle():
-            if world.is_main:
-                checkpoints.locate(name)
-            loaded, tokenizer = storage.load(name, config.model.trust_remote_code), load_tokenizer(name)
+        if world.is_main:
+            checkpoints.locate(name)
+        loaded, tokenizer = storage.load(name, config.model.trust_remote_code), load_tokenizer(name)
     except Exception:
         if not (vanished := bool(_run_of(name)) and not Path(name).exists()):
             raise
     if any(world.gather(vanished)):
         raise _Vanished
-    kind, head = world.device.type, loaded.model.lm_head.weight
-    objective = Objective(loaded.model, LOSS_CHUNK[kind]).to(world.device).eval()
-    room = memory.tightest_budget(world, config.train.memory_limit).room - objective.chunk * len(head) * 8
+    precision = "fp32" if config.train.precision == "auto" else config.train.precision
+    mode = ComputeMode(world.device, precision)
+    kind, vocab_size = "cpu" if world.device.type == "cpu" else "cuda", loaded.vocab_size
+    objective = Objective(loaded.model.to(world.device), mode.dtype, LOSS_CHUNK[kind]).eval()
+    room = memory.tightest_budget(world, config.train.memory_limit).room - objective.chunk * vocab_size * 8
     # One block's activations, a mask, and any logits that cannot be chunked.
-    per_token = 4 * (32 * head.shape[1] + 2 * loaded.context + (0 if objective.chunked else 3 * len(head)))
+    per_token = 4 * (
+        32 * stream_width(loaded.model) + 2 * loaded.context + (0 if objective.chunked else 3 * vocab_size)
+    )
     tokens = max(1, min(BATCH_TOKENS[kind], memory.rounded(room) // per_token))
     scores = {}
-    with torch.autocast(kind, torch.bfloat16, enabled=config.train.precision == "bf16"):
-        if VALIDATION in config.eval.tasks:
-            corpus, data = _validation_text(name, config, world)
-            rows = max(1, tokens // loaded.context)
-            scores[VALIDATION] = Validation(
-                corpus, loaded.context, data.packing, data.mask_documents, config.eval.max_tokens, rows
-            ).run(objective, world)
+    if VALIDATION in config.eval.tasks:
+        corpus, data = _validation_text(name, config, world)
+        rows, run = max(1, tokens // loaded.context), _run_of(name)
+        under = run.conventions() if run else conventions.CURRENT
+        scores[VALIDATION] = Validation(
+            corpus, loaded.context, data.packing, data.mask_documents, config.eval.max_tokens, rows, under
+        ).run(objective, mode, world)
+    with mode.autocast():
         return scores | Scorer(loaded, objective, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
 
 

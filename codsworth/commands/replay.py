@@ -5,12 +5,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from loguru import logger
-from safetensors import safe_open
 
 from codsworth.cluster.launch import detect
 from codsworth.commands.compare import first_difference
@@ -19,6 +19,7 @@ from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
 from codsworth.errors import CodsworthError, UserError
 from codsworth.model.storage import WEIGHTS
+from codsworth.model.tensor_files import TensorFiles
 from codsworth.run import checkpoints, provenance
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import read_metrics
@@ -29,12 +30,12 @@ def verify(run: Path, step: int | None) -> None:
     if detect().world_size > 1:
         raise UserError("verify starts its own ranks. Run it as one process, without a launcher.")
     folder = RunFolder.existing(run)
-    root = folder / "checkpoints"
+    root = folder.checkpoints
     steps = checkpoints.steps_in(root)
     if (last := step or max(steps, default=0)) not in steps:
         raise UserError(f"{run} has no checkpoint at step {last} to replay up to. It has: {steps or 'none'}.")
     resumable = [
-        one for one in steps if one < last and (checkpoints.path_of(root, one) / checkpoints.OPTIMIZER).exists()
+        one for one in steps if one < last and any(checkpoints.path_of(root, one).glob(f"{checkpoints.OPTIMIZER}*"))
     ]
     first = max(resumable, default=folder.provenance()["after_step"])
     target = checkpoints.path_of(root, last)
@@ -49,9 +50,9 @@ def verify(run: Path, step: int | None) -> None:
     ) as name:
         scratch = RunFolder(Path(name))
         _replay(folder, scratch, checkpoints.path_of(root, first), state)
-        original, replayed = (read_metrics(one / "metrics.jsonl") for one in (folder, scratch))
-        again = checkpoints.path_of(scratch / "checkpoints", last)
-        same_weights = _same_tensors(target / WEIGHTS, again / WEIGHTS)
+        original, replayed = (list(read_metrics(one.metrics)) for one in (folder, scratch))
+        again = checkpoints.path_of(scratch.checkpoints, last)
+        same_weights = _same_weights(target, again)
         now = checkpoints.read_state(again)
     parted = {
         name: at for name in ("batch_hash", "loss", "grad_norm") if (at := first_difference(replayed, original, name))
@@ -86,12 +87,10 @@ def rerun(run: Path, overrides: list[str]) -> None:
     logger.info(f"Packages that differ from the original's: {'; '.join(changes) or 'none'}.")
     arguments = ["--config", str(folder / "config.yaml"), f"run.dir={run.resolve()}-rerun", "train.stop_at=null"]
     if parent := folder.provenance()["parent"]:
-        arguments.append(f"init.checkpoint={parent['checkpoint']}")
-    if (
-        not any(override.startswith("data.") for override in overrides)
-        and Path(store := folder.provenance()["data"]["stores"][0]).exists()
-    ):
-        arguments.append(f"data.dir={store}")
+        arguments.append(f"init.checkpoint={folder.parent_checkpoint() or parent['checkpoint']}")
+    if not any(override.startswith("data.") for override in overrides):
+        with suppress(UserError):  # A store that is gone is prepared again.
+            arguments.append(f"data.dir={folder.corpus().folders[0]}")
     os.execve(
         sys.executable,
         [sys.executable, "-P", "-m", "codsworth", "train", *arguments, *overrides],
@@ -100,12 +99,12 @@ def rerun(run: Path, overrides: list[str]) -> None:
 
 
 def _replay(folder: RunFolder, scratch: RunFolder, start: Path, state: dict[str, Any]) -> None:
-    for name in ("config.yaml", "provenance.json", "metrics.jsonl"):
+    for name in ("config.yaml", "provenance.json", folder.metrics.name):
         shutil.copyfile(folder / name, scratch / name)
     if start.exists():
         checkpoints.read_state(start)
-        (scratch / "checkpoints").mkdir()
-        (scratch / "checkpoints" / start.name).symlink_to(start.resolve())
+        scratch.checkpoints.mkdir()
+        (scratch.checkpoints / start.name).symlink_to(start.resolve())
     config = _replay_config(folder, scratch, state)
     (scratch / "replay.yaml").write_text(to_yaml(config), encoding="utf-8")
     ranks = 1 if config.train.bitwise else state["hardware"]["world_size"]
@@ -120,7 +119,7 @@ def _replay(folder: RunFolder, scratch: RunFolder, start: Path, state: dict[str,
 
 
 def _replay_config(folder: RunFolder, scratch: RunFolder, state: dict[str, Any]) -> Config:
-    config, machine, stores = folder.config(), state["hardware"], folder.provenance()["data"]["stores"]
+    config, machine, corpus = folder.config(), state["hardware"], folder.corpus()
     train = {
         "stop_at": state["step"],
         "activation_checkpointing": state["plan"]["activation_checkpointing"],
@@ -129,9 +128,7 @@ def _replay_config(folder: RunFolder, scratch: RunFolder, state: dict[str, Any])
     if not config.train.bitwise:
         train |= {key: state["plan"][key] for key in ("micro_batch", "loss_chunk")}
         train |= {"threads": machine["threads"], "compile": machine["compiled"]}
-    mixture = tuple(
-        {"dir": store, "weight": weight} for store, weight in zip(stores, folder.provenance()["data"]["weights"])
-    )
+    mixture = tuple({"dir": str(store), "weight": weight} for store, weight in zip(corpus.folders, corpus.weights))
     return changed(
         config,
         run={"dir": str(scratch.path)},
@@ -144,12 +141,9 @@ def _replay_config(folder: RunFolder, scratch: RunFolder, state: dict[str, Any])
     )
 
 
-def _same_tensors(one: Path, other: Path) -> bool:
-    with safe_open(one, "pt") as ours, safe_open(other, "pt") as theirs:
-        names = ours.keys()
-        return names == theirs.keys() and all(
-            torch.equal(ours.get_tensor(name), theirs.get_tensor(name)) for name in names
-        )
+def _same_weights(one: Path, other: Path) -> bool:
+    ours, theirs = TensorFiles(one, WEIGHTS), TensorFiles(other, WEIGHTS)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 def _environment(code: Path) -> dict[str, str]:

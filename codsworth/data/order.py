@@ -56,6 +56,12 @@ class SampleOrder:
             row[chosen] = permute(row[chosen], self.sizes[one], (self.seed, one, its_epoch))
         return list(zip(corpus.tolist(), row.tolist()))
 
+    def taken(self, samples: int) -> list[int]:
+        """How many of the first `samples` samples each corpus gave."""
+        periods, slots = divmod(samples, len(self._corpus))
+        in_last_period = np.bincount(self._corpus[:slots], minlength=len(self.quotas)).tolist()
+        return [periods * quota + more for quota, more in zip(self.quotas, in_last_period)]
+
     def epochs(self, samples: int) -> list[float]:
         return [samples * quota / sum(self.quotas) / size for quota, size in zip(self.quotas, self.sizes)]
 

@@ -1,13 +1,14 @@
 """Generating text. Without a key-value cache: this is for a look at a model, and a checkpoint loads in any server."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from codsworth.data.tokenizer import Tokenizer
-from codsworth.model.loss import has_plain_head
-from codsworth.model.storage import Loaded
+from codsworth.errors import CodsworthError
+from codsworth.model.checks import has_plain_head
+from codsworth.model.creation import Loaded
+from codsworth.model.interface import device_of
 
 
 @torch.no_grad()
@@ -21,13 +22,13 @@ def generate(
     seed: int = 0,
 ) -> Iterator[str]:
     """The continuation, as it comes. A temperature of 0 always takes the likeliest token."""
-    model: Any = loaded.model
-    generator, plain = torch.Generator().manual_seed(seed), has_plain_head(model)
+    model, generator = loaded.model, torch.Generator().manual_seed(seed)
+    head = model.get_head() if has_plain_head(model) else None  # With it, only the last position needs logits.
     ids = tokenizer.encode_prompts([prompt])[0] or [tokenizer.end_id]
     shown = len(tokenizer.decode(ids))
     for _ in range(max_tokens):
-        window = torch.tensor([ids[-loaded.context :]], device=model.lm_head.weight.device)
-        logits = model.lm_head(model.hidden(window)[0, -1]) if plain else model(window)[0, -1]
+        window = torch.tensor([ids[-loaded.context :]], device=device_of(model))
+        logits = head(model.hidden(window)[0, -1]) if head else model(window)[0, -1]
         # A padded vocabulary has ids that the tokenizer lacks.
         token = _draw(logits[: tokenizer.size].float().cpu(), temperature, top_p, generator)
         if token == tokenizer.end_id:
@@ -40,8 +41,10 @@ def generate(
 
 
 def _draw(logits: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
+    if not logits.max().isfinite():
+        raise CodsworthError("The model's logits are not finite, so it has diverged. Use an earlier checkpoint.")
     if temperature == 0:
         return int(logits.argmax())
-    chances, order = (logits / temperature).softmax(-1).sort(descending=True)
+    chances, order = ((logits - logits.max()) / temperature).softmax(-1).sort(descending=True)
     chances[chances.cumsum(0) - chances >= top_p] = 0
     return int(order[torch.multinomial(chances, 1, generator=generator)])

@@ -1,18 +1,19 @@
 """Evaluation during training."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from loguru import logger
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
+from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
 from codsworth.evaluation.validation import Validation
+from codsworth.model.checks import evaluating
+from codsworth.model.creation import Loaded
 from codsworth.model.loss import Objective
-from codsworth.model.storage import Loaded
+from codsworth.model.mode import ComputeMode
 
 
 class Evaluation:
@@ -25,41 +26,47 @@ class Evaluation:
         tasks: dict[str, list[Item]],
         loaded: Loaded,
         objective: Objective,
-        autocast: Callable[[], AbstractContextManager[Any]],
+        mode: ComputeMode,
         micro_batch: int,
+        conventions: int,
         world: World,
     ) -> None:
         self._settings, self._last, self._tasks = config.eval, config.train.steps, tasks
-        self._objective, self._autocast, self._world = objective, autocast, world
+        self._loaded, self._objective, self._mode, self._world = loaded, objective, mode, world
         data, seq_len = config.data, config.train.seq_len
         self._validation = Validation(
-            corpus, seq_len, data.packing, data.mask_documents, config.eval.max_tokens, micro_batch
+            corpus, seq_len, data.packing, data.mask_documents, config.eval.max_tokens, micro_batch, conventions
         )
+        if conventions == 1 and self._validation.is_partial:
+            logger.warning(
+                "This run began under a version that scored only the start of the validation split, and goes on so. "
+                "For a score of all of it, run `codsworth eval` with a larger eval.max_tokens."
+            )
         # A pretrained model's own tokenizer may add a start token, which the store's copy never does.
-        self.tokenizer = load_tokenizer(config.model.name) if config.model.name else corpus.tokenizer
-        self._scorer = Scorer(loaded, objective, self.tokenizer, micro_batch * seq_len)
+        original = config.model.name if loaded.is_pretrained else None
+        self._tokenizer = load_tokenizer(original) if original else corpus.tokenizer
+        self._scorer = Scorer(loaded, objective, self._tokenizer, micro_batch * seq_len)
 
     def due(self, step: int) -> bool:
-        return (
-            self._tasks_due(step)
-            or self._is_turn(step, self._settings.every)
-            or (step == 1 and self._settings.every > 0)
-        )
+        every = self._settings.every
+        return self._tasks_due(step) or self._is_turn(step, every) or (step == 1 and every > 0)
 
     def run(self, step: int) -> dict[str, float]:
-        self._objective.eval()
-        try:
-            with self._autocast():
-                scores = self._validation.run(self._objective, self._world)
-                tasks = (
-                    self._scorer.run(self._tasks, self._world, self._settings.scheduler)
-                    if self._tasks_due(step)
-                    else {}
-                )
-        finally:
-            self._objective.train()
-        scores |= {f"{task}/{name}": value for task, summary in tasks.items() for name, value in summary.items()}
-        return {name: value for name, value in scores.items() if name != "n"}
+        with evaluating(self._objective):
+            scores = self._validation.run(self._objective, self._mode, self._world)
+            del scores["n"]
+            if self._tasks_due(step):
+                with self._mode.eagerly(), self._mode.autocast():
+                    tasks = self._scorer.run(self._tasks, self._world, self._settings.scheduler)
+                scores |= {f"{task}/{name}": x for task, summary in tasks.items() for name, x in summary.items()}
+        return scores
+
+    def samples(self) -> list[str]:
+        """Two continuations of the validation text's first words."""
+        first_ids = self._validation.corpus.val[0].read(0, min(8, self._validation.seq_len))
+        opening = self._tokenizer.decode(first_ids)
+        with evaluating(self._objective), self._mode.eagerly():
+            return [opening + "".join(generate(self._loaded, self._tokenizer, opening, 48, seed=n)) for n in range(2)]
 
     def _tasks_due(self, step: int) -> bool:
         every = self._settings.every if self._settings.tasks_every is None else self._settings.tasks_every

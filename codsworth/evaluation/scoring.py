@@ -16,8 +16,10 @@ from codsworth.cluster.world import World
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import CodsworthError
 from codsworth.evaluation.tasks import Item, summarize
+from codsworth.model.creation import Loaded
+from codsworth.model.interface import device_of
 from codsworth.model.loss import Objective
-from codsworth.model.storage import Loaded
+from codsworth.model.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ class Scorer:
         """Only for a model that obeys the mask and the positions, and has no mask of its own for ours to replace."""
         if self.loaded.identity:
             return self.loaded.identity.is_qwen3
-        settings = self.loaded.model.inner.config.get_text_config()
+        if not isinstance(self.loaded.model, Pretrained):
+            return False
+        settings = self.loaded.model.settings
         if any(getattr(settings, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")):
             return False
         choices = {0: [4, 5, 6], 1: [7, 8, 9]}
@@ -109,7 +113,7 @@ class Scorer:
         return abs(together[1][2] - apart[0][2]) < 1e-3
 
     def _score(self, rows: list[Row], exact: bool = False) -> list[tuple[int, int, float, bool]]:
-        width, device = max(map(len, rows)), self.objective.model.lm_head.weight.device
+        width, device = max(map(len, rows)), device_of(self.objective)
         # A token's branch is 0 in the context, and otherwise tells its choice from the others.
         inputs, positions, branches = np.zeros((3, len(rows), width), np.int64)
         at: list[int] = []
@@ -129,6 +133,6 @@ class Scorer:
         with torch.autocast(device.type, enabled=False) if exact else torch.no_grad():
             log_probs, greedy = self.objective.score(*(torch.as_tensor(array, device=device) for array in arrays))
         starts = np.cumsum([0, *(len(tokens) for *_, tokens in scored[:-1])])
-        sums = np.add.reduceat(log_probs.double().cpu().numpy(), starts).tolist()
+        sums = np.add.reduceat(log_probs.cpu().double().numpy(), starts).tolist()
         all_greedy = np.logical_and.reduceat(greedy.cpu().numpy(), starts).tolist()
         return [(item, number, total, top) for (item, number, _), total, top in zip(scored, sums, all_greedy)]

@@ -29,6 +29,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     plain = mask is None and not dropout and k.shape == v.shape and not torch.is_autocast_enabled("cpu")
     if plain and _is_eager_cpu(q) and q.shape[1] <= SHORT_CONTEXT:
         return _ShortAttention.apply(q, k, v)
+    if q.is_cuda and groups > 1 and (mask is not None or v.dtype != torch.bfloat16):
+        # Only the kernels of recent cards share heads, and only without a mask. torch would else store every weight.
+        k, v, groups = k.repeat_interleave(groups, 2), v.repeat_interleave(groups, 2), 1
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
     return out.transpose(1, 2)
@@ -41,10 +44,17 @@ def document_mask(positions: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In fp32, whatever the input."""
+    """Computed in fp32, and returned in the input's type."""
     if _is_eager_cpu(x):
-        return _EagerRMSNorm.apply(x.float(), weight, eps)
-    return F.rms_norm(x.float(), weight.shape, weight, eps)
+        return _EagerRMSNorm.apply(x, weight, eps)
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
+def stream_dtype(embedded: Tensor) -> torch.dtype:
+    """The residual stream's type. bf16 halves what every norm and sum must move; fp16 would risk an overflow."""
+    device = embedded.device.type
+    in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+    return torch.bfloat16 if in_bf16 else embedded.dtype
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
@@ -56,15 +66,15 @@ class _EagerRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
         ctx.save_for_backward(x, scale, weight)
-        return (x * scale).mul_(weight)
+        return (x * scale).mul_(weight).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, scale, weight = ctx.saved_tensors
-        grad = grad.contiguous()
+        x, grad, weight = x.float(), grad.float().contiguous(), weight.float()
         # LayerNorm has a fused kernel. With a mean of zero it differs only in centring the gradient, which is undone.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]

@@ -1,69 +1,107 @@
 """Cross-entropy without the full logits tensor, which at these sizes would be most of the memory.
 
+The forward pass stops at the hidden states. The backward pass then takes them a chunk at a time: it makes that chunk's
+logits, turns them into their gradient, and passes that on to the head and the hidden states before the next chunk.
+
 The loss is always a sum over real targets. The caller divides by their count in the global batch, so neither padding
-nor the way a batch is split can bias it.
+nor the way a batch is split can bias it. Shapes: B rows, T tokens, N tokens of a chunk, D width, V vocabulary.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
-IGNORE = -100
+from codsworth.model.checks import has_plain_head
+from codsworth.model.interface import LanguageModel
+from codsworth.model.logits import logit_gradient, target_losses
+
+IGNORE = -100  # the target of a position that is padding
+
+
+class Outputs(NamedTuple):
+    last: Tensor  # hidden states (B, T, D), or logits (B, T, V) if the loss is not chunked
+    extra_loss: Tensor | None  # summed over the real targets
 
 
 class Objective(nn.Module):
-    """A model with its loss, as one module for DDP to wrap."""
+    """A model with its loss, as one module for DDP or FSDP to wrap."""
 
-    def __init__(self, model: Any, chunk: int, chunked: bool | None = None) -> None:
+    def __init__(self, model: LanguageModel, dtype: torch.dtype = torch.float32, chunk: int = 256) -> None:
         super().__init__()
-        self.model, self.chunk = model, chunk
-        self.chunked = has_plain_head(model) if chunked is None else chunked
-        self.logit_gradient: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = logit_gradient
+        self.model, self.dtype, self.chunk = model, dtype, chunk
+        self.chunked = has_plain_head(model)
+        # parallelize() swaps these for compiled ones on a GPU.
+        self.logit_gradient: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] = logit_gradient
+        self.target_losses: Callable[[Tensor, Tensor], Tensor] = target_losses
         self._logits: Tensor | None = None
 
-    def forward(
-        self,
-        inputs: Tensor,
-        targets: Tensor,
-        positions: Tensor | None = None,
-        mask: Tensor | None = None,
-        scale: float | None = None,
-    ) -> Tensor:
-        """The summed loss.
+    def forward(self, inputs: Tensor, targets: Tensor, *layout: Tensor) -> Outputs:
+        """Computes no gradient, and changes none."""
+        last, real = self._last(inputs, *layout), targets != IGNORE
+        extra = self.model.extra_loss(real)
+        summed_extra = None if extra is None else (extra * real.sum(1)).sum()
+        return Outputs(_Reach.apply(last, *self.model.parameters()), summed_extra)
 
-        `scale` is a promise to backpropagate exactly `loss * scale`. The head's gradient is then added straight to its
-        .grad, since a copy of it would be the largest tensor of the step.
-        """
-        if not self.chunked:
-            logits = self.model(inputs, positions, mask).flatten(0, 1).float()
-            return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
-        hidden = self.model.hidden(inputs, positions, mask).flatten(0, 1)
-        return _ChunkedLoss.apply(hidden, self.model.lm_head.weight, targets.flatten(), scale, self)
-
-    def logits_buffer(self, tokens: int, head: Tensor) -> Tensor:
-        """On CPU it is kept between calls, because the system zeroes every page of a fresh one."""
-        kept = self._logits
-        if kept is None or len(kept) < tokens or kept.dtype != head.dtype:
-            kept = self._logits = None  # The old one goes first.
-            kept = head.new_empty(tokens, len(head))
-        self._logits = kept if head.device.type == "cpu" else None
-        return kept
+    def backward(self, outputs: Outputs, targets: Tensor, scale: float) -> Tensor:
+        """Add `scale` times the gradient of the summed losses to every .grad. Returns the summed cross-entropy."""
+        last, targets = outputs.last.flatten(0, 1), targets.flatten()
+        if self.chunked:
+            loss, grad_hidden = self.backward_through_head(last.detach(), targets, scale)
+            roots, grads = [last], [grad_hidden]
+        else:
+            loss = F.cross_entropy(last.float(), targets, ignore_index=IGNORE, reduction="sum")
+            roots, grads = [loss], [torch.full_like(loss, scale)]
+        if outputs.extra_loss is not None:
+            roots.append(outputs.extra_loss)
+            grads.append(torch.full_like(outputs.extra_loss, scale))
+        torch.autograd.backward(roots, grads)
+        return loss.detach()
 
     @torch.no_grad()
-    def score(
-        self, inputs: Tensor, at: Tensor, targets: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def backward_through_head(self, hidden: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """(B*T, D) and (B*T,) -> the summed loss, and the scaled gradient of the hidden states."""
+        weight = self._head.weight  # (V, D)
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        head = weight.to(self.dtype)
+        real, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
+        # fp16 has so little range that the scale must go in before the logits' gradient is rounded to it.
+        early_scale = None
+        if self.dtype == torch.float16:
+            early_scale, scale = hidden.new_full((), scale, dtype=torch.float32), 1.0
+
+        total, grad_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        buffer = self._logits_buffer(min(self.chunk, len(hidden)), head)
+        for start in range(0, len(hidden), self.chunk):
+            rows = slice(start, start + self.chunk)
+            states = (hidden[rows] * real[rows]).to(self.dtype)  # (N, D); a zero row adds nothing to the head
+            logits = torch.mm(states, head.T, out=buffer[: len(states)])  # (N, V)
+            losses, grad_logits = self.logit_gradient(logits, targets[rows], early_scale)
+            total += (losses * real[rows]).sum()
+            grad_hidden[rows] = (grad_logits @ head) * real[rows]
+            # Straight into .grad, because a copy of the head's gradient would be the largest tensor of the step.
+            if self.dtype == weight.dtype:
+                weight.grad.addmm_(grad_logits.T, states, alpha=scale)
+            else:
+                weight.grad.add_(grad_logits.T @ states, alpha=scale)
+            del grad_logits  # before the next chunk makes its own
+        return total, grad_hidden.mul_(scale)
+
+    @torch.no_grad()
+    def row_losses(self, inputs: Tensor, targets: Tensor, *layout: Tensor) -> Tensor:
+        """(B,): each row's summed cross-entropy. Every shape follows from the inputs', so nothing waits on a count."""
+        pieces = self._logits_in_chunks(self._last(inputs, *layout).flatten(0, 1))
+        losses = [self.target_losses(next(pieces), one) for one in targets.clamp(min=0).flatten().split(self.chunk)]
+        return torch.cat(losses).view(targets.shape).masked_fill(targets == IGNORE, 0).sum(1)
+
+    @torch.no_grad()
+    def score(self, inputs: Tensor, at: Tensor, targets: Tensor, *layout: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and whether it is the top prediction. `at` indexes the flattened inputs."""
-        self._logits = None  # Scoring takes its place in the memory plan.
-        if self.chunked:
-            hidden = self.model.hidden(inputs, positions, mask).flatten(0, 1)
-            pieces: Iterator[Tensor] = (self.model.lm_head(hidden[index]) for index in at.split(self.chunk))
-        else:
-            logits = self.model(inputs, positions, mask).flatten(0, 1)
-            pieces = (logits[index] for index in at.split(self.chunk))
+        pieces = self._logits_in_chunks(self._last(inputs, *layout).flatten(0, 1)[at])
         log_probs, greedy = [], []
         for wanted in targets.split(self.chunk):
             piece = next(pieces).float()
@@ -73,77 +111,40 @@ class Objective(nn.Module):
             del piece
         return torch.cat(log_probs), torch.cat(greedy)
 
+    @property
+    def _head(self) -> nn.Linear:
+        head = self.model.get_head()
+        assert head is not None, "only a model with a plain head is chunked"
+        return head
 
-@torch.no_grad()
-def has_plain_head(model: Any) -> bool:
-    """Whether the logits are exactly the hidden states times the head, with no scale, cap, bias or further layer."""
-    head = model.lm_head
-    if type(head) is not nn.Linear or head.bias is not None:
-        return False
-    ids, training = torch.arange(4, device=head.weight.device)[None], model.training
-    # A cap barely shows on small logits, so make them large.
-    hook = head.register_forward_hook(lambda _module, _inputs, logits: logits * 1024)
-    try:
-        return torch.allclose(model.eval()(ids), F.linear(model.hidden(ids), head.weight) * 1024, atol=1e-2, rtol=1e-4)
-    finally:
-        hook.remove()
-        model.train(training)
+    def _last(self, inputs: Tensor, *layout: Tensor) -> Tensor:
+        return self.model.hidden(inputs, *layout) if self.chunked else self.model(inputs, *layout)
 
+    def _logits_in_chunks(self, last: Tensor) -> Iterator[Tensor]:
+        self._logits = None  # Scoring takes its place in the memory plan.
+        return (self._head(chunk) if self.chunked else chunk for chunk in last.split(self.chunk))
 
-def logit_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, V) and (N, 1) -> each loss, and its gradient. In fp32 this overwrites the logits and allocates nothing."""
-    values = logits.float()
-    # The loss is taken relative to the likeliest id, whose probability cannot underflow. That spares a second exp.
-    gap = values.amax(-1, keepdim=True) - values.gather(1, targets)
-    chances = torch.softmax(values, -1, out=values)
-    losses = gap - chances.amax(-1, keepdim=True).log()
-    return losses, chances.scatter_add_(1, targets, torch.full_like(losses, -1)).to(logits.dtype)
+    def _logits_buffer(self, tokens: int, head: Tensor) -> Tensor:
+        """On CPU it is kept between calls, because the system zeroes every page of a fresh one."""
+        kept = self._logits
+        if kept is None or len(kept) < tokens:
+            kept = self._logits = None  # The old one goes first.
+            kept = head.new_empty(tokens, len(head))
+        self._logits = kept if head.device.type == "cpu" else None
+        return kept
 
 
-def fusable_logit_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, written so that the compiler makes one kernel of it and no fp32 copy."""
-    log_probs = logits.float().log_softmax(-1)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    return -log_probs.gather(1, targets), (log_probs.exp() - is_target.float()).to(logits.dtype)
+class _Reach(torch.autograd.Function):
+    """Passes a tensor through, and lets the backward pass reach the given parameters with no gradient.
 
-
-class _ChunkedLoss(torch.autograd.Function):
-    """Makes both gradients in the forward pass, while each chunk's logits exist, so that nothing is recomputed."""
+    DDP reduces a gradient only when autograd has reached its parameter, and waits for all of them. Autograd would
+    never reach the head, nor an expert that no token chose.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float | None, owner: Objective
-    ) -> Tensor:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        real, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
-        grad_hidden, total = torch.empty_like(hidden), hidden.new_zeros((), dtype=torch.float32)
-        direct = scale is not None and weight.grad is not None
-        grad_weight: Any = weight.grad if direct else torch.zeros_like(weight)
-        factor: Any = scale if direct else 1
-        with torch.autocast(device, enabled=False):
-            head = weight.to(dtype)
-            buffer = owner.logits_buffer(min(owner.chunk, len(hidden)), head)
-            for start in range(0, len(hidden), owner.chunk):
-                rows = slice(start, start + owner.chunk)
-                states = (hidden[rows] * real[rows]).to(dtype)  # A zero row adds nothing to the head's gradient.
-                losses, grad = owner.logit_gradient(torch.mm(states, head.T, out=buffer[: len(states)]), targets[rows])
-                total += (losses * real[rows]).sum()
-                grad_hidden[rows] = (grad @ head) * real[rows]
-                if dtype == weight.dtype:
-                    grad_weight.addmm_(grad.T, states, alpha=factor)
-                else:
-                    grad_weight.add_(grad.T @ states, alpha=factor)
-                del grad  # before the next chunk makes its own
-        ctx.gradients, ctx.promised = (grad_hidden, None if direct else grad_weight), scale
-        return total
+    def forward(ctx: FunctionCtx, tensor: Tensor, *parameters: Tensor) -> Tensor:
+        return tensor
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.gradients
-        del ctx.gradients  # Autograd adds into a gradient in place only if nothing else refers to it.
-        if grad_weight is None:
-            torch._assert_async(scale == ctx.promised, "Objective was promised another scale for this loss.")
-        else:
-            grad_weight.mul_(scale)
-        return grad_hidden.mul_(scale), grad_weight, None, None, None
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)  # type: ignore[attr-defined]

@@ -1,77 +1,171 @@
-"""Any transformers causal LM, behind the same few methods as our own model."""
+"""Any transformers causal LM as a LanguageModel, with its own weights or with fresh ones."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
+from loguru import logger
 from torch import Tensor, nn
 
 from codsworth import hub
+from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError, first_line
+from codsworth.model.experts import balancing_loss
+from codsworth.model.wrapped import Wrapped
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+USUAL_CONTEXT = 2048  # for scoring a model that has no limit, such as one with ALiBi or no attention
+_CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len", "max_target_positions")
+_TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_k", "moe_topk")
 
 
-class Pretrained(nn.Module):
-    def __init__(self, inner: Any) -> None:
-        super().__init__()
-        self.inner = inner
+class Pretrained(Wrapped):
+    inner: "PreTrainedModel"
 
-    @property
-    def lm_head(self) -> Any:
-        return self.inner.get_output_embeddings()
-
-    @property
-    def blocks(self) -> Any:
-        """The largest list of modules, which in every decoder is its layers."""
-        lists = [module for module in self.inner.modules() if isinstance(module, nn.ModuleList)]
-        return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[])
+    def __init__(self, inner: "PreTrainedModel", router_loss: float | str = "auto") -> None:
+        super().__init__(inner, inner.get_input_embeddings().weight.shape[0])
+        self.settings = inner.config.get_text_config()
+        self.experts_chosen: int | None = _first_of(self.settings, _TOP_K_NAMES)
+        own = _first_of(self.settings, ("router_aux_loss_coef", "aux_loss_coef")) or 0.0
+        self.router_loss = (own if isinstance(router_loss, str) else router_loss) if self.experts_chosen else 0.0
+        self._router_logits: tuple[Tensor, ...] | None = None
 
     @property
     def context(self) -> int:
-        config = self.inner.config.get_text_config()
-        names = ("n_positions", "max_position_embeddings", "n_ctx")
-        return next((size for name in names if (size := getattr(config, name, None))), 2048)
+        return _first_of(self.settings, _CONTEXT_NAMES) or USUAL_CONTEXT
+
+    def get_head(self) -> nn.Linear | None:
+        return self.inner.get_output_embeddings()
 
     def hidden(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        return self.inner.base_model(input_ids, **_arguments(positions, mask))[0]
+        return self._run(self.inner.base_model, input_ids, positions, mask)
 
     def forward(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        return self.inner(input_ids, **_arguments(positions, mask)).logits
+        return self._run(self.inner, input_ids, positions, mask)
+
+    def extra_loss(self, real: Tensor) -> Tensor | None:
+        logits, self._router_logits = self._router_logits, None
+        if not logits or not self.experts_chosen:
+            return None
+        return self.router_loss * balancing_loss(logits, self.experts_chosen, real)
+
+    def flops_per_token(self, context: int) -> int:
+        """A token passes only through the experts that it chose."""
+        experts = [p for p, role in self.roles().items() if role == "hidden" and p.ndim == 3]
+        passed_over = sum(p[0].numel() * (len(p) - (self.experts_chosen or len(p))) for p in experts)
+        return super().flops_per_token(context) - 6 * passed_over
+
+    def _run(self, module: nn.Module, input_ids: Tensor, positions: Tensor | None, mask: Tensor | None) -> Tensor:
+        arguments: dict[str, object] = {"use_cache": False}
+        if mask is not None:
+            additive = torch.where(mask, 0.0, torch.finfo(torch.bfloat16).min)
+            arguments |= {"position_ids": positions, "attention_mask": additive}
+        balancing = bool(self.router_loss) and self.training
+        if balancing or getattr(self.settings, "output_router_logits", False):
+            arguments["output_router_logits"] = balancing
+        output = module(input_ids, **arguments)
+        self._router_logits = getattr(output, "router_logits", None) if balancing else None
+        return output.logits if module is self.inner else output[0]
 
 
-def _arguments(positions: Tensor | None, mask: Tensor | None) -> dict[str, Any]:
-    if mask is None:
-        return {"use_cache": False}
-    additive = torch.where(mask, 0.0, torch.finfo(torch.bfloat16).min)
-    return {"use_cache": False, "position_ids": positions, "attention_mask": additive}
+def load_pretrained(name: str, trust_code: bool, settings: "PreTrainedConfig | None" = None) -> Pretrained:
+    """With its own weights, in fp32."""
+    with _explaining(name):
+        from transformers import AutoModelForCausalLM
+
+        inner, report = AutoModelForCausalLM.from_pretrained(
+            hub.model_folder(name, "weights"),
+            config=settings,
+            trust_remote_code=trust_code,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}")
+    return Pretrained(inner)
 
 
-def load_pretrained(name: str, trust_code: bool, dropout: float = 0.0, weights: bool = True) -> Pretrained:
-    """In fp32, with every dropout rate set to `dropout`. Without `weights`, only the shape is loaded."""
+def read_settings(config: ModelConfig, context: int) -> "PreTrainedConfig":
+    """The config.json of model.name, with the changes that the run asks for."""
+    assert config.name
+    with _explaining(config.name):
+        from transformers import AutoConfig
+
+        folder = hub.model_folder(config.name, "tokenizer")
+        settings = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    text = settings.get_text_config()
+    new_base = config.rope_theta != ModelConfig.rope_theta
+    if new_base:
+        _set_rope_base(text, config.name, config.rope_theta)
+    limit = _first_of(text, _CONTEXT_NAMES)
+    if limit and context > limit:
+        if config.weights == "trained" and not new_base:
+            stretch = ", or stretch it with a larger model.rope_theta" * bool(getattr(text, "rope_parameters", None))
+            raise UserError(f"{config.name} has a context of {limit}. Set train.seq_len to that or less{stretch}.")
+        setattr(text, next(name for name in _CONTEXT_NAMES if getattr(text, name, None)), context)
+    return settings
+
+
+def with_fresh_weights(settings: "PreTrainedConfig", name: str, trust_code: bool) -> Pretrained:
+    with _explaining(name):
+        from transformers import AutoModelForCausalLM
+
+        return Pretrained(AutoModelForCausalLM.from_config(settings, trust_remote_code=trust_code, dtype=torch.float32))
+
+
+def for_training(model: Pretrained, config: ModelConfig, tokenizer_size: int) -> Pretrained:
+    """With an embedding row for every id, every dropout rate at model.dropout, and the router's loss as asked."""
+    inner = model.inner
+    if tokenizer_size > model.vocab_size:
+        logger.info(f"{config.name} has {model.vocab_size} embedding rows for {tokenizer_size} ids. Adding the rest.")
+        inner.resize_token_embeddings(tokenizer_size)
+    for module in inner.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = config.dropout
+        for attribute, rate in vars(module).items():
+            if attribute.endswith("dropout") and isinstance(rate, float):
+                setattr(module, attribute, config.dropout)
+    return Pretrained(inner, config.router_loss)
+
+
+def side_files(name: str) -> dict[str, bytes]:
+    """What lies beside a model's weights and tokenizer, and its checkpoints keep as it is."""
+    folder: Path = hub.model_folder(name, "tokenizer")
+    patterns = ("*processor*.json", "generation_config.json", "chat_template*", "LICENSE*")
+    return {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+
+
+def _set_rope_base(text: "PreTrainedConfig", name: str, base: float) -> None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)  # Layers with a sliding window never see further than they did.
+    if "rope_theta" not in rope:
+        raise UserError(f"{name} has no rotary positions for model.rope_theta to change. Remove that key.")
+    rope["rope_theta"] = base
+
+
+def _first_of(settings: "PreTrainedConfig", names: tuple[str, ...]) -> Any:
+    """Architectures call one thing by many names."""
+    values = (getattr(settings, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int | float) and value > 0), None)
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    folder = hub.model_folder(name, "weights" if weights else "tokenizer")
-    options = {"trust_remote_code": trust_code, "dtype": torch.float32}
     try:
-        if weights:
-            inner, report = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, output_loading_info=True, **options
-            )
-            if report["missing_keys"]:
-                raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}")
-        else:
-            shape = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
-            inner = transformers.AutoModelForCausalLM.from_config(shape, **options)
+        yield
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{name} brings its own code. If you trust it, set model.trust_remote_code=true."
             ) from error
         raise UserError(f"{name} does not load as a causal LM: {first_line(error)}. Name another model.") from error
-    for module in inner.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = dropout
-        for attribute, rate in vars(module).items():
-            if attribute.endswith("dropout") and isinstance(rate, float):
-                setattr(module, attribute, dropout)
-    return Pretrained(inner)

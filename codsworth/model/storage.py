@@ -1,118 +1,61 @@
 """A model on disk is a transformers folder. Ours calls itself Qwen3 only while it is."""
 
-import runpy
-from dataclasses import asdict, dataclass
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from codsworth.config.schema import ModelConfig
-from codsworth.config.validation import build_section
 from codsworth.errors import UserError
 from codsworth.files import read_json, write_json
-from codsworth.model.identity import MODEL_SOURCE, Identity, identify
+from codsworth.model import carried, tensor_files
+from codsworth.model.checks import check_predicts_next_token
+from codsworth.model.creation import Loaded, describe_model, from_factory
+from codsworth.model.identity import Identity, identify
 from codsworth.model.pretrained import Pretrained, load_pretrained
+from codsworth.model.tensor_files import TensorFiles
 from codsworth.model.transformer import Transformer
+from codsworth.model.wrapped import as_language_model
 
-WEIGHTS = "model.safetensors"
-CARRIED_CODE = "transformer.py"
-
-
-@dataclass(frozen=True)
-class Loaded:
-    model: Any
-    config: ModelConfig
-    context: int
-    identity: Identity | None  # None for a model that transformers runs
+WEIGHTS = "model"
 
 
-def create(config: ModelConfig, vocab_size: int, context: int) -> Loaded:
-    if not config.name:
-        return Loaded(Transformer(config, vocab_size), config, context, identify(config, context))
-    model = load_pretrained(config.name, config.trust_remote_code, config.dropout)
-    if context > model.context:
-        raise UserError(f"{config.name} has a context of {model.context}. Set train.seq_len to that or less.")
-    return Loaded(model, config, context, None)
-
-
-def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
-    if config.vocab_size == "auto":
-        return -(-tokenizer_size // 64) * 64  # Matmuls are fastest on multiples of 64.
-    if config.vocab_size < tokenizer_size:
-        raise UserError(
-            f"The tokenizer has {tokenizer_size} ids, but model.vocab_size={config.vocab_size}. "
-            "Set model.vocab_size=auto."
-        )
-    return config.vocab_size
-
-
-def weights(model: nn.Module) -> dict[str, Tensor]:
-    """By their names in transformers. A tied matrix stands once, under its first name."""
-    named: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in (model.inner if isinstance(model, Pretrained) else model).state_dict(keep_vars=True).items():
-        named.setdefault(id(tensor), (name, tensor.detach()))
-    return dict(named.values())
-
-
-def save(folder: Path, loaded: Loaded, tensors: dict[str, Tensor], end_id: int) -> None:
-    if loaded.identity is None:
-        # One file, under the names that the model has in memory, which is what restore() reads.
-        loaded.model.inner.save_pretrained(
-            folder, state_dict=dict(tensors), save_original_format=False, max_shard_size="1000GB"
-        )
-        return
-    config, vocab_size = loaded.config, loaded.model.lm_head.out_features
-    ours = {
-        "model": asdict(config),
-        "vocab_size": vocab_size,
-        "context": loaded.context,
-        "probe": loaded.identity.probe,
-    }
-    if loaded.identity.is_qwen3:
-        description = {
-            "model_type": "qwen3",
-            "architectures": ["Qwen3ForCausalLM"],
-            "vocab_size": vocab_size,
-            "hidden_size": config.width,
-            "intermediate_size": config.ffn,
-            "num_hidden_layers": config.layers,
-            "num_attention_heads": config.heads,
-            "num_key_value_heads": config.kv_heads,
-            "head_dim": config.head_dim,
-            "hidden_act": "silu",
-            "rms_norm_eps": config.norm_eps,
-            "rope_theta": config.rope_theta,
-            "max_position_embeddings": loaded.context,
-            "attention_dropout": config.dropout,
-            "tie_word_embeddings": config.tied,
-            "bos_token_id": end_id,
-            "eos_token_id": end_id,
-            "dtype": "float32",
-        }
+def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: int) -> None:
+    if isinstance(loaded.model, Pretrained):
+        # Under the names that the original has on disk, so that whatever loaded it loads this.
+        loaded.model.inner.save_pretrained(folder, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
+        if loaded.config.weights == "fresh":
+            _name_end_token(folder, end_id)
     else:
-        description = {"model_type": "codsworth-edited"}  # Unknown to transformers, so loading it fails loudly.
-        (folder / CARRIED_CODE).write_text(MODEL_SOURCE, encoding="utf-8")
-    write_json(folder / "config.json", description | {"codsworth": ours})
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        write_json(folder / "config.json", _description(folder, loaded, end_id))
+        tensor_files.write_tensors(folder, WEIGHTS, weights)
+    # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
+    tensor_files.write_index(folder, WEIGHTS)
 
 
 def restore(folder: Path, loaded: Loaded) -> None:
     """Load a checkpoint's weights into a model that must compute the same maths."""
-    own = weights(loaded.model)
-    with safe_open(folder / WEIGHTS, "pt", backend="pread") as file:
-        stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        saved = read_json(folder / "config.json").get("codsworth", {})
-        if shapes := stored.items() ^ {name: tuple(tensor.shape) for name, tensor in own.items()}.items():
-            problem = f"its parameters differ from this model's, starting at {min(shapes)[0]}"
-        elif loaded.identity and not (saved and identify(loaded.config, saved["context"]).matches(saved["probe"])):
-            problem = "this model's maths gives another output on its probe"
-        else:
-            for name, tensor in own.items():
-                tensor.copy_(file.get_tensor(name))
-            return
+    own, files = loaded.state_dict(), TensorFiles(folder, WEIGHTS)
+    stored: Mapping[str, Tensor] = files
+    shapes = files.shapes
+    if isinstance(loaded.model, Pretrained) and shapes.keys() != own.keys():
+        # transformers renames and merges some tensors as it loads them, and alone knows how.
+        again = load_pretrained(str(folder), loaded.config.trust_remote_code)
+        stored = Loaded(again, loaded.config, again.vocab_size, loaded.context).state_dict()
+        shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
+    saved = read_json(folder / "config.json").get("codsworth", {})
+    if differing := shapes.items() ^ {name: tuple(tensor.shape) for name, tensor in own.items()}.items():
+        problem = f"its parameters differ from this model's, starting at {min(differing)[0]}"
+    elif loaded.identity and not (saved and identify(loaded.config, saved["context"]).matches(saved["probe"])):
+        problem = "this model's maths gives another output on its probe"
+    else:
+        for name, tensor in own.items():
+            tensor.copy_(stored[name])
+        return
     raise UserError(
         f"{folder} holds a different model: {problem}. Go back to its model config and code "
         "(its run folder has both), or start afresh, with a new run.tag and no init.checkpoint."
@@ -123,21 +66,89 @@ def load(name: str, trust_code: bool) -> Loaded:
     """A checkpoint of ours, or any transformers causal LM, for inference."""
     description = Path(name, "config.json")
     ours = read_json(description).get("codsworth") if description.exists() else None
-    if ours:
-        config, carried = build_section(ModelConfig, ours["model"], "model."), Path(name, CARRIED_CODE)
-        identity, kind = identify(config, ours["context"]), None
-        if identity.matches(ours["probe"]):
-            kind = Transformer
-        elif carried.exists():
-            if not trust_code:
-                raise UserError(
-                    f"{name} is an edited model, which only its own {CARRIED_CODE} can run. If you trust that file, "
-                    "set model.trust_remote_code=true (for codsworth sample, --trust-remote-code)."
-                )
-            kind, identity = runpy.run_path(str(carried))["Transformer"], Identity(False, ours["probe"])
-        if kind:
-            model = kind(config, ours["vocab_size"]).eval()
-            restore(Path(name), Loaded(model, config, ours["context"], None))
-            return Loaded(model, config, ours["context"], identity)
+    if ours and (loaded := _load_ours(Path(name), ours, trust_code)):
+        return loaded
     stock = load_pretrained(name, trust_code).eval()
-    return Loaded(stock, ModelConfig(name=name), stock.context, None)
+    check_predicts_next_token(stock, name, stock.vocab_size, stock.context)
+    return Loaded(stock, ModelConfig(name=name), stock.vocab_size, stock.context)
+
+
+def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> Loaded | None:
+    """None for a Qwen3 that this checkout's edited model cannot run."""
+    config, vocab_size = _saved_config(saved["model"]), saved["vocab_size"]
+    identity = None if config.factory else identify(config, saved["context"])
+    if config.factory:
+        _require_trust(trust_code, f"{folder} holds a {describe_model(config)}, which only that package can run")
+        module = from_factory(config, vocab_size)
+    elif identity and identity.matches(saved["probe"]):
+        module = Transformer(config, vocab_size)
+    elif (folder / carried.MODEL_FILE).exists():
+        _require_trust(trust_code, f"{folder} is an edited model, which only its own {carried.MODEL_FILE} can run")
+        module, identity = carried.model_class(folder)(config, vocab_size), Identity(False, saved["probe"])
+    else:
+        return None
+    model = as_language_model(module, vocab_size).eval()
+    with torch.no_grad():
+        restore(folder, Loaded(model, config, vocab_size, saved["context"]))
+    return Loaded(model, config, vocab_size, saved["context"], identity)
+
+
+def _saved_config(values: dict[str, Any]) -> ModelConfig:
+    """With any keys that its author added to the schema, which the code that it carries will read."""
+    known = {field.name for field in fields(ModelConfig)}
+    config = ModelConfig(**{name: value for name, value in values.items() if name in known})
+    vars(config).update(copy.deepcopy(values))
+    return config
+
+
+def _require_trust(trust_code: bool, reason: str) -> None:
+    if not trust_code:
+        raise UserError(
+            f"{reason}. If you trust that code, set model.trust_remote_code=true "
+            "(for codsworth sample, --trust-remote-code)."
+        )
+
+
+def _description(folder: Path, loaded: Loaded, end_id: int) -> dict[str, object]:
+    """config.json. For an edited model, this also writes the code that it names."""
+    config, identity = loaded.config, loaded.identity
+    ours = {"model": asdict(config), "vocab_size": loaded.vocab_size, "context": loaded.context}
+    description = {
+        "vocab_size": loaded.vocab_size,
+        "max_position_embeddings": loaded.context,
+        "bos_token_id": end_id,
+        "eos_token_id": end_id,
+        "dtype": "float32",
+        "codsworth": ours | {"probe": identity.probe if identity else []},
+    }
+    if not identity:
+        return {"model_type": "codsworth-factory"} | description  # unknown to transformers, which says so
+    description |= {
+        "hidden_size": config.width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "tie_word_embeddings": config.tied,
+    }
+    if not identity.is_qwen3:
+        return carried.write(folder) | description
+    qwen3 = {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "intermediate_size": config.ffn,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_theta,
+        "attention_dropout": config.dropout,
+    }
+    return qwen3 | description
+
+
+def _name_end_token(folder: Path, end_id: int) -> None:
+    """A borrowed architecture names the special ids of its authors' tokenizer, which may not be this run's."""
+    for file in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
+        settings = read_json(file)
+        named = settings.get("eos_token_id")
+        if end_id not in (named if isinstance(named, list) else [named]):
+            write_json(file, settings | {"bos_token_id": end_id, "eos_token_id": end_id})

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
-from codsworth.model.kernels import attend, rms_norm
+from codsworth.model.interface import LanguageModel
+from codsworth.model.kernels import attend, rms_norm, stream_dtype
 
 
 class RMSNorm(nn.Module):
@@ -38,11 +39,14 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        """(B, T, D) -> (B, T, D): each token takes a weighted mean of the values of those before it."""
         heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, K)
+        # Normalised queries and keys keep the attention logits bounded, which is what allows high rates.
         q = rotate(self.q_norm(self.q_proj(x).view(heads)), cos, sin)
         k = rotate(self.k_norm(self.k_proj(x).view(heads)), cos, sin)
         v = self.v_proj(x).view(heads)
-        return self.o_proj(attend(q, k, v, mask, self.dropout if self.training else 0.0).flatten(2))
+        mixed = attend(q, k, v, mask, self.dropout if self.training else 0.0)  # (B, T, H, K)
+        return self.o_proj(mixed.flatten(2))
 
 
 class MLP(nn.Module):
@@ -53,6 +57,7 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(config.ffn, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """(B, T, D) -> (B, T, D), each token by itself. One projection gates the other (SwiGLU)."""
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
@@ -65,6 +70,7 @@ class Block(nn.Module):
         self.mlp = MLP(config)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        """x is the residual stream. Each layer reads a normalised copy, and adds what it found."""
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -80,16 +86,19 @@ class Backbone(nn.Module):
     def forward(self, input_ids: Tensor, positions: Tensor | None, mask: Tensor | None) -> Tensor:
         if positions is None:
             positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        # Rotary positions: pair i of a head turns by position / theta^(2i/K), so q . k depends only on their distance.
         exponents = torch.arange(0, self.config.head_dim, 2, device=input_ids.device) / self.config.head_dim
         angles = positions[:, :, None, None] * (1 / self.config.rope_theta**exponents)  # (B or 1, T, 1, K/2)
         cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
-        x = self.embed_tokens(input_ids)
+        x = self.embed_tokens(input_ids)  # (B, T, D)
+        dtype = stream_dtype(x)
+        x, cos, sin = x.to(dtype), cos.to(dtype), sin.to(dtype)
         for block in self.layers:
             x = block(x, cos, sin, mask)
         return self.norm(x)
 
 
-class Transformer(nn.Module):
+class Transformer(LanguageModel):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.model = Backbone(config, vocab_size)
@@ -106,9 +115,8 @@ class Transformer(nn.Module):
                 nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
 
-    @property
-    def blocks(self) -> nn.ModuleList:
-        return self.model.layers
+    def get_blocks(self) -> list[nn.Module]:
+        return list(self.model.layers)
 
     def hidden(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """(B, T) -> (B, T, D), which is all that the chunked loss needs. See `attend` for the mask."""

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ from safetensors import SafetensorError
 from codsworth.config.schema import CheckpointConfig
 from codsworth.errors import UserError
 from codsworth.files import aside, check_format, digest, sha256, sync, write_json
+from codsworth.model.tensor_files import TensorFiles
+from codsworth.run import format_1
+from codsworth.run.parts import Unpacked
 
-FORMAT = 1
-STATE = "state.json"
-OPTIMIZER = "optimizer.safetensors"
+FORMAT = 2
+STATE, LATEST = "state.json", "latest"
+OPTIMIZER = "optimizer"  # the part, and the start of its files' names
 
 
 class Damaged(UserError):
@@ -38,18 +41,25 @@ def steps_in(root: Path) -> list[int]:
 def locate(name: str) -> str:
     """A run folder stands for its newest checkpoint. A checkpoint is checked; a hub name is left alone."""
     path = Path(name).expanduser()
-    if (path / "provenance.json").exists():
+    if path.name == LATEST and not path.is_dir() and steps_in(path.parent):  # A copy may have lost the link.
+        path = path_of(path.parent, steps_in(path.parent)[-1])
+    elif (path / "provenance.json").exists():
         if not (steps := steps_in(path / "checkpoints")):
             raise UserError(f"The run {name} has no checkpoint yet. Wait for its first save.")
         path = path_of(path / "checkpoints", steps[-1])
     if not (path / STATE).exists():
         return name
-    read_state(path, verify=lambda file: file != OPTIMIZER)
+    read_state(path, verify=lambda file: not file.startswith(OPTIMIZER))
     return str(path)
 
 
 def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) -> dict[str, Any]:
-    """The state, once it and the chosen files have passed their checksums."""
+    """The state in today's format, once it and the chosen files have passed their checksums."""
+    state = _stored_state(path, verify)
+    return format_1.upgrade(state) if state["format"] == 1 else state
+
+
+def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
     try:
         state = json.loads((path / STATE).read_bytes())
         version, checksum = int(state["format"]), state.pop("checksum")
@@ -64,6 +74,19 @@ def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) ->
     return state
 
 
+def read_part(path: Path, state: dict[str, Any], name: str) -> Mapping[str, Any]:
+    """What that part's state_dict() gave."""
+    tensors = TensorFiles(path, name)
+    if name == OPTIMIZER and state["format"] == 1:
+        return format_1.OptimizerState(tensors)
+    return Unpacked(state["parts"][name], tensors)
+
+
+def is_whole(state: dict[str, Any]) -> bool:
+    """Retention may have kept only the weights."""
+    return any(name.startswith(OPTIMIZER) for name in state["files"])
+
+
 def newest_sound(root: Path) -> dict[str, Any] | None:
     """The state of the newest checkpoint that can be resumed. Damaged ones are set aside, and never deleted."""
     for leftover in root.glob(".*.tmp"):
@@ -71,12 +94,12 @@ def newest_sound(root: Path) -> dict[str, Any] | None:
     for step in reversed(steps_in(root)):
         path = path_of(root, step)
         try:
-            if OPTIMIZER in (state := read_state(path))["files"]:
-                _link_latest(path)
+            if is_whole(state := read_state(path)):
+                link_latest(path)
                 return state
         except Damaged as damage:
             moved = path.rename(root / f"damaged_{aside(path).stem[1:]}")
-            (root / "latest").unlink(missing_ok=True)
+            _delete(root / LATEST)
             logger.error(
                 f"The checkpoint {path} is damaged: {damage.problem}. Moved it to {moved.name}; going back further."
             )
@@ -98,7 +121,7 @@ def write(path: Path, state: dict[str, Any], fill: Callable[[Path], None]) -> No
         if path.exists():
             _remove(path)
         partial.rename(path)
-        _link_latest(path)
+        link_latest(path)
         sync(path.parent)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(partial, ignore_errors=True)
@@ -123,14 +146,15 @@ def prune(root: Path, newest: int, settings: CheckpointConfig, decay_start: int 
         path = path_of(root, step)
         if step not in weights_only:
             _remove(path)
-        elif (path / OPTIMIZER).exists():
+        elif dropped := list(path.glob(f"{OPTIMIZER}*")):
             try:
-                state = read_state(path, verify=lambda file: False)
+                state = _stored_state(path, verify=lambda file: False)
             except Damaged:
                 continue
-            state["files"].pop(OPTIMIZER, None)
+            state["files"] = {name: value for name, value in state["files"].items() if not name.startswith(OPTIMIZER)}
             _write_state(path, state)
-            (path / OPTIMIZER).unlink()
+            for file in dropped:
+                file.unlink()
 
 
 def _write_state(path: Path, state: dict[str, Any]) -> None:
@@ -138,12 +162,15 @@ def _write_state(path: Path, state: dict[str, Any]) -> None:
     write_json(path / STATE, state | {"checksum": digest(state)})
 
 
-def _link_latest(path: Path) -> None:
-    link = aside(path.parent / "latest")
+def link_latest(path: Path) -> None:
+    latest = path.parent / LATEST
+    if latest.is_symlink() and latest.readlink() == Path(path.name):
+        return
+    link = aside(latest)
     link.symlink_to(path.name)
-    if not (path.parent / "latest").is_symlink():  # Some ways of copying a run turn the link into a folder.
-        shutil.rmtree(path.parent / "latest", ignore_errors=True)
-    link.replace(path.parent / "latest")
+    if latest.is_dir() and not latest.is_symlink():  # Some ways of copying a run turn the link into a folder.
+        _remove(latest)
+    link.replace(latest)
 
 
 def _remove(path: Path) -> None:
@@ -152,7 +179,7 @@ def _remove(path: Path) -> None:
 
 
 def _delete(path: Path) -> None:
-    if path.is_symlink():
+    if path.is_symlink() or path.is_file():
         path.unlink()
     else:
         shutil.rmtree(path, ignore_errors=True)

@@ -1,10 +1,8 @@
 """What people see: rank 0 on the console, a log file for each rank, tables, and the progress of a run."""
 
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -66,42 +64,3 @@ def quoted(text: str) -> str:
 
 def describe_scores(record: dict[str, Any]) -> str:
     return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name) and x is not None)
-
-
-class Progress:
-    """A bar on a terminal, and a plain line every few steps anywhere else."""
-
-    def __init__(self, first: int, last: int, every: int, shown: bool) -> None:
-        self._first, self._last, self._every, self._began = first, last, every, time.monotonic()
-        self._bar: Any = None
-        if shown and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import BarColumn, TextColumn
-            from rich.progress import Progress as Bar
-
-            self._bar = Bar(
-                BarColumn(None), TextColumn("{task.description}"), console=Console(stderr=True), refresh_per_second=2
-            )
-            self._task = self._bar.add_task("starting", total=last, completed=first - 1)
-            self._bar.start()
-
-    def show(self, record: dict[str, Any]) -> None:
-        step = record["step"]
-        if step == self._first:  # It may have spent minutes compiling.
-            self._began, pace = time.monotonic(), time.monotonic() - self._began
-        else:
-            pace = (time.monotonic() - self._began) / (step - self._first)
-        line = (
-            f"step {step}/{self._last}  loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
-            f"MFU {record['mfu']:.0%}  {timedelta(seconds=round(pace * (self._last - step)))} left"
-        )
-        if self._bar:
-            self._bar.update(self._task, completed=step, description=line)
-        if step % self._every == 0 or step in (self._first, self._last):
-            logger.log("DEBUG" if self._bar else "INFO", line)
-        if scores := describe_scores(record):
-            logger.info(f"step {step}  {scores}")
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()

@@ -1,6 +1,8 @@
 """A run folder, and whether a config may go on in it."""
 
+import itertools
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +13,16 @@ from codsworth.config.compose import read_config
 from codsworth.config.recipe import differing_keys, value
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
+from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
 
-FORMAT = 1
+FORMAT = 2
+# What a run writes after its provenance.json. Without that, any of these is somebody else's.
+WRITTEN = (
+    *("config.yaml", "code", "checkpoints", "metrics.jsonl", "evaluations.jsonl"),
+    *("plan.json", "report.png", "summary.json", "traces"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,17 +48,19 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self / "checkpoints"
 
+    @property
+    def plan(self) -> Path:
+        return self / "plan.json"
+
     def exists(self) -> bool:
         return (self / "config.yaml").exists() and (self / "provenance.json").exists()
 
     def has_steps(self) -> bool:
-        metrics = self / "metrics.jsonl"
-        return self.exists() and (
-            any((self / "checkpoints").glob("*step_*")) or (metrics.exists() and metrics.stat().st_size > 0)
-        )
+        has_metrics = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return self.exists() and (has_metrics or any(self.checkpoints.glob("*step_*")))
 
     def is_finished(self) -> bool:
-        return (self / "summary.json").exists()
+        return self.exists() and (self / "summary.json").exists()
 
     def finished_notice(self) -> str:
         return f"{self.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME."
@@ -72,26 +82,50 @@ class RunFolder:
         return any(map(is_queued, jobs))
 
     def corpus(self) -> Corpus:
-        """The stores that the run last read."""
+        """The stores that the run last read, wherever they have been moved along with it."""
         data = self.provenance()["data"]
-        corpus = Corpus.open([Path(store) for store in data["stores"]], data["weights"])
-        if corpus.fingerprint != data["fingerprint"]:
-            raise UserError(f"{data['stores'][0]} is no longer the store that {self.path} was trained on. Restore it.")
-        return corpus
+        places = [[path for path in self.whereabouts(store) if (path / MANIFEST).exists()] for store in data["stores"]]
+        for folders in itertools.product(*places):
+            if (corpus := Corpus.open(list(folders), data["weights"])).fingerprint == data["fingerprint"]:
+                return corpus
+        lost = next((store for store, found in zip(data["stores"], places) if not found), data["stores"][0])
+        raise UserError(
+            f"{lost} is gone, or is no longer the store that {self.path} was trained on. Restore it there, or put it "
+            "beside the run folder."
+        )
+
+    def whereabouts(self, recorded: str) -> list[Path]:
+        """Where a recorded path may be now: there, or with its last parts under a folder that holds this run."""
+        path, here = Path(recorded), self.path.resolve()
+        endings = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
+        moved = [root / ending for ending in endings for root in (here, *here.parents, Path.cwd())]
+        return list(dict.fromkeys(found for found in (path, *moved) if os.path.exists(found)))
+
+    def parent_checkpoint(self) -> Path | None:
+        """The very checkpoint that this run branched from, if that still exists."""
+        parent = self.provenance()["parent"]
+        if not parent:
+            return None
+        ending = Path(parent["checkpoint"]).parts[-3:]  # RUN/checkpoints/STEP, since every run has such a step
+        return next((path for path in self.whereabouts(parent["checkpoint"]) if path.parts[-3:] == ending), None)
 
     def config(self) -> Config:
         return read_config(self / "config.yaml")
 
     def provenance(self) -> dict[str, Any]:
         found = read_json(self / "provenance.json")
+        if not (isinstance(found, dict) and isinstance(found.get("format"), int)):
+            raise UserError(f"{self.path} has a provenance.json that is not ours, so it is no run folder. Use another.")
         check_format(self.path, found["format"], FORMAT)
         return found
 
+    def conventions(self) -> int:
+        """See training/conventions.py. Format 1 knew only the first."""
+        return self.provenance().get("conventions", 1)
+
     def check_recipe(self, config: Config) -> None:
         if not (self / "provenance.json").exists():
-            if taken := [
-                name for name in ("config.yaml", "code", "checkpoints", "metrics.jsonl") if (self / name).exists()
-            ]:
+            if taken := [name for name in WRITTEN if os.path.lexists(self / name)]:
                 raise UserError(f"{self.path} has a {taken[0]} and is not a run folder. Choose another run.dir.")
         elif self.provenance() and self.has_steps():
             saved = self.config()

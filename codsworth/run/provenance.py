@@ -90,7 +90,13 @@ def warn_of_changed_source(folder: RunFolder) -> None:
 
 
 def record_launch(
-    folder: RunFolder, config: Config, data: dict[str, Any], hardware: dict[str, Any], step: int, source: Path | None
+    folder: RunFolder,
+    config: Config,
+    data: dict[str, Any],
+    hardware: dict[str, Any],
+    step: int,
+    source: Path | None,
+    conventions: int,
 ) -> None:
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
     launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
@@ -113,6 +119,7 @@ def record_launch(
     parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
     record = {
         "format": FORMAT,
+        "conventions": conventions,
         "id": record["id"],
         **launch,
         "data": data,

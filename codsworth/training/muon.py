@@ -1,25 +1,31 @@
-"""Muon: momentum, with each matrix's update replaced by the nearest orthogonal one. One class for one rank or many."""
+"""Muon: momentum, with each matrix's update replaced by the nearest orthogonal one. One class for one rank or many.
+
+A gradient's few largest singular directions dwarf the rest, so plain momentum learns little else. Setting every
+singular value to about 1 moves all directions equally far.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codsworth.cluster.world import World
-
 ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
 MOST_MATRICES, MOST_ELEMENTS = 8, 1 << 23  # in one stack
+Stack = list[Tensor]  # parameters of one shape, which are orthogonalised in one batched product
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Newton-Schulz on a stack of matrices: pushes every singular value towards 1."""
+    """Newton-Schulz on a stack of matrices (S, rows, columns): pushes every singular value towards 1.
+
+    Each iteration applies A*s + B*s^3 + C*s^5 to every singular value s, by matrix products alone.
+    """
     tall = x.shape[1] > x.shape[2]
-    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
-    x = x.mT if tall else x
+    x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)  # No singular value is now above 1.
+    x = x.mT if tall else x  # so that the Gram matrix has the shorter side
     gram = x @ x.mT
     if x.dtype == torch.float32 and ITERATIONS <= 6 and x.shape[2] >= 2 * x.shape[1]:
         # The same product, iterated on the small Gram matrix and applied once. Too ill-conditioned for bf16,
@@ -32,65 +38,99 @@ def orthogonalize(x: Tensor) -> Tensor:
         return x.mT @ product.mT if tall else product @ x
     for iteration in range(ITERATIONS):
         gram = x @ x.mT if iteration else gram
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=B, alpha=C), x, beta=A)
+        higher_terms = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)  # B*G + C*G^2
+        x = torch.baddbmm(x, higher_terms, x, beta=A)  # A*X + (B*G + C*G^2) X
     return x.mT.contiguous() if tall else x
 
 
 def _factor(gram: Tensor) -> Tensor:
+    """A + B*G + C*G^2."""
     factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
     factor.diagonal(dim1=1, dim2=2).add_(A)
     return factor
 
 
-class Muon:
+class _Transfer(NamedTuple):
+    stacks: list[Stack]
+    updates: Tensor  # (ranks, elements of the largest stack)
+    work: dist.Work
+
+
+class Muon(torch.optim.Optimizer):
     """Matrices of one shape are stacked. Each stack has one owner, who alone keeps its momentum and orthogonalises it.
 
-    The stacks don't depend on the world size, because a library may choose its kernel by their height.
+    The stacks don't depend on the world size, because a library may choose its kernel by their height. A parameter of
+    three dimensions holds one matrix for each expert.
     """
 
     def __init__(
-        self, matrices: list[Any], lr: float, weight_decay: float, momentum: float, dtype: torch.dtype, world: World
+        self,
+        matrices: list[Tensor],
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+        dtype: torch.dtype = torch.float32,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> None:
-        self.param_groups: list[dict[str, Any]] = [{"params": matrices, "lr": lr}]
-        self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
-        self.momentum, self.weight_decay, self.dtype = momentum, weight_decay, dtype
-        self.rank, self.world_size = world.rank, world.world_size
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.dtype, self.rank, self.world_size = dtype, rank, world_size
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
-        self.stacks: list[list[Tensor]] = []
+        self.stacks: list[Stack] = []
         # In order of cost, so that the stacks which ranks work on side by side take equally long.
-        for shape in sorted(by_shape, key=lambda shape: (shape.numel() * min(shape), shape)):
+        for shape in sorted(by_shape, key=lambda shape: (shape.numel() * min(shape[-2:]), shape)):
             height, alike = max(1, min(MOST_MATRICES, MOST_ELEMENTS // shape.numel())), by_shape[shape]
             self.stacks += [alike[start : start + height] for start in range(0, len(alike), height)]
-        self._own = {matrix for stack in self.stacks[self.rank :: self.world_size] for matrix in stack}
+        self._own = {matrix for stack in self.stacks[rank::world_size] for matrix in stack}
 
     @torch.no_grad()
-    def step(self) -> None:
-        lr = self.param_groups[0]["lr"]
+    def step(self) -> None:  # type: ignore[override]
+        if self.world_size == 1:
+            for stack in self.stacks:
+                self._apply(stack, self._update(stack))
+            return
+        # In each round every rank works on one stack. A round's updates travel while the next round is computed.
+        travelling = None
         for start in range(0, len(self.stacks), self.world_size):
-            stacks = self.stacks[start : start + self.world_size]  # one for each rank
-            updates = [
-                self._update(stack)
-                if owner == self.rank
-                else stack[0].new_empty(len(stack), *stack[0].shape, dtype=self.dtype)
-                for owner, stack in enumerate(stacks)
-            ]
-            if self.world_size > 1:
-                for transfer in [dist.broadcast(update, owner, async_op=True) for owner, update in enumerate(updates)]:
-                    transfer.wait()
-            for stack, update in zip(stacks, updates):
-                rows, columns = stack[0].shape
-                torch._foreach_mul_(stack, 1 - lr * self.weight_decay)
-                torch._foreach_add_(stack, update.float().unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+            sent = self._send(self.stacks[start : start + self.world_size])
+            if travelling:
+                self._receive(travelling)
+            travelling = sent
+        if travelling:
+            self._receive(travelling)
 
-    def _update(self, stack: list[Any]) -> Tensor:
-        grads, momenta = [matrix.grad for matrix in stack], [self._momentum(matrix) for matrix in stack]
-        torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
-        nesterov = torch._foreach_lerp(grads, momenta, self.momentum)
-        return orthogonalize(torch.stack(nesterov).to(self.dtype))
+    def _update(self, stack: Stack) -> Tensor:
+        momentum = self.param_groups[0]["momentum"]
+        grads = [matrix.grad for matrix in stack if matrix.grad is not None]
+        means = [self._running_mean(matrix) for matrix in stack]
+        torch._foreach_lerp_(means, grads, 1 - momentum)
+        nesterov = torch._foreach_lerp(grads, means, momentum)  # the mean as it would be after one more such gradient
+        return orthogonalize(torch.stack(nesterov).flatten(0, -3).to(self.dtype))
 
-    def _momentum(self, matrix: Tensor) -> Tensor:
+    def _apply(self, stack: Stack, update: Tensor) -> None:
+        lr, weight_decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
+        rows, columns = stack[0].shape[-2:]
+        # An orthogonal matrix that is tall has smaller entries. This gives each output the same change at any shape.
+        size = lr * max(1, rows / columns) ** 0.5
+        torch._foreach_mul_(stack, 1 - lr * weight_decay)
+        torch._foreach_add_(stack, update.float().reshape(-1, *stack[0].shape).unbind(), alpha=-size)
+
+    def _send(self, stacks: list[Stack]) -> _Transfer:
+        updates = stacks[0][0].new_empty(self.world_size, max(map(_elements, stacks)), dtype=self.dtype)
+        if self.rank < len(stacks):  # The last round may have fewer stacks than ranks.
+            own = stacks[self.rank]
+            updates[self.rank, : _elements(own)] = self._update(own).flatten()
+        work = dist.all_gather_into_tensor(updates.view(-1), updates[self.rank], async_op=True)
+        return _Transfer(stacks, updates, work)
+
+    def _receive(self, transfer: _Transfer) -> None:
+        transfer.work.wait()  # On a GPU this holds up the stream, and not the host.
+        for stack, update in zip(transfer.stacks, transfer.updates):
+            self._apply(stack, update[: _elements(stack)])
+
+    def _running_mean(self, matrix: Tensor) -> Tensor:
         if not self.state[matrix]:
             self.state[matrix]["momentum"] = torch.zeros_like(matrix)
         return self.state[matrix]["momentum"]
@@ -99,16 +139,22 @@ class Muon:
         return matrix in self._own
 
     def whole_state(self) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Every matrix's state in turn, wherever it is kept. Every rank must go through this."""
+        """On rank 0, every matrix's state in turn, wherever it is kept. Every rank must go through this."""
         for index, stack in enumerate(self.stacks):
             for matrix in stack:
-                momentum = self._momentum(matrix) if self.owns(matrix) else torch.empty_like(matrix)
+                mean = self._running_mean(matrix) if self.owns(matrix) else torch.empty_like(matrix)
                 if self.world_size > 1:
-                    dist.broadcast(momentum, index % self.world_size)
-                yield matrix, {"momentum": momentum}
+                    dist.broadcast(mean, index % self.world_size)
+                if self.rank == 0:
+                    yield matrix, {"momentum": mean if self.owns(matrix) else mean.cpu()}
 
     def memory(self) -> tuple[int, int, int]:
         """Bytes of state on the fullest rank, of state in all, and of scratch."""
         sizes = [sum(matrix.nbytes for matrix in stack) for stack in self.stacks]
         fullest = max(sum(sizes[rank :: self.world_size]) for rank in range(self.world_size))
-        return fullest, sum(sizes), max(sizes, default=0) * (6 + min(self.world_size, len(sizes)))
+        rounds_under_way = min(2, -(-len(sizes) // self.world_size)) if self.world_size > 1 else 1
+        return fullest, sum(sizes), max(sizes) * (6 + rounds_under_way * self.world_size)
+
+
+def _elements(stack: Stack) -> int:
+    return len(stack) * stack[0].numel()

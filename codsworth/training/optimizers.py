@@ -1,80 +1,89 @@
 """Which optimizer updates which parameter, and how fast.
 
-To add one, write a function like `adamw` below, enter it in OPTIMIZERS, and name it in conf/optim/NAME.yaml. It may
-return any torch.optim optimizers: schedules, checkpoints and the memory plan need nothing more.
+For another optimizer, name it as `optim.factory`. To ship one, write a function like `adamw` below, enter it in
+OPTIMIZERS, and name it in conf/optim/NAME.yaml.
 """
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
-from torch.optim.adamw import adamw as adamw_update
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from codsworth.cluster.world import World
-from codsworth.config.schema import Config, OptimConfig
+from codsworth.config.schema import OptimConfig
 from codsworth.errors import UserError, suggest
-from codsworth.model.flops import hidden_matrices
+from codsworth.model.interface import LanguageModel, Role, stream_width
+from codsworth.model.wrapped import unwrapped
+from codsworth.plugins import instantiate
 from codsworth.training.muon import Muon
+from codsworth.tuning.plan import OptimizerMemory
 
-Group = dict[str, Any]
-
-
-def adamw(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: World) -> list[Any]:
-    """`groups` are torch parameter groups with their lr and weight_decay. The first holds the hidden matrices."""
-    return [AdamW(groups, (optim.beta1, optim.beta2), optim.eps)]
+Group = dict[str, Any]  # a torch parameter group: params, lr, weight_decay, and the params' role
+RATE_KEYS: dict[Role, str] = {"hidden": "lr", "head": "head_lr", "embedding": "embed_lr", "gain": "gain_lr"}
 
 
-def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: World) -> list[Any]:
+class Place(Protocol):
+    rank: int
+    world_size: int
+
+
+def adamw(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place) -> list[Optimizer]:
+    return [torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps, fused=True)] if groups else []
+
+
+def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place) -> list[Optimizer]:
+    """Muon is for the hidden matrices. An embedding's rows and the head's are looked up, not multiplied as a whole."""
+    if groups[0]["role"] != "hidden":
+        return adamw(groups, optim, dtype, world)
     hidden, *others = groups
-    return [
-        Muon(hidden["params"], hidden["lr"], hidden["weight_decay"], optim.momentum, dtype, world),
-        *adamw(others, optim, dtype, world),
-    ]
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # The iteration needs bf16's range.
+    settings = hidden["lr"], hidden["weight_decay"], optim.momentum, dtype, world.rank, world.world_size
+    return [Muon(hidden["params"], *settings), *adamw(others, optim, dtype, world)]
 
 
-OPTIMIZERS: dict[str, Callable[..., list[Any]]] = {"muon": muon, "adamw": adamw}
+OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
 
 
 def check_optimizer(optim: OptimConfig) -> None:
-    if optim.name not in OPTIMIZERS:
+    if optim.name not in OPTIMIZERS and not optim.factory:
         raise UserError(f"optim.name={optim.name} is not in training/optimizers.py. {suggest(optim.name, OPTIMIZERS)}")
 
 
-def create_optimizers(model: Any, config: Config, dtype: torch.dtype, world: World) -> list[Any]:
-    hidden, head = hidden_matrices(model), model.lm_head.weight
-    rest = [parameter for parameter in model.parameters() if parameter is not head and parameter not in set(hidden)]
-    embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    members = {
-        "lr": hidden,
-        "head_lr": [head],
-        "embed_lr": [parameter for parameter in rest if parameter in embeddings],
-        "gain_lr": [parameter for parameter in rest if parameter not in embeddings],
-    }
-    rates = peak_rates(config.optim, head.shape[1], pretrained=bool(config.model.name))
-    groups = [
-        {
-            "params": [p for p in parameters if p.requires_grad],
-            "lr": rates[key],
-            "weight_decay": config.optim.weight_decay * (key == "lr"),
-        }
-        for key, parameters in members.items()
-        if parameters
-    ]
-    return OPTIMIZERS[config.optim.name](groups, config.optim, dtype, world)
+def optimizer_name(optim: OptimConfig) -> str:
+    return optim.factory["_target_"] if optim.factory else optim.name
 
 
-def peak_rates(optim: OptimConfig, width: int, pretrained: bool) -> dict[str, float]:
+def create_optimizers(
+    model: LanguageModel,
+    roles: Mapping[nn.Parameter, Role],
+    optim: OptimConfig,
+    trained: bool,
+    dtype: torch.dtype,
+    world: Place,
+) -> "Optimizers":
+    """One group for each role. Only hidden matrices decay. `trained` says that the weights are someone's own."""
+    rates = peak_rates(optim, stream_width(model), trained)
+    groups: list[Group] = []
+    for role, key in RATE_KEYS.items():
+        if members := [p for p in model.parameters() if roles[p] == role and p.requires_grad]:
+            decay = optim.weight_decay if role == "hidden" else 0.0
+            groups.append({"params": members, "lr": rates[key], "weight_decay": decay, "role": role})
+    created = _from_factory(groups, optim) if optim.factory else OPTIMIZERS[optim.name](groups, optim, dtype, world)
+    return Optimizers(created, {parameter: name for name, parameter in unwrapped(model).named_parameters()})
+
+
+def peak_rates(optim: OptimConfig, width: int, trained: bool) -> dict[str, float]:
     """What `auto` means. docs/benchmarks.md has the sweeps behind these."""
-    if pretrained:  # Trained weights need a far gentler hand than random ones.
-        rates = dict.fromkeys(("lr", "head_lr", "embed_lr", "gain_lr"), 5e-5) | (
-            {"lr": 1e-3} if optim.name == "muon" else {}
-        )
+    is_muon = optimizer_name(optim) == "muon"
+    if trained:  # Trained weights need a far gentler hand than random ones.
+        rates = {"lr": 1e-3 if is_muon else 5e-5, "head_lr": 5e-5, "embed_lr": 5e-5, "gain_lr": 5e-5}
     else:
         # Muon's update has the same spectral norm at any width. Adam's grows with it, so its rates must shrink.
         rates = {
-            "lr": 0.02 if optim.name == "muon" else 0.02 * width**-0.5,
+            "lr": 0.02 if is_muon else 0.02 * width**-0.5,
             "head_lr": 2 / width,
             "embed_lr": 1.5 * width**-0.5,
             "gain_lr": 0.01,
@@ -82,48 +91,94 @@ def peak_rates(optim: OptimConfig, width: int, pretrained: bool) -> dict[str, fl
     return {key: rate if getattr(optim, key) == "auto" else getattr(optim, key) for key, rate in rates.items()}
 
 
-class AdamW:
-    """torch's fused AdamW kernel without its Optimizer class, whose first use spends seconds on imports."""
-
-    def __init__(self, groups: list[Group], betas: tuple[float, float], eps: float) -> None:
-        self.param_groups, self.betas, self.eps = groups, betas, eps
-        self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            parameters = group["params"]
-            for p in parameters:
-                if not self.state[p]:
-                    self.state[p] = {
-                        "step": p.new_zeros(()),
-                        "exp_avg": torch.zeros_like(p),
-                        "exp_avg_sq": torch.zeros_like(p),
-                    }
-            means, squares, steps = (
-                [self.state[p][key] for p in parameters] for key in ("exp_avg", "exp_avg_sq", "step")
-            )
-            adamw_update(
-                parameters,
-                [p.grad for p in parameters],
-                means,
-                squares,
-                [],
-                steps,
-                fused=True,
-                amsgrad=False,
-                maximize=False,
-                beta1=self.betas[0],
-                beta2=self.betas[1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=self.eps,
-            )
+def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
+    assert optim.factory
+    for group in groups:  # In torch a group's own value wins, which would silence the one that the user typed.
+        if "lr" in optim.factory and getattr(optim, RATE_KEYS[group["role"]]) == "auto":
+            group["lr"] = optim.factory["lr"]
+        if "weight_decay" in optim.factory:
+            group["weight_decay"] = optim.factory["weight_decay"]
+    created = instantiate("optim.factory", optim.factory, groups)
+    optimizers = list(created) if isinstance(created, list | tuple) else [created]
+    if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise UserError(f"{optimizer_name(optim)} must return a torch.optim.Optimizer, or a list of them.")
+    return optimizers
 
 
-def optimizer_memory(optimizer: Any) -> tuple[int, int, int]:
-    """Bytes of state on a rank, of state in all, and of scratch. One that doesn't say is taken to be like Adam."""
+class Optimizers:
+    """Several torch optimizers as one. Its state goes by parameter name, so it depends on no rank and no grouping."""
+
+    def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str]) -> None:
+        self.optimizers, self._names = optimizers, names
+        self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
+        self.peak_rates = [group["lr"] for group in self._groups]
+
+    def step(self, rate_share: float) -> None:
+        for group, peak in zip(self._groups, self.peak_rates):
+            group["lr"] = peak * rate_share
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def memory(self) -> OptimizerMemory:
+        return OptimizerMemory(*map(sum, zip(*map(_memory, self.optimizers))))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole on rank 0, with keys such as "lm_head.weight/exp_avg". Every rank must call this."""
+        state: dict[str, Any] = {}
+        for number, optimizer in enumerate(self.optimizers):
+            if isinstance(optimizer, Muon):
+                by_parameter = dict(optimizer.whole_state())
+            else:
+                own, parameters = optimizer.state_dict(), _parameters(optimizer)
+                by_parameter = {parameters[i]: values for i, values in own["state"].items() if isinstance(i, int)}
+                own["state"] = {key: values for key, values in own["state"].items() if not isinstance(key, int)}
+                state[f"optimizer {number}"] = {key: value for key, value in own.items() if key != "param_groups"}
+            for parameter, values in by_parameter.items():
+                state |= {f"{self._names[parameter]}/{key}": value for key, value in values.items()}
+        # Some optimizers count in their groups. What came from the config stays out, since a branch may change it.
+        state["groups"] = [
+            {key: value for key, value in _settings(group).items() if not _same(value, configured.get(key, ...))}
+            for group, configured in zip(self._groups, self._as_configured)
+        ]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Each rank takes the state of what it owns now, whoever owned it before."""
+        keys = defaultdict(list)
+        for entry in state:
+            name, _, key = entry.partition("/")
+            keys[name].append(key)
+        for number, optimizer in enumerate(self.optimizers):
+            own = optimizer.state_dict() | state.get(f"optimizer {number}", {})
+            for index, parameter in enumerate(_parameters(optimizer)):
+                name = self._names[parameter]
+                if keys[name] and (not isinstance(optimizer, Muon) or optimizer.owns(parameter)):
+                    own["state"][index] = {key: state[f"{name}/{key}"] for key in keys[name]}
+            optimizer.load_state_dict(own)
+        self._groups = [
+            group for optimizer in self.optimizers for group in optimizer.param_groups
+        ]  # torch made new ones
+        for group, counted in zip(self._groups, state.get("groups", ())):
+            group.update(counted)
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _settings(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "lr")}
+
+
+def _same(value: object, configured: object) -> bool:
+    """A function among the settings is no state either."""
+    return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(configured))
+
+
+def _memory(optimizer: Optimizer) -> tuple[int, int, int]:
+    """One that doesn't say is taken to be like Adam, with a copy for scratch unless it is fused."""
     if hasattr(optimizer, "memory"):
         return optimizer.memory()
-    size = sum(parameter.nbytes for group in optimizer.param_groups for parameter in group["params"])
-    return 2 * size, 2 * size, 0 if isinstance(optimizer, AdamW) else size
+    size = sum(parameter.nbytes for parameter in _parameters(optimizer))
+    return 2 * size, 2 * size, 0 if optimizer.defaults.get("fused") else size

@@ -1,10 +1,14 @@
-"""One optimizer step."""
+"""One optimizer step: gradients over the micro-batches, their norm, the update, and what the ranks tell each other.
+
+On a GPU the host only queues work. It waits for the device once in a step, for the gradient's norm, and talks to the
+other hosts once, while the device is busy with the update.
+"""
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,146 +16,153 @@ from torch.nn.utils import get_total_norm
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
-from codsworth.data.batches import HASH_BITS, Batch, share
+from codsworth.data.batches import Batch
+from codsworth.data.samples import HASH_BITS
 from codsworth.model.loss import Objective
-from codsworth.training.execution import Execution, accelerate
-from codsworth.training.gradients import ExactSum, FloatSum
-from codsworth.tuning.plan import Plan
+from codsworth.model.mode import ComputeMode
+from codsworth.training.optimizers import Optimizers
+from codsworth.training.parallelize import GradientSum
+from codsworth.training.stability import LossScale, SpikeFilter
 
 LOSS_UNIT = 2**40  # Losses are summed as integers, so that the logged value doesn't depend on the ranks either.
+LARGEST_LOSS = 1e4  # for each target; more than that counts as an overflow
+Record = dict[str, Any]  # a line of the metrics
 
 
-@dataclass
-class History:
-    """All that a step needs to know about earlier ones, apart from the weights and the optimizer."""
+class Gradient(NamedTuple):
+    """What the host learns of a step's backward passes."""
 
-    tokens: int = 0
-    bad_in_a_row: int = 0
-    usual_norm: float = 0.0
-    norms_seen: int = 0
-
-    def is_spike(self, norm: float, factor: float | None) -> bool:
-        spike = factor is not None and self.norms_seen >= 10 and norm > factor * self.usual_norm
-        # A spike counts only up to the threshold, so a lasting rise is soon accepted and a single one is forgotten.
-        counted = factor * self.usual_norm if spike and factor else norm
-        self.norms_seen += 1
-        self.usual_norm += (counted - self.usual_norm) * max(0.1, 1 / self.norms_seen)
-        return spike
+    norm: float  # the same on every rank, and so is every decision that follows from it
+    loss_scale: float  # .grad is this many times too large
+    losses: list[float]  # summed, for each of this rank's micro-batches
+    extra_losses: list[float]
 
 
 class Trainer:
     def __init__(
         self,
         objective: Objective,
-        optimizers: list[Any],
-        execution: Execution,
-        plan: Plan,
+        gradients: GradientSum,
+        optimizers: Optimizers,
+        mode: ComputeMode,
         config: Config,
         world: World,
     ) -> None:
-        self.objective, self.optimizers, self.execution = objective, optimizers, execution
-        self.config, self.world, self.history = config, world, History()
-        train = config.train
-        self.places = share(train.global_batch, plan.micro_batch, world.rank, world.world_size, train.bitwise)
-        self.parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-        self.peaks = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-        objective.train().chunk = plan.loss_chunk
-        self.gradients: FloatSum | ExactSum
-        if train.bitwise:
-            self.gradients = ExactSum(objective, world, math.ceil(train.global_batch / plan.micro_batch))
-        else:
-            self.gradients = FloatSum(objective, world, train.reduce_dtype)
-        for parameter in self.parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        if world.device.type == "cpu":
-            # An embedding then adds only the rows that it used to its dense .grad. DDP must not see this switch.
-            for module in objective.modules():
-                if isinstance(module, torch.nn.Embedding):
-                    module.sparse = True
-        accelerate(objective, execution, plan.activation_checkpointing)
+        self.objective, self.gradients, self.optimizers = objective, gradients, optimizers
+        self.mode, self.world = mode, world
+        self.seed, self.global_batch = config.seed, config.train.global_batch
+        self.clip, self.spike_factor = config.optim.clip, config.train.skip_spikes
+        self.tokens, self.bad_in_a_row, self.spikes = 0, 0, SpikeFilter()
+        self.loss_scale = LossScale() if mode.precision == "fp16" else None
+        self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
 
-    def step(self, step: int, batches: Iterator[Batch], rate_share: float) -> dict[str, Any]:
+    def step(
+        self, step: int, batches: Iterator[Batch], rate_share: float, poll: Callable[[], Mapping[str, bool]] = dict
+    ) -> tuple[Record, set[str]]:
+        """Returns the step's metrics, and the flags that `poll` raised on any rank, which travel with the loss."""
         began = time.perf_counter()
         batch = next(batches)
         loaded = time.perf_counter()
-        losses = self.backward(step, batch)
-        # With our own model, the one point at which the host waits for the device.
-        norm, *own_losses = torch.stack([get_total_norm(self._grads()), *losses]).tolist()
-        loss, batch_hash = self._agree(own_losses, batch)
+        gradient = self._gradient(step, batch)
         computed = time.perf_counter()
 
-        record = {"step": step, "loss": loss, "lr": self.peaks[0][1] * rate_share, "grad_norm": norm}
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        self.history.bad_in_a_row = 0 if finite else self.history.bad_in_a_row + 1
-        if not finite or self.history.is_spike(norm, self.config.train.skip_spikes):
-            record["skipped"] = "spike" if finite else "non-finite"
-        else:
-            record |= self._update(norm, rate_share)
-        if self.world.device.type == "cuda":
-            torch.cuda.synchronize()  # for the logged times; the next step could not start before this anyway
+        finite = math.isfinite(gradient.norm)
+        spike = finite and self.spikes.is_spike(gradient.norm, self.spike_factor)
+        if finite and not spike:
+            self._update(gradient, rate_share)
+        totals, raised = self._sum_over_ranks(gradient, batch, poll())
         done = time.perf_counter()
 
-        self.history.tokens += batch.targets
-        record |= {
-            "tokens": self.history.tokens,
-            "tokens_per_s": batch.targets / (done - began),
-            "batch_hash": batch_hash,
-        }
-        return record | {"data_s": loaded - began, "compute_s": computed - loaded, "optimizer_s": done - computed}
+        self.tokens += batch.targets
+        self.bad_in_a_row = 0 if finite and math.isfinite(totals["loss"]) else self.bad_in_a_row + 1
+        record = {"step": step, **totals, "lr": self.optimizers.peak_rates[0] * rate_share, "grad_norm": gradient.norm}
+        if spike or not finite:
+            record["skipped"] = "spike" if spike else "non-finite"
+        if self.loss_scale:
+            record["loss_scale"] = gradient.loss_scale
+        record |= {"tokens": self.tokens, "tokens_per_s": batch.targets / (done - began)}
+        record |= {"data_s": loaded - began, "compute_s": computed - loaded, "optimizer_s": done - computed}
+        return record, raised
 
-    def backward(self, step: int, batch: Batch) -> list[Tensor]:
-        """Leave the global batch's mean gradient in every parameter. Returns each own micro-batch's summed loss."""
-        torch._foreach_zero_(self._grads())
-        losses, scale = [], self.gradients.scale / max(batch.targets, 1)
-        for places, tensors in zip(self.places, batch.micro_batches(self.world.device)):
-            self._seed(step, places.start)
-            last = places is self.places[-1]
+    def backward(self, step: int, batch: Batch, loss_scale: float) -> tuple[list[Tensor], list[Tensor]]:
+        """Leave the global batch's mean gradient, times `loss_scale`, in every .grad. Nothing here waits for a GPU."""
+        # Every loss is a sum, so dividing each by the same count gives the mean, however the batch was split.
+        scale = self.gradients.scale * loss_scale / max(batch.targets, 1)
+        losses, extra_losses = [], []
+        self.gradients.begin()
+        for micro_batch in batch.micro_batches:
+            last = micro_batch is batch.micro_batches[-1]
+            inputs, targets = self.mode.on_device(micro_batch.inputs), self.mode.on_device(micro_batch.targets)
+            layout = self.mode.layout(micro_batch.positions, micro_batch.starts)
+            self._seed(step, micro_batch.place)
             with self.gradients.micro_batch(last):
-                with self.execution.autocast():
-                    loss = self.gradients.module(*self.execution.arguments(tensors), scale=scale)
+                with self.mode.autocast():
+                    outputs = self.gradients.module(inputs, targets, *layout)
                 if last:
                     self.world.note_collective()
-                (loss * scale).backward()
-            self.gradients.add()
-            losses.append(loss.detach())
+                losses.append(self.objective.backward(outputs, targets, scale))
+            if outputs.extra_loss is not None:
+                extra_losses.append(outputs.extra_loss.detach().float())
+            del outputs  # For some models these are all the logits.
             self.world.progress()
-        if not self.places:
-            self.world.note_collective()
         self.gradients.finish()
-        return losses
+        return losses, extra_losses
+
+    def _gradient(self, step: int, batch: Batch) -> Gradient:
+        for loss_scale in self.loss_scale.attempts() if self.loss_scale else [1.0]:
+            losses, extra_losses = self.backward(step, batch, loss_scale)
+            on_device = torch.stack([get_total_norm(self._grads()), *losses, *extra_losses])
+            norm, *values = on_device.tolist()  # the one wait for the device
+            if math.isfinite(norm):
+                if self.loss_scale:
+                    self.loss_scale.worked(loss_scale)
+                break
+        return Gradient(norm / loss_scale, loss_scale, values[: len(losses)], values[len(losses) :])
+
+    def _update(self, gradient: Gradient, rate_share: float) -> None:
+        """Shorten a gradient that is longer than optim.clip, and move the weights."""
+        shortening = self.clip / gradient.norm if 0 < self.clip < gradient.norm else 1.0
+        if (factor := shortening / gradient.loss_scale) != 1:
+            torch._foreach_mul_(self._grads(), factor)
+        self.optimizers.step(rate_share)
+
+    def _sum_over_ranks(self, gradient: Gradient, batch: Batch, flags: Mapping[str, bool]) -> tuple[Record, set[str]]:
+        count = max(batch.targets, 1)
+        overflowed = not all(abs(loss) / count < LARGEST_LOSS for loss in gradient.losses + gradient.extra_losses)
+
+        def in_units(losses: list[float]) -> int:
+            return 0 if overflowed else sum(round(loss / count * LOSS_UNIT) for loss in losses)
+
+        own_hash = sum(micro_batch.hash for micro_batch in batch.micro_batches) % 2**HASH_BITS
+        own = [in_units(gradient.losses), in_units(gradient.extra_losses), overflowed, own_hash, *flags.values()]
+        loss, extra_loss, overflows, batch_hash, *votes = self.world.sum(own)
+
+        totals: Record = {"loss": math.nan if overflows else loss / LOSS_UNIT}
+        if extra_loss:
+            totals["extra_loss"] = extra_loss / LOSS_UNIT
+        totals["batch_hash"] = f"{batch_hash % 2**HASH_BITS:012x}"
+        return totals, {name for name, vote in zip(flags, votes) if vote}
 
     def _seed(self, step: int, place: int) -> None:
         """Random state is never saved. It follows from where in the run, and where in the batch, this rank stands."""
-        seed = (self.config.seed * 0x9E3779B97F4A7C15 + step * self.config.train.global_batch + place) % 2**63
+        seed = (self.seed * 0x9E3779B97F4A7C15 + step * self.global_batch + place) % 2**63
         torch.default_generator.manual_seed(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if self.mode.device.type != "cpu":
+            torch.get_device_module(self.mode.device).manual_seed(seed)
 
-    def _agree(self, own_losses: list[float], batch: Batch) -> tuple[float, str]:
-        finite = all(abs(loss) < 1e4 * batch.targets + 1 for loss in own_losses)
-        own = sum(round(loss / max(batch.targets, 1) * LOSS_UNIT) for loss in own_losses) if finite else 0
-        total, bad, batch_hash = self.world.sum([own, not finite, batch.hash])
-        return math.nan if bad else total / LOSS_UNIT, f"{batch_hash % 2**HASH_BITS:012x}"
+    def _grads(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
 
-    def _update(self, norm: float, rate_share: float) -> dict[str, float]:
-        layers = (
-            [list(block.parameters()) for block in self.objective.model.blocks] if self.config.log.layer_norms else []
-        )
-        norms = {
-            f"grad_norm/layer_{i}": get_total_norm([p.grad for p in layer if p.requires_grad])
-            for i, layer in enumerate(layers)
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "tokens": self.tokens,
+            "bad_in_a_row": self.bad_in_a_row,
+            "spikes": asdict(self.spikes),
         }
-        before = [[p.detach().clone() for p in layer] for layer in layers]
-        if 0 < self.config.optim.clip < norm:
-            torch._foreach_mul_(self._grads(), self.config.optim.clip / norm)
-        for group, peak in self.peaks:
-            group["lr"] = peak * rate_share
-        for optimizer in self.optimizers:
-            optimizer.step()
-        for index, (layer, old) in enumerate(zip(layers, before)):
-            norms[f"update_norm/layer_{index}"] = get_total_norm([was.sub_(p.detach()) for was, p in zip(old, layer)])
-        return {name: value.item() for name, value in norms.items()}
+        return state | {"loss_scale": self.loss_scale and asdict(self.loss_scale)}
 
-    def _grads(self) -> list[Any]:
-        return [parameter.grad for parameter in self.parameters]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.tokens, self.bad_in_a_row = state["tokens"], state["bad_in_a_row"]
+        self.spikes = SpikeFilter(**state["spikes"])
+        if self.loss_scale and state["loss_scale"]:  # A branch may change the precision.
+            self.loss_scale = LossScale(**state["loss_scale"])

@@ -1,8 +1,9 @@
-"""From a model's footprint and a budget to the fastest plan that fits. Pure functions, with no device in sight."""
+"""The plans that a training step may take, and what each needs. Pure functions, with no device in sight."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from codsworth.cluster.memory import LARGEST_ON_HEAP, MIB
 from codsworth.config.schema import TrainConfig
@@ -12,8 +13,22 @@ from codsworth.config.schema import TrainConfig
 class Plan:
     micro_batch: int
     accumulation: int  # micro-batches on the busiest rank
-    activation_checkpointing: int  # blocks that are recomputed
-    loss_chunk: int
+    activation_checkpointing: int = 0  # blocks that are recomputed
+    loss_chunk: int = 0  # tokens whose logits exist at once
+
+    def __str__(self) -> str:
+        return (
+            f"micro-batch {self.micro_batch}, accumulation {self.accumulation}, "
+            f"{self.activation_checkpointing} blocks recomputed, loss chunk {self.loss_chunk}"
+        )
+
+
+class OptimizerMemory(NamedTuple):
+    """In bytes."""
+
+    own_state: int  # on the fullest rank
+    whole_state: int
+    scratch: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,8 @@ class Sizes:
 # `python -m bench.memory plans` times the CPU choice against its neighbours. The CUDA figures are only reasoned.
 SIZES = {"cpu": Sizes(1024, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
 BITWISE_TOKENS, BITWISE_CHUNK = 2048, 512
+# Elements that bitwise mode converts at a time. A CPU's stay in its cache, and a GPU's make for few kernels.
+BITWISE_SLICE = {"cpu": 1 << 18, "cuda": 1 << 26}
 HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the heap; `python -m bench.memory eager`
 
 
@@ -40,13 +57,13 @@ class Footprint:
     fixed: dict[str, int]  # what is there throughout a step, by name
     whole_state: int  # weights and all ranks' optimizer state: a checkpoint
     block_row: int  # what one block keeps for the backward pass
+    working_row: int  # what one block holds while its own gradients are made
     input_row: int  # what a recomputed block keeps
     outer_row: int  # what is kept outside the blocks
     logit_token: int
     head: int  # the loss's passing copies of the head and of its gradient
     after_backward: int  # the most that the embedding's gradient, DDP, the optimizer or a save needs for a moment
     chunked: bool = True
-    recompute_cost: int = 0  # libraries that recomputation loads
 
 
 def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, int]:
@@ -56,11 +73,12 @@ def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, 
     )
     logit_tokens = min(plan.loss_chunk, rows * seq_len) if footprint.chunked else rows * seq_len
     logits = logit_tokens * footprint.logit_token
-    held = logits if footprint.device == "cpu" and footprint.chunked else 0  # See Objective.logits_buffer.
+    held = logits if footprint.device == "cpu" and footprint.chunked else 0  # A CPU keeps their buffer.
     # These come one after another, so only the largest counts.
     loss = logits - held + footprint.head + rows * footprint.input_row
-    backward = int(rows * footprint.block_row * (1.4 if recomputed == footprint.layers else 0.4))
-    passing = held + max(loss, backward, footprint.after_backward) + (footprint.recompute_cost if recomputed else 0)
+    redone = footprint.block_row if recomputed == footprint.layers else 0  # Otherwise it takes a freed block's place.
+    backward = rows * (footprint.working_row + redone)
+    passing = held + max(loss, backward, footprint.after_backward)
     parts = footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
     if footprint.device == "cpu" and rows * footprint.input_row < LARGEST_ON_HEAP:
         parts["holes in the heap"] = int(HEAP_HOLES * (rows * kept + backward * bool(recomputed)))
@@ -103,20 +121,10 @@ def even_sizes(rows: int, largest: int) -> list[int]:
     return sorted({math.ceil(rows / math.ceil(rows / size)) for size in range(1, min(largest, rows) + 1)}, reverse=True)
 
 
-def choose(footprint: Footprint, train: TrainConfig, world_size: int, room: int) -> Plan | None:
-    fitting = (
-        plan for plan in candidates(footprint, train, world_size) if peak(footprint, plan, train.seq_len) <= room
-    )
-    return next(fitting, None)
-
-
 def smaller(footprint: Footprint, train: TrainConfig, world_size: int, failed: Plan) -> Plan | None:
     """After memory ran out: a plan that needs half as much beyond the fixed parts, or else the smallest."""
     fixed, was = sum(footprint.fixed.values()), peak(footprint, failed, train.seq_len)
-    least = smallest(footprint, train, world_size)
-    plan = choose(footprint, train, world_size, (fixed + was) // 2) or least
-    return plan if peak(footprint, plan, train.seq_len) < was - MIB else None
-
-
-def smallest(footprint: Footprint, train: TrainConfig, world_size: int) -> Plan:
-    return min(candidates(footprint, train, world_size), key=lambda plan: peak(footprint, plan, train.seq_len))
+    peaks = {plan: peak(footprint, plan, train.seq_len) for plan in candidates(footprint, train, world_size)}
+    halved = (plan for plan, needed in peaks.items() if needed <= (fixed + was) // 2)
+    plan = next(halved, None) or min(peaks, key=peaks.__getitem__)
+    return plan if peaks[plan] < was - MIB else None

@@ -6,8 +6,7 @@ import pytest
 import torch
 from harness import run
 
-from codsworth import PaddingCollator, create_distributed_dataloader
-from codsworth.data.batches import share
+from codsworth import PaddingCollator, TokenStore, create_distributed_dataloader
 from codsworth.data.order import SampleOrder, permute
 from codsworth.data.packing import cut_rows
 from codsworth.data.store import Store
@@ -37,9 +36,15 @@ def test_a_mixture_stays_within_one_sample_of_its_weights(seed):
 @pytest.mark.parametrize("bitwise", [False, True])
 @pytest.mark.parametrize("world", [1, 3, 7, 13])
 def test_the_ranks_shares_make_up_the_global_batch(world, bitwise):
-    micro_batches = [places for rank in range(world) for places in share(14, 3, rank, world, bitwise)]
-    assert sorted(place for places in micro_batches for place in places) == list(range(14))
-    assert max(map(len, micro_batches)) <= 3
+    keys = {"global_batch": 14, "same_micro_batches": bitwise, "world_size": world}
+    loaders = [create_distributed_dataloader(range(30), 3, rank=rank, **keys) for rank in range(world)]
+    steps = [[rows.tolist() for share in shares for rows in share] for shares in zip(*loaders, strict=True)]
+    order = permute(np.arange(30), 30, (0, 0)).tolist()
+    for step, micro_batches in enumerate(steps):
+        batch = order[14 * step : 14 * step + 14]
+        assert sorted(row for rows in micro_batches for row in rows) == sorted(batch) and len(steps) == 3
+        assert max(map(len, micro_batches)) <= 3
+        assert not bitwise or sorted(micro_batches) == sorted(batch[n : n + 3] for n in range(0, len(batch), 3))
 
 
 def test_padded_rows_cover_each_documents_targets_once(store):
@@ -56,6 +61,22 @@ def test_the_collator_masks_by_length_and_not_by_value():
     assert batch["input_ids"].tolist() == [[0, 5, 0, 0], [7, 0, 0, 0]]
     assert batch["labels"].tolist() == [[0, 5, 0, -100], [9, -100, -100, -100]]
     assert batch["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 0, 0, 0]]
+
+
+def test_the_collator_keeps_the_fields_that_it_is_told_to():
+    rows = [{"input_ids": [1] * n, "weights": [0.5] * n, "id": n, "name": "x" * n, "other": 0} for n in (2, 1)]
+    batch = PaddingCollator(0, keep=["weights", "id", "name"])(rows)
+    assert batch["weights"].tolist() == [[0.5, 0.5], [0.5, 0]] and batch["id"].tolist() == [2, 1]
+    assert batch["name"] == ["xx", "x"] and "other" not in batch
+    with pytest.raises(ValueError, match="no field 'size'"):
+        PaddingCollator(0, keep=["size"])(rows)
+
+
+def test_a_store_goes_straight_into_the_loader_and_collator(store):
+    documents = TokenStore(store, "val")
+    batches = create_distributed_dataloader(documents, 4, collate_fn=PaddingCollator(0), num_workers=1)
+    rows = [ids[mask.bool()].tolist() for b in batches for ids, mask in zip(b["input_ids"], b["attention_mask"])]
+    assert sorted(rows) == sorted(document.tolist() for document in documents)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def tasks():
 def scored(name, items):
     loaded = storage.load(str(name), False)
     with connect() as world:
-        return Scorer(loaded, Objective(loaded.model, 16), load_tokenizer(name), 100).score(items, world, False)
+        return Scorer(loaded, Objective(loaded.model, chunk=16), load_tokenizer(name), 100).score(items, world, False)
 
 
 @pytest.mark.parametrize("model", ["ours", pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow)])

@@ -4,19 +4,22 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import edited_copy, metrics, run
+from harness import column, edited_copy, metrics, read, run
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from codsworth.config.compose import compose
 from codsworth.config.schema import ModelConfig
-from codsworth.data.batches import Layout
+from codsworth.data.batches import RowCollator
+from codsworth.data.samples import as_sample
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.model import storage
-from codsworth.model.flops import flops_per_token, parameter_count
+from codsworth.model.checks import has_plain_head
 from codsworth.model.identity import identify, qwen3_logits
+from codsworth.model.interface import parameter_count
 from codsworth.model.kernels import attend, document_mask, rms_norm
-from codsworth.model.loss import IGNORE, Objective, fusable_logit_gradient, has_plain_head, logit_gradient
+from codsworth.model.logits import fusable_logit_gradient, fusable_target_losses, logit_gradient, target_losses
+from codsworth.model.loss import IGNORE, Objective
 from codsworth.model.transformer import Transformer
 
 SHAPE = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=48)
@@ -36,7 +39,7 @@ def test_sizes(size, vocab, count):
     with torch.device("meta"):
         model = Transformer(compose([f"model={size}"]).model, vocab)
     assert parameter_count(model) == count
-    assert size != "350m" or round(flops_per_token(model, 2048) / 1e9, 2) == 2.32
+    assert size != "350m" or round(model.flops_per_token(2048) / 1e9, 2) == 2.32
 
 
 @pytest.mark.parametrize(
@@ -58,41 +61,37 @@ def test_a_checkpoint_is_a_stock_qwen3(small, store, overrides):
     )
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 1000])
-def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(chunk):
-    torch.manual_seed(0)
-    model, (inputs, targets) = Transformer(SHAPE, 64), torch.randint(64, (2, 3, 11))
-    targets[0, 4:] = targets[2] = IGNORE
-    results = []
-    for chunked in (True, False):
-        loss = Objective(model, chunk, chunked)(inputs, targets) / 15
-        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
-    torch.testing.assert_close(*results)
-
-
 @pytest.mark.parametrize("tied", [True, False])
-def test_a_promised_scale_accumulates_the_same_gradients_and_must_be_kept(tied):
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_the_chunked_loss_and_its_gradients_are_the_plain_ones_and_accumulate(chunk, tied):
     torch.manual_seed(0)
     model, (inputs, targets) = Transformer(replace(SHAPE, tied=tied), 64), torch.randint(64, (2, 3, 11))
-    (Objective(model, 7, chunked=False)(inputs, targets) * 0.1).backward()
-    once = [parameter.grad.clone() for parameter in model.parameters()]
-    (Objective(model, 7)(inputs, targets, scale=0.1) * 0.1).backward()
-    torch.testing.assert_close([parameter.grad / 2 for parameter in model.parameters()], once)
-    with pytest.raises(RuntimeError, match="scale"):
-        Objective(model, 7)(inputs, targets, scale=0.1).backward()
+    targets[0, 4:] = targets[2] = IGNORE
+    plain = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
+    objective = Objective(model, chunk=chunk)
+    losses = [objective.backward(objective(inputs, targets), targets, scale) for scale in (0.1, 0.2)]
+    assert objective.chunked
+    torch.testing.assert_close([*losses, objective.row_losses(inputs, targets).sum()], [plain] * 3)
+    grads = [parameter.grad for parameter in model.parameters()]
+    torch.testing.assert_close(grads, torch.autograd.grad(plain * 0.3, list(model.parameters())))
 
 
 def test_a_batch_with_nothing_to_learn_stays_finite():
-    model, inputs = Transformer(SHAPE, 64), torch.zeros(2, 5, dtype=torch.long)
-    loss = Objective(model, 4)(inputs, torch.full_like(inputs, IGNORE))
-    assert loss == 0 and not any(grad.any() for grad in torch.autograd.grad(loss, list(model.parameters())))
+    objective, inputs = Objective(Transformer(SHAPE, 64)), torch.zeros(2, 5, dtype=torch.long)
+    targets = torch.full_like(inputs, IGNORE)
+    assert objective.backward(objective(inputs, targets), targets, 1.0) == 0
+    assert not any(parameter.grad.any() for parameter in objective.parameters())
 
 
 def test_the_fast_kernels_equal_the_plain_ones():
     torch.manual_seed(0)
     logits, targets = torch.randn(5, 9), torch.randint(9, (5, 1))
     logits[0] *= 1000  # so that probabilities underflow
-    torch.testing.assert_close(fusable_logit_gradient(logits, targets), logit_gradient(logits.clone(), targets))
+    for some, scale in ((logits, None), (logits.bfloat16(), None), (logits.half(), torch.tensor(8.0))):
+        expected = fusable_logit_gradient(some, targets, scale)
+        torch.testing.assert_close(logit_gradient(some.clone(), targets, scale), expected)
+        for losses in (fusable_target_losses, target_losses):
+            torch.testing.assert_close(losses(some.clone(), targets[:, 0]), expected[0][:, 0])
     x, weight, push = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(2, 3, 8)
     outputs = rms_norm(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
     torch.testing.assert_close(*((out, torch.autograd.grad(out, (x, weight), push)) for out in outputs))
@@ -112,7 +111,7 @@ def test_with_masking_a_document_ignores_its_neighbours():
     torch.manual_seed(0)
     model, document = Transformer(SHAPE, 64), [5, 6, 7, 8, 0]
     row = torch.tensor([9, 9, 9, 0, *document, 3, 3]).numpy()
-    inputs, _, positions, starts = Layout(end_id=0, mask_documents=True).tensors([row, row])
+    inputs, _, positions, starts, *_ = RowCollator(end_id=0, mask_documents=True)([as_sample(row)] * 2)
     alone = model(torch.tensor([document]))[0]
     torch.testing.assert_close(model(inputs, positions, document_mask(positions))[1, 4:9], alone)
     assert not torch.allclose(model(inputs)[1, 4:9], alone, atol=1e-3)
@@ -147,8 +146,43 @@ def test_an_edited_model_works_but_never_passes_for_another(small, edit):
     edited(*small, "run.dir=new", "train.stop_at=4").ok()
     edited(*small, "run.dir=new").ok()
     assert len(metrics("new")) == 8 and Path("new/checkpoints/latest/transformer.py").exists()
-    with pytest.raises(ValueError, match="codsworth-edited"):
-        AutoModelForCausalLM.from_pretrained("new/checkpoints/latest")
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        AutoModelForCausalLM.from_pretrained("new/checkpoints/latest", trust_remote_code=False)
     sample = ["sample", "new", "Story", "--max-tokens=20"]
     run(sample).refused("--trust-remote-code")
     assert run([*sample, "--trust-remote-code"]).ok().output == edited(*sample).ok().output
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_ablation_with_its_own_key_travels(small, tied):
+    """It adds a config key, a buffer, and a change to a kernel. This checkout has none of the three."""
+    edited = edited_copy(
+        ("config/schema.py", "    tied: bool", '    tilt: float = recipe(0.0, "Tilts the MLP")\n    tied: bool'),
+        ("model/kernels.py", "return out.transpose(1, 2)", "return out.transpose(1, 2).tanh()"),
+        ("model/kernels.py", "SHORT_CONTEXT = 64", "SHORT_CONTEXT = 4"),
+        ("model/transformer.py", "* self.up_proj(x))", "* self.up_proj(x) * self.slope)"),
+        (
+            "model/transformer.py",
+            "        self.gate_proj =",
+            '        self.register_buffer("slope", 1 + config.tilt * torch.arange(config.ffn), False)\n'
+            "        self.gate_proj =",
+        ),
+    )
+    edited(*small, "run.dir=run", "model.tilt=0.1", f"model.tied={tied}").ok()
+    run(["eval", "eval.model=run", "model.trust_remote_code=true", "eval.max_tokens=2000", "eval.output=v"]).ok()
+    assert read("v")["val"]["val_loss"] == pytest.approx(column("run", "val_loss")[-1], abs=1e-5)
+    folder, ids = "run/checkpoints/latest", torch.arange(60, 80)[None]
+    assert (
+        "import codsworth" not in (code := Path(folder, "transformer.py").read_text()) and "from codsworth" not in code
+    )
+
+    def in_transformers():
+        model, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+        padded = F.pad(ids, (3, 0))
+        more = model.generate(padded, attention_mask=padded > 0, max_new_tokens=2, do_sample=False)[0, -2:]
+        return report, model(ids).logits.detach(), more
+
+    report, logits, more = run(in_transformers, env={"HF_HOME": Path("hub").resolve()}).ok().values[0]
+    ours = storage.load(folder, True).model
+    torch.testing.assert_close(logits, ours(ids))
+    assert not any(report.values()) and torch.equal(ours(torch.cat([ids[0], more[:1]])[None])[0, -2:].argmax(-1), more)

@@ -4,46 +4,133 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness import column, run, same_weights
+from harness import assert_same_run, column, read, run, same_weights
+from safetensors.torch import load_file
 
+from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
+from codsworth.model import storage
+from codsworth.model.creation import create_model
 from codsworth.model.loss import Objective
-from codsworth.model.pretrained import Pretrained, load_pretrained
+from codsworth.model.pretrained import load_pretrained
 
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-LLAMA_LIKE = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "eos_token_id": 256, "bos_token_id": 256}
+SHAPE |= {"eos_token_id": 256, "bos_token_id": 256, "pad_token_id": None}
+WIDE = SHAPE | {"intermediate_size": 48}
+LLAMA_LIKE = WIDE | {"num_key_value_heads": 2, "head_dim": 8}
+ROUTED = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+ARCHITECTURES = {  # with whether the loss can be chunked
+    "llama": (LLAMA_LIKE, True),
+    "mistral": (LLAMA_LIKE | {"sliding_window": 4}, True),
+    "qwen2": (LLAMA_LIKE | {"tie_word_embeddings": True}, True),
+    "olmo2": (LLAMA_LIKE, True),
+    "gemma2": (LLAMA_LIKE | {"final_logit_softcapping": 30.0}, False),
+    "granite": (LLAMA_LIKE | {"logits_scaling": 8.0}, False),
+    "phi": (WIDE, False),
+    "gpt2": (SHAPE, True),
+    "gpt_neox": (WIDE, True),
+    "opt": (SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 16}, True),
+    "bloom": (SHAPE, True),
+    "mamba": (SHAPE | {"state_size": 4}, True),
+    "mixtral": (LLAMA_LIKE | ROUTED | {"num_local_experts": 4}, True),
+    "qwen3_moe": (LLAMA_LIKE | ROUTED | {"num_experts": 4, "moe_intermediate_size": 16}, True),
+}
 
 
-@pytest.mark.parametrize(
-    ("config", "chunked"),
-    [
-        (transformers.LlamaConfig(**LLAMA_LIKE), True),
-        (transformers.Gemma2Config(**LLAMA_LIKE, head_dim=8, final_logit_softcapping=30.0), False),
-        (transformers.GraniteConfig(**LLAMA_LIKE, logits_scaling=8.0), False),
-    ],
-)
-def test_the_loss_is_the_models_own(config, chunked):
+def saved(kind, settings=None, folder="base"):
     torch.manual_seed(0)
-    inner, ids = transformers.AutoModelForCausalLM.from_config(config), torch.randint(1, 256, (2, 12))
-    objective = Objective(Pretrained(inner), 5)
-    assert objective.chunked == chunked
-    torch.testing.assert_close(objective(ids[:, :-1], ids[:, 1:]) / 22, inner(ids, labels=ids).loss)
+    config = transformers.AutoConfig.for_model(kind, **(settings or ARCHITECTURES[kind][0]))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    load_tokenizer("bytes").save(Path(folder))
+    return folder
 
 
-@pytest.mark.parametrize(
-    "config", [transformers.GPT2Config(**SHAPE), transformers.GPTNeoXConfig(**SHAPE, intermediate_size=48)]
-)
-def test_a_local_model_trains_and_resumes_in_the_same_loop(small, store, config):
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
-    load_tokenizer(store).save(Path("base"))
-    command = [*small, "model=pretrained", "model.name=base", "train.activation_checkpointing=1"]
-    run([*command, "run.dir=whole"]).ok()
-    run([*command, "run.dir=broken", "train.stop_at=3"]).ok()
-    run([*command, "run.dir=broken"]).ok()
+@pytest.fixture
+def bare(small):
+    return [word for word in small if not word.startswith("model.")]
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_a_model_trains_on_its_authors_loss_and_is_saved_under_their_names(kind):
+    loaded = create_model(ModelConfig(name=saved(kind)), 257, 16)
+    objective, ids = Objective(loaded.model, chunk=5).train(), torch.randint(1, 256, (1, 13))
+    inputs, targets, routed = ids[:, :-1], ids[:, 1:].contiguous(), "num_experts_per_tok" in ARCHITECTURES[kind][0]
+    outputs = objective(inputs, targets)
+    loss = objective.backward(outputs, targets, 1 / 12) + (outputs.extra_loss if routed else 0)
+    assert objective.chunked == ARCHITECTURES[kind][1]
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("base").eval()
+    output = theirs(inputs, use_cache=False, **({"output_router_logits": True} if routed else {}))
+    expected = torch.nn.functional.cross_entropy(output.logits[0], targets[0]) + (
+        0.5 * output.aux_loss if routed else 0
+    )
+    expected.backward()
+    torch.testing.assert_close(loss / 12, expected)
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (loaded.model, theirs)))
+    gains = sum(parameter.numel() for parameter, role in loaded.model.roles().items() if role == "gain")
+    assert gains < 0.06 * theirs.num_parameters()
+
+    Path("out").mkdir()
+    storage.save(Path("out"), loaded, loaded.state_dict(), 256)
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("base/model.safetensors"))
+
+
+def test_only_the_chosen_experts_count_as_flops():
+    def flops(kind, settings):
+        return create_model(ModelConfig(name=saved(kind, settings)), 257, 16).model.flops_per_token(16)
+
+    routers = 6 * 2 * 32 * 4
+    assert flops("mixtral", None) == flops("llama", LLAMA_LIKE | {"intermediate_size": 2 * 48}) + routers
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
+def test_a_local_model_trains_on_any_ranks_and_resumes(bare, kind):
+    Path(saved(kind), "preprocessor_config.json").write_text("{}")
+    command = [*bare, "model=pretrained", "model.name=base", "train.activation_checkpointing=1", "data.packing=padded"]
+    run([*command, "run.dir=whole", "train.micro_batch=3"], ranks=2).ok()
+    for stop in (3, "null"):
+        run([*command, "run.dir=broken", "train.micro_batch=3", f"train.stop_at={stop}"], ranks=2).ok()
+    run([*command, "run.dir=alone"]).ok()
     assert same_weights("whole", "broken") and column("whole", "loss")[-1] < column("whole", "loss")[0]
-    _, report = transformers.AutoModelForCausalLM.from_pretrained("whole/checkpoints/latest", output_loading_info=True)
-    assert not any(report.values())
+    assert_same_run("whole", "alone")
+    assert column("whole", "extra_loss") == pytest.approx(column("alone", "extra_loss"), abs=1e-3)
+    assert all(column("whole", "extra_loss")) == (kind == "mixtral")
+    assert Path("whole/checkpoints/latest/preprocessor_config.json").exists()
+
+
+def test_stock_trains_an_architecture_from_its_config_alone(bare):
+    transformers.LlamaConfig(**LLAMA_LIKE | {"vocab_size": 100, "eos_token_id": 2}).save_pretrained("shape")
+    command = [*bare, "model=stock", "model.name=shape", "model.rope_theta=5e5"]
+    for folder, stop in (("whole", "null"), ("broken", 3), ("broken", "null")):
+        run([*command, f"run.dir={folder}", f"train.stop_at={stop}"]).ok()
+    assert same_weights("whole", "broken") and column("whole", "loss")[-1] < column("whole", "loss")[0] - 1
+    settings = read("whole/checkpoints/latest/config.json")
+    assert (settings["vocab_size"], settings["eos_token_id"], settings["rope_parameters"]["rope_theta"]) == (
+        320,
+        256,
+        5e5,
+    )
+    assert run(["sample", "whole", "Story", "--max-tokens=5"]).ok().output.startswith("Story")
+
+
+def test_added_tokens_get_rows_and_limits_are_the_models_own():
+    small_table = ModelConfig(name=saved("llama", LLAMA_LIKE | {"vocab_size": 257, "max_position_embeddings": 16}))
+    assert create_model(small_table, 260, 16).model(torch.tensor([[259]])).shape[-1] == 260
+    with pytest.raises(UserError, match=r"context of 16.*model\.rope_theta"):
+        create_model(small_table, 257, 32)
+    assert create_model(ModelConfig(name="base", rope_theta=1e6), 257, 32).model.context == 32
+    assert create_model(ModelConfig(name=saved("bloom", folder="alibi")), 257, 4096).context == 4096
+    with pytest.raises(UserError, match="no rotary positions"):
+        create_model(ModelConfig(name="alibi", rope_theta=1e6), 257, 16)
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(UserError, match="can see the future"):
+        create_model(ModelConfig(name=saved("bert", WIDE)), 257, 16)
+    with pytest.raises(UserError, match="can see the future"):
+        storage.load("base", False)
+    assert create_model(ModelConfig(name=saved("bert", WIDE | {"is_decoder": True})), 257, 16).vocab_size == 320
 
 
 def test_remote_code_does_not_run_unasked():
@@ -58,7 +145,7 @@ def test_remote_code_does_not_run_unasked():
 
 @pytest.mark.slow
 def test_distilgpt2_starts_at_its_own_loss_and_lowers_it(store):
-    from codsworth.data.batches import Samples
+    from codsworth.data.samples import Samples
     from codsworth.run.folder import RunFolder
 
     name = "distilbert/distilgpt2"

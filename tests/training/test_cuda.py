@@ -1,84 +1,114 @@
+"""For a machine with a GPU. With --on-cpu, those that can run there show that the tests themselves are sound."""
+
 import pytest
 import torch
 from harness import assert_same_run, column, command, read, run, same_weights
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(
-        not torch.cuda.is_available(), reason="torch sees no CUDA device; only make test-gpu leaves them visible"
-    ),
-]
-two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-HEAVY = [
-    "model=30m",
-    "model.layers=6",
-    "model.ffn=16384",
-    "train.seq_len=1024",
-    "train.global_batch=32",
-    "train.compile=false",
-]
+pytestmark = pytest.mark.gpu
+CARDS = torch.cuda.device_count()
+needs_a_card = pytest.mark.skipif(not CARDS, reason="needs a CUDA device")
+needs_two_ranks = pytest.mark.skipif(CARDS == 1, reason="needs two CUDA devices")
+HALF = "train.precision=auto" if CARDS else "train.precision=bf16"
+HEAVY = ["model=30m", "model.layers=6", "model.ffn=16384", "train.seq_len=1024", "train.global_batch=32"]
+HEAVY += ["train.compile=false", "optim=adamw", "train.steps=4"]
 
 
-@pytest.mark.parametrize("extra", [[], ["data.mask_documents=true"], ["data.packing=padded"]])
-def test_bf16_and_compiled_follow_fp32_eager(small, extra):
-    run([*small, *extra, "run.dir=plain", "train.compile=false"]).ok()
-    assert "bf16, compiled" in run([*small, *extra, "run.dir=fast", "train.precision=auto"]).ok().output
-    assert read("fast/provenance.json")["hardware"]["cuda"]
+@pytest.fixture(autouse=True)
+def somewhere_to_run(request):
+    if not CARDS and not request.config.getoption("--on-cpu"):
+        pytest.skip("torch sees no CUDA device; only make test-gpu and make gpu-check leave them visible")
+
+
+@pytest.fixture(scope="module")
+def plain(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain") / "run"
+    run([*small, f"run.dir={folder}", "train.compile=false"]).ok()
+    return folder
+
+
+@pytest.mark.parametrize("extra", ["data.mask_documents=true", "data.packing=padded"])
+def test_half_precision_follows_fp32(small, extra):
+    """Masked documents are compiled, as on a card they have a kernel of their own."""
+    compiled = bool(CARDS) and "mask" in extra
+    run([*small, extra, "run.dir=plain", "train.compile=false"]).ok()
+    run([*small, extra, "run.dir=fast", HALF, f"train.compile={compiled}"]).ok()
+    machine = read("fast/provenance.json")["hardware"]
+    assert machine["precision"] != "fp32" and machine["compiled"] == compiled
+    assert not CARDS or machine["device"] == torch.cuda.get_device_name()
     assert_same_run("plain", "fast", tolerance=0.05)
+    assert column("fast", "val_loss")[-1] == pytest.approx(column("plain", "val_loss")[-1], abs=0.05)
+
+
+def test_fp16_follows_fp32(small, plain):
+    run([*small, "run.dir=run", "train.precision=fp16", "train.compile=false"]).ok()
+    assert_same_run(plain, "run", tolerance=0.02)
 
 
 def test_a_bitwise_resume_is_exact(small):
     for folder, stop in (("whole", "null"), ("broken", 3), ("broken", "null")):
-        run([*small, "train.precision=auto", "train.bitwise=true", f"run.dir={folder}", f"train.stop_at={stop}"]).ok()
+        run([*small, HALF, "train.bitwise=true", f"run.dir={folder}", f"train.stop_at={stop}"]).ok()
     assert same_weights("whole", "broken")
 
 
-@two_cards
-@pytest.mark.parametrize("bitwise", [False, True])
-def test_nccl_agrees_with_one_card(small, bitwise):
+@needs_two_ranks
+def test_two_ranks_agree_with_one(small, plain):
+    run([*small, "train.compile=false", "run.dir=run"], ranks=2).ok()
+    assert_same_run(plain, "run", tolerance=1e-3)
     for ranks in (1, 2):
-        run([*small, "train.compile=false", f"train.bitwise={bitwise}", f"run.dir={ranks}"], ranks).ok()
-    assert_same_run("1", "2", tolerance=1e-3)
-    assert not bitwise or same_weights("1", "2")
+        run([*small, "train.bitwise=true", f"run.dir={ranks}"], ranks).ok()
+    assert same_weights("1", "2")
 
 
-def test_the_host_never_waits_inside_the_micro_batches(small):
-    def strict():
+@needs_a_card
+def test_the_host_waits_once_in_a_step(small):
+    def counted():
+        import warnings
+
         from codsworth.training.step import Trainer
 
-        backward = Trainer.backward
+        step, waits = Trainer.step, []
 
-        def checked(trainer, step, batch):
-            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
-            losses = backward(trainer, step, batch)
-            torch.cuda.set_sync_debug_mode("default")
-            return losses
+        def counting(*arguments):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                result = step(*arguments)
+                torch.cuda.set_sync_debug_mode("default")
+            waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
+            return result
 
-        Trainer.backward = checked
-        command([*small, "train.precision=auto", "train.micro_batch=4"])
+        Trainer.step = counting
+        command([*small, HALF, "train.micro_batch=4", "train.compile=false"])
+        return waits
 
-    assert "Finished" in run(strict).ok().output
+    assert run(counted).ok().values[0][2:] == [1] * 6
 
 
 def hog(leave):
     return torch.empty(torch.cuda.mem_get_info()[0] - leave, dtype=torch.uint8, device="cuda")
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_cards)])
-def test_the_tightest_card_sets_the_plan(small, ranks):
+@needs_a_card
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_two_ranks)])
+def test_the_card_with_the_least_memory_sets_the_plan(small, ranks):
     def tight():
         from codsworth import connect
 
         with connect() as world:
             taken = hog(6 << 30) if world.rank == ranks - 1 else None
             command([*small, *HEAVY, "run.dir=run"])
-            return taken is not None
+            del taken
 
-    assert run(tight, ranks).ok().values[-1] and read("run/plan.json")["accumulation"] > 1
+    run(tight, ranks).ok()
+    # A row keeps 1.5 GiB, and six GiB hold three at most.
+    plan = read("run/plan.json")
+    assert plan["micro_batch"] <= 3 or plan["activation_checkpointing"] > 0
+    assert column("run", "step") == [1, 2, 3, 4]
 
 
+@needs_a_card
 def test_memory_that_shrinks_in_mid_run_leads_to_a_smaller_plan(small):
-    recipe = [*small, *HEAVY, "run.dir=run", "checkpoint.every=1"]
+    recipe = [*small, *HEAVY, "run.dir=run", "checkpoint.every=2"]
 
     def shrinking():
         from codsworth.training.step import Trainer
@@ -95,5 +125,6 @@ def test_memory_that_shrinks_in_mid_run_leads_to_a_smaller_plan(small):
         command(recipe)
 
     run(shrinking).refused("smaller plan", code=3)
+    smaller = read("run/plan.json")["micro_batch"]
     run(recipe).ok()
-    assert column("run", "step") == list(range(1, 9))
+    assert column("run", "step") == [1, 2, 3, 4] and read("run/plan.json")["micro_batch"] == smaller

@@ -119,8 +119,8 @@ def test_an_evaluation_cut_short_by_a_signal_is_done_on_resume(small, finished):
     def interrupted():
         from codsworth.model.loss import Objective
 
-        score = Objective.score
-        Objective.score = lambda *args: (signal.raise_signal(signal.SIGTERM), score(*args))[1]
+        score = Objective.row_losses
+        Objective.row_losses = lambda *args: (signal.raise_signal(signal.SIGTERM), score(*args))[1]
         command([*small, "run.dir=run"])
 
     run(interrupted).ok()
@@ -187,6 +187,8 @@ def test_a_mixture_trains_and_logs_its_epochs(small, store):
     assert run([*small, mixture, "run.dir=1"]).ok().output.count("epochs of") == 2
     run([*small, mixture, "run.dir=2"], ranks=2).ok()
     assert_same_run("1", "2")
+    corpora = read("2/checkpoints/latest/state.json")["parts"]["data"]["corpora"]
+    assert [corpus["rows"] for corpus in corpora] == [84, 28]
     shown = run(["inspect", "1", "--step", "2"]).ok().output
     assert shown.count("--- row") == 14 and shown.count("of " + str(store)) in (10, 11)
 

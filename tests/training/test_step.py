@@ -1,48 +1,13 @@
-import functools
 import math
 from pathlib import Path
 
 import pytest
 import torch
 from harness import assert_same_run, column, command, metrics, run, same_weights
-from torch.utils._python_dispatch import TorchDispatchMode
+from safetensors.torch import load_file
 
-from codsworth import connect
 from codsworth.config.schema import ScheduleConfig
-from codsworth.training.muon import Muon, orthogonalize
-from codsworth.training.optimizers import AdamW
 from codsworth.training.schedule import rate_share
-
-
-@pytest.mark.parametrize("shape", [(3, 16, 16), (2, 16, 64), (2, 64, 16), (1, 24, 16)])
-def test_orthogonalizing_is_the_quintic_on_singular_values(shape):
-    torch.manual_seed(0)
-    stack = torch.randn(shape)
-    left, values, right = torch.linalg.svd(stack.double() / stack.norm(dim=(1, 2), keepdim=True), full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    torch.testing.assert_close(orthogonalize(stack).double(), left * values[:, None] @ right, atol=1e-4, rtol=0)
-
-
-def test_the_optimizers_agree_with_torchs():
-    torch.manual_seed(0)
-    start, grads = torch.randn(24, 16), torch.randn(3, 24, 16)
-
-    def moved(create):
-        matrix = start.clone().requires_grad_()
-        optimizer = create([matrix])
-        for grad in grads:
-            matrix.grad = grad.clone()
-            optimizer.step()
-        return matrix.detach() - start
-
-    ours = moved(lambda p: AdamW([{"params": p, "lr": 0.1, "weight_decay": 0.1}], (0.8, 0.95), 1e-8))
-    torch.testing.assert_close(ours, moved(lambda p: torch.optim.AdamW(p, 0.1, (0.8, 0.95), weight_decay=0.1)))
-    with connect(device="cpu") as world:
-        ours = moved(lambda p: Muon(p, 0.1, 0.1, 0.95, torch.float32, world))
-    torch.testing.assert_close(
-        ours, moved(lambda p: torch.optim.Muon(p, 0.1, 0.1, 0.95)), atol=5e-3, rtol=0
-    )  # torch's is bf16
 
 
 def test_schedules():
@@ -52,19 +17,6 @@ def test_schedules():
     assert all(0 < rate_share(one, 1, 1) <= 1 for one in (wsd, cosine, ScheduleConfig()))
 
 
-def test_any_torch_optimizer_plugs_in_and_resumes(small):
-    def with_nadam(*overrides):
-        from codsworth.training.optimizers import OPTIMIZERS
-
-        OPTIMIZERS["nadam"] = lambda groups, *_: [torch.optim.NAdam(groups)]
-        command([*small, "optim.name=nadam", *overrides])
-
-    run(lambda: with_nadam("run.dir=whole")).ok()
-    run(lambda: with_nadam("run.dir=broken", "train.stop_at=3")).ok()
-    run(lambda: with_nadam("run.dir=broken")).ok()
-    assert same_weights("whole", "broken")
-
-
 def test_an_untied_head_is_reduced_though_autograd_never_sees_its_gradient(small):
     for ranks in (1, 3):
         run([*small, "model.tied=false", "train.micro_batch=2", f"run.dir={ranks}"], ranks).ok()
@@ -72,62 +24,32 @@ def test_an_untied_head_is_reduced_though_autograd_never_sees_its_gradient(small
     assert column("3", "grad_norm") == pytest.approx(column("1", "grad_norm"), rel=1e-4)
 
 
-def test_gradients_sync_once_and_the_host_never_waits_in_a_micro_batch(small):
-    def watched():
-        from codsworth.training.step import Trainer
-
-        backward, seen = Trainer.backward, []
-
-        class Watch(TorchDispatchMode):
-            def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-                seen.append(operation)
-                return operation(*args, **(kwargs or {}))
-
-        def watching(*args):
-            seen.clear()
-            with Watch():
-                return backward(*args)
-
-        Trainer.backward = watching
-        command([*small, "train.micro_batch=2", "data.packing=padded", "data.mask_documents=true"])
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        return [str(op) for op in seen if waits & set(op.tags)], sum("allreduce" in str(op) for op in seen)
-
-    assert run(watched, ranks=2).ok().values == [([], 1)] * 2
+@pytest.mark.parametrize("clip", [0, 0.25, 100])
+def test_the_gradient_is_clipped_to_its_norm_and_no_other(small, clip):
+    sgd = ["+optim.factory._target_=torch.optim.SGD", "+optim.factory.lr=1", "+optim.factory.weight_decay=0"]
+    flat = ["schedule.warmup=0", "schedule.decay=0", "train.steps=2", "checkpoint.every=1", "log.layer_norms=true"]
+    run([*small, *sgd, *flat, f"optim.clip={clip}", "run.dir=run"]).ok()
+    before, after = (load_file(f"run/checkpoints/step_0000000{n}/model.safetensors") for n in (1, 2))
+    record = metrics("run")[1]
+    factor = min(1, (clip or math.inf) / record["grad_norm"])
+    assert (factor < 1) == (clip == 0.25)
+    for start, name in (("", "grad_norm"), ("model.layers.1.", "grad_norm/layer_1")):
+        moved = torch.cat([(after[key] - before[key]).flatten() for key in before if key.startswith(start)]).norm()
+        assert moved == pytest.approx(record[name] * factor, rel=1e-3)
+    assert moved == pytest.approx(record["update_norm/layer_1"], rel=1e-3)
 
 
-@pytest.mark.parametrize("extra", [[], ["data.mask_documents=true", "train.activation_checkpointing=1"]])
-def test_all_blocks_share_one_graph_that_is_never_recompiled(small, extra):
-    def counted():
-        from codsworth.training import execution
+def test_mfu_is_the_models_flops_over_all_ranks_peak(small):
+    def on_a_known_chip():
+        from codsworth.cluster import chips
 
-        graphs, compile = [], torch.compile
-        execution._compiler_problem = lambda device: None
-        torch.compile = functools.partial(
-            compile, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True
-        )
-        command([*small, "train.compile=true", "train.micro_batch=4", "eval.every=2", "run.dir=compiled", *extra])
-        return len(graphs)
+        chips.peak_flops = lambda device, dtype: (1e9, "a made-up peak")
+        command([*small, "run.dir=run"])
 
-    done = run(counted).ok()
-    assert done.values == [1], done.output
-    run([*small, "run.dir=eager", *extra]).ok()
-    assert_same_run("compiled", "eager")
-
-
-def test_every_run_of_a_sweep_is_compiled(small):
-    def counted():
-        import torch._dynamo
-
-        from codsworth.training import execution
-
-        graphs, torch._dynamo.config.recompile_limit = [], 1
-        execution._compiler_problem = lambda device: None
-        torch.compile = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-        command([*small, "-m", "train.compile=true", "train.stop_at=1", "model.ffn=16,24"])
-        return len(graphs)
-
-    assert run(counted).ok().values == [2]
+    run(on_a_known_chip, ranks=2).ok()
+    multiplied = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64) + 320 * 32  # two blocks and the head
+    flops = 6 * multiplied + 12 * 2 * 32 * 32
+    assert column("run", "mfu") == pytest.approx([rate * flops / 2e9 for rate in column("run", "tokens_per_s")])
 
 
 @pytest.mark.slow
@@ -162,12 +84,12 @@ def poisoned(argv, steps, factor):
 
         backward = Trainer.backward
 
-        def poisoning(trainer, step, batch):
+        def poisoning(trainer, step, *rest):
             bad = step in steps and trainer.world.rank == trainer.world.world_size - 1
             hook = trainer.objective.model.model.norm.register_full_backward_hook(
                 lambda _module, grads, _: (grads[0] * (factor if bad else 1),)
             )
-            losses = backward(trainer, step, batch)
+            losses = backward(trainer, step, *rest)
             hook.remove()
             return losses
 
@@ -192,6 +114,18 @@ def test_a_bad_step_on_one_rank_is_skipped_by_all(small, bitwise, factor):
 
 def test_several_bad_steps_stop_the_run_and_name_the_first(small):
     run(poisoned([*small, "run.dir=run"], range(3, 9), math.inf), ranks=2).refused("--step 3", code=1)
+
+
+def test_relaunching_a_diverged_run_keeps_the_checkpoints_from_before(small):
+    recipe = [*small, "run.dir=run", "train.steps=30", "checkpoint.every=1", "checkpoint.keep=1"]
+    for _ in range(3):
+        run(poisoned(recipe, range(3, 31), math.inf)).refused("--step 3", code=1)
+    assert Path("run/checkpoints/step_00000002").exists() and len(metrics("run")) == 7
+
+
+def test_a_run_that_ends_ruined_has_not_finished(small):
+    run([*small, "run.dir=run", "optim=adamw", "optim.lr=1e30", "train.steps=5"]).refused("lower optim.lr", code=1)
+    assert not Path("run/summary.json").exists()
 
 
 def test_a_sweep_goes_on_after_a_run_diverges(small):

@@ -1,7 +1,9 @@
 import os
 import random
+import re
 import resource
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -12,7 +14,8 @@ from harness import assert_same_run, column, command, metrics, read, run, spawn
 from codsworth import connect, tune_batch_size
 from codsworth.cluster import cgroups, memory
 from codsworth.config.schema import TrainConfig
-from codsworth.tuning.plan import Footprint, candidates, choose, peak
+from codsworth.tuning.estimate import Estimate, choose
+from codsworth.tuning.plan import Footprint, candidates, memory_by_part, peak
 
 MIB = 2**20
 # Rows that are heavy in memory and light in arithmetic.
@@ -27,17 +30,20 @@ def limit_data(extra):
 def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(seed):
     draw = random.Random(seed)
     footprint = Footprint(
-        draw.choice(["cpu", "cuda"]), 12, {"weights": 500 * MIB}, 0, 30 * MIB, MIB, MIB, 200_000, 0, 0
+        draw.choice(["cpu", "cuda"]), 12, {"weights": 500 * MIB}, 0, 30 * MIB, 12 * MIB, MIB, MIB, 200_000, 0, 0
     )
     train, world = TrainConfig(global_batch=draw.randint(13, 300), seq_len=512), draw.choice([1, 2, 7, 13])
-    room = draw.randint(600, 3000) * MIB
-    plan = choose(footprint, train, world, room)
-    assert peak(footprint, plan, 512) <= room
+    plans = list(candidates(footprint, train, world))
+    needs = {plan: memory_by_part(footprint, plan, 512) for plan in plans}
+    least = min(peak(footprint, plan, 512) for plan in plans)
+    rooms = [int(least * draw.uniform(1, 3)) for _ in range(2)]
+    plan = choose([Estimate(needs, memory.Budget(room, "a limit"), "") for room in rooms]).plan
+    assert peak(footprint, plan, 512) <= min(rooms)
     assert 0 <= plan.micro_batch * plan.accumulation - -(-train.global_batch // world) < plan.micro_batch
-    fewer = [
-        p for p in candidates(footprint, train, world) if p.activation_checkpointing < plan.activation_checkpointing
-    ]
-    assert all(peak(footprint, p, 512) > room for p in fewer)
+    assert all(peak(footprint, faster, 512) > min(rooms) for faster in plans[: plans.index(plan)])
+    if plan.activation_checkpointing:  # One block fewer does not fit, whether or not it was among the candidates.
+        fewer = replace(plan, activation_checkpointing=plan.activation_checkpointing - 1)
+        assert peak(footprint, fewer, 512) > min(rooms)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +134,24 @@ def test_plan_needs_no_gpu_and_no_data():
     assert "354,727,936 parameters" in large and " 0 blocks recomputed" in large and "1.43 hours" in large
     assert " 0 blocks recomputed" not in tight and not Path("data").exists()
     run(["plan", "plan.card=H10"]).refused("Did you mean H100")
+
+
+def test_plan_knows_each_cards_precision():
+    assert "V100 in fp16" in run(["plan", "plan.card=V100"]).ok().output
+    run(["plan", "plan.card=T4", "train.precision=bf16"]).refused("no bf16")
+
+
+def test_plan_sees_that_a_model_caps_its_logits():
+    import transformers
+
+    def scratch(cap):
+        shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 200_000}
+        transformers.Gemma2Config(**shape, final_logit_softcapping=cap).save_pretrained("model")
+        keys = ["train.seq_len=1024", "train.global_batch=128", "train.micro_batch=16", "train.compile=false"]
+        output = run(["plan", "model=stock", "model.name=model", *keys]).ok().output
+        return float(re.search(r"logits and scratch +([\d.]+) GiB", output)[1])
+
+    assert scratch(30.0) > 3 * scratch(None)
 
 
 def test_tuning_a_users_model_leaves_no_trace_and_fits():

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from harness import column, edited_copy, read, run, same_weights
 
-from codsworth.data.batches import Samples
+from codsworth.data.samples import Samples
 from codsworth.data.store import Store
 from codsworth.run.folder import RunFolder
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from loguru import logger
 
+from codsworth.callbacks.interface import Record, Run
 from codsworth.config.compose import to_dict
 from codsworth.config.schema import Config
 from codsworth.errors import first_line, require
@@ -17,40 +18,45 @@ from codsworth.run.metrics import read_metrics
 PATIENCE_SECONDS = 20
 
 
-class Tracker:
-    def __init__(self, config: Config, folder: RunFolder, active: bool) -> None:
+class Wandb:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._run: Any = None
-        self._delivered = folder / "wandb/delivered.json"  # the last step that a launch handed over for certain
-        self._step = 0
-        if not active or config.wandb.mode == "disabled":
-            return
+        self._file = folder / "wandb/delivered.json"  # the last record that a launch handed over for certain
+        self._last: dict[str, Any] = {"step": 0}
+
+    def on_start(self, run: Run) -> None:
         with self._forgiving():
             self._wandb = require("wandb", "wandb", "wandb.mode")
-            self._run = self._start(config, folder)
+            self._run = self._start(run.config, self._folder)
             # wandb drops a point whose own step is lower than before, as it is after a resume. Ours is just a value.
             self._run.define_metric("*", step_metric="step")
-            delivered = read_json(self._delivered)["step"] if self._delivered.exists() else 0
-            history = read_metrics(folder / "metrics.jsonl")
-            self._step = min(len(history), max(delivered, self._run.summary.get("step", 0) if self._run.resumed else 0))
-            for record in history[self._step :]:  # A killed launch may have died with these in its buffer.
-                self.log(record)
+            delivered = read_json(self._file) if self._file.exists() else self._last
+            known = min(run.step, max(delivered["step"], self._run.summary.get("step", 0) if self._run.resumed else 0))
+            self._last = delivered | {"step": known}
+            for record in read_metrics(self._folder.metrics):
+                # A killed launch may have died with records in its buffer, and a redone evaluation adds to the last.
+                has_grown = record["step"] == delivered["step"] and len(record) > delivered.get("fields", len(record))
+                if record["step"] > known or has_grown:
+                    self.on_step(run, record)
 
-    def log(self, record: dict[str, Any]) -> None:
+    def on_step(self, run: Run, record: Record) -> None:
         if self._run:
             with self._forgiving():
                 self._run.log({name: x for name, x in record.items() if isinstance(x, int | float)})
-                self._step = record["step"]
+                self._last = {"step": record["step"], "fields": len(record)}
 
-    def log_samples(self, step: int, texts: list[str]) -> None:
-        if self._run:
+    def on_end(self, run: Run) -> None:
+        if self._run and self._folder.is_finished():
             with self._forgiving():
-                self._run.log({"step": step, "samples": self._wandb.Table(["text"], [[text] for text in texts])})
+                texts = read_json(self._folder / "summary.json")["samples"]
+                self._run.log({"step": run.step, "samples": self._wandb.Table(["text"], [[text] for text in texts])})
 
     def close(self) -> None:
         if self._run:
             with self._forgiving():
                 self._run.finish()
-                write_json(self._delivered, {"step": self._step})
+                write_json(self._file, self._last)
 
     def _start(self, config: Config, folder: RunFolder) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

@@ -1,0 +1,161 @@
+"""Checks a GPU machine in one go, within a time limit, and leaves gpu-check.json and one trace.
+
+It installs nothing and downloads nothing. With --cpu it does the same at a small size, which is how CI tests it.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import common
+from bench.common import CODSWORTH, ROOT, bench, measure, scratch, torchrun
+
+Figures = dict[str, Any]
+NEEDED = {"torch": "torch", "transformers": "transformers", "hydra": "hydra-core", "loguru": "loguru"}
+NEEDED |= {name: name for name in ("matplotlib", "filelock", "pytest", "cloudpickle", "accelerate")}
+EXPERIMENT = ["+experiment=350m", "data=stdlib"]
+SMALL = ["model=tiny", "model.layers=2", "model.vocab_size=2048", "train.seq_len=128", "train.global_batch=4"]
+# The largest errors that rounding explains: in the loss, and relative to the norm of any one parameter's gradient.
+LOSS_ERROR, GRADIENT_ERROR = 0.02, 0.1
+# Choices that only a GPU can settle. Each is the code that runs before the command, and further overrides.
+ALTERNATIVES = {
+    "the loss in one chunk": ("pass", ["train.loss_chunk=1000000"]),
+    "flash attention in place of cuDNN's": ("torch.backends.cuda.enable_cudnn_sdp(False)", []),
+    "fused q, k, v and gate, up products": (
+        "import torch._inductor.config as inductor; "
+        "inductor.pre_grad_fusion_options = {'batch_linear_lhs': {'min_fuse_set_size': 2}}",
+        [],
+    ),
+}
+
+
+@dataclass
+class Check:
+    cards: int  # 0 on CPU
+    output: Path
+    results: Figures
+
+    @property
+    def shape(self) -> list[str]:
+        return EXPERIMENT if self.cards else [*EXPERIMENT, *SMALL, "train.precision=bf16", "train.compile=true"]
+
+    def tests(self, which: str) -> Figures:
+        options = ["-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", "-k", which, *["--on-cpu"] * (not self.cards)]
+        output = measure(sys.executable, "-m", "pytest", *options, ROOT / "tests/training/test_cuda.py").output
+        return {"summary": output.strip().splitlines()[-1]}
+
+    def numerics(self) -> Figures:
+        output = measure(
+            sys.executable, "-m", "bench.numerics", *self.shape, *["train.global_batch=2"] * bool(self.cards)
+        ).output
+        figures = json.loads(next(line for line in output.splitlines() if line.startswith('{"precision"')))
+        close = figures["loss_error"] < LOSS_ERROR and figures["worst_gradient_error"] < GRADIENT_ERROR
+        return figures | {"passed": close and figures["compiled"]}
+
+    def training(self) -> Figures:
+        """On Python's standard library, on every card, with a stop half-way."""
+        launcher = torchrun(self.cards) if self.cards > 1 else [sys.executable]
+        keys = ["data.dir=store", "run.dir=run", "train.steps=20", "schedule.warmup=5", "eval.max_tokens=65536"]
+        keys += [f"train.global_batch={32 * self.cards}"] * bool(self.cards) + ["checkpoint.keep=1"]
+        for stop in (10, "null"):
+            measure(*launcher, "-m", "codsworth", "train", *self.shape, *keys, f"train.stop_at={stop}")
+        records = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+        launches = json.loads(Path("run/provenance.json").read_text())["launches"]
+        scores = [record["val_loss"] for record in records if "val_loss" in record]
+        resumed = [launch["after_step"] for launch in launches] == [0, 10] and len(records) == 20
+        passed = resumed and launches[-1]["hardware"]["compiled"] and scores[-1] < scores[0] - 0.5
+        return {"passed": passed, "losses": [record["loss"] for record in records], "val_losses": scores}
+
+    def speed(self) -> Figures:
+        return bench(*self.shape, "bench.warmup=2", "bench.steps=4", f"bench.trace={self.output / 'trace.json.gz'}")
+
+    def trainer(self) -> Figures:
+        """The compiled transformers Trainer, at the largest micro-batch that fits."""
+        from bench.throughput import peer
+
+        ours = self.results["speed"]
+        keys = [*self.shape, f"train.precision={ours['hardware']['precision']}"]
+        micro_batch = max(1, 2 ** (ours["plan"]["micro_batch"].bit_length() - 1) // 2)  # It keeps all its logits.
+        while True:
+            try:
+                rate = peer(keys, micro_batch, 5, compiled=True, warmup=2)[0]
+                return {"tokens_per_s": rate, "micro_batch": micro_batch, "ours_over_it": ours["tokens_per_s"] / rate}
+            except RuntimeError as error:
+                if "out of memory" not in str(error) or not (micro_batch := micro_batch // 2):
+                    raise
+
+    def all_cards(self) -> Figures:
+        return bench(
+            *self.shape, "bench.warmup=2", "bench.steps=4", launcher=[*torchrun(self.cards), "-m", "codsworth"]
+        )
+
+    def alternative(self, name: str) -> Figures:
+        code, keys = ALTERNATIVES[name]
+        launcher = [sys.executable, "-c", f"import torch; {code}; from codsworth.cli import main; main()"]
+        rate = bench(*self.shape, *keys, "bench.steps=3", launcher=launcher)["tokens_per_s"]
+        return {"tokens_per_s": rate, "over_ours": rate / self.results["speed"]["tokens_per_s"]}
+
+    def run(self, name: str, stage: Callable[[], Figures], required: bool = True) -> None:
+        """A stage that fails does not stop the others, and the file is rewritten after each."""
+        began = time.monotonic()
+        try:
+            figures = {"passed": True} | stage()
+        except TimeoutError:
+            figures = {"passed": False, "error": "the time limit came first"}
+        except Exception:
+            figures = {"passed": False, "error": traceback.format_exc()[-6000:]}
+        self.results[name] = figures | {"required": required, "seconds": round(time.monotonic() - began, 1)}
+        shown = {
+            key: value for key, value in figures.items() if isinstance(value, str | float | int) and key != "passed"
+        }
+        print(f"{name}: {'ok' if figures['passed'] else 'FAILED' if required else 'not measured'} {shown}", flush=True)
+        (self.output / "gpu-check.json").write_text(json.dumps(dict(self.results), indent=2) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU, at a small size")
+    parser.add_argument("--minutes", type=float, default=8, help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"), help="default: %(default)s")
+    options = parser.parse_args()
+    common.deadline = time.monotonic() + 60 * options.minutes - 5
+    if missing := [package for module, package in NEEDED.items() if not importlib.util.find_spec(module)]:
+        sys.exit(f"error: This needs {', '.join(missing)}. Install them, or put them on PYTHONPATH.")
+    os.environ |= {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if options.cpu else {})
+    import torch
+
+    if not options.cpu and not torch.cuda.device_count():
+        sys.exit("error: torch sees no CUDA device. Check the driver with nvidia-smi, or add --cpu for a dry run.")
+    options.output.mkdir(parents=True, exist_ok=True)
+    check = Check(torch.cuda.device_count(), options.output.resolve(), {"torch": torch.__version__})
+    with scratch():
+        measure(*CODSWORTH, "prepare", "data.dir=store", *["data.max_tokens=200000"] * options.cpu)
+        with ThreadPoolExecutor(2) as side_by_side:  # Both mostly wait for the compiler, and neither is timed.
+            side_by_side.submit(check.run, "tests", lambda: check.tests("not memory"))
+            side_by_side.submit(check.run, "numerics", check.numerics)
+        check.run("training", check.training)
+        check.run("speed", check.speed)
+        check.run("trainer", check.trainer)
+        if check.cards:
+            check.run("memory tests", lambda: check.tests("memory"))  # These fill the card.
+        if check.cards > 1:
+            check.run("speed on all cards", check.all_cards, required=False)
+        for name in ALTERNATIVES:
+            check.run(name, lambda name=name: check.alternative(name), required=False)
+    stages = {name: one for name, one in check.results.items() if isinstance(one, dict)}
+    if failed := [name for name, stage in stages.items() if stage["required"] and not stage["passed"]]:
+        sys.exit(f"error: These failed: {', '.join(failed)}. {check.output / 'gpu-check.json'} has the details.")
+    print(f"Passed. The figures and the trace are in {check.output}.")
+
+
+if __name__ == "__main__":
+    main()

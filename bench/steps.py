@@ -1,0 +1,51 @@
+"""Variants of one step, taking turns in one process, which shows smaller differences than separate runs can."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+
+from loguru import logger
+
+from bench.common import ratio
+from codsworth import connect
+from codsworth.cluster.memory import steady_allocator
+from codsworth.cluster.world import World
+from codsworth.commands.bench import RandomSamples
+from codsworth.config.compose import compose
+from codsworth.data.batches import Batch, read_ahead
+from codsworth.run.parent import expected_tokenizer_size
+from codsworth.training.loop import make_loader, make_trainer
+from codsworth.training.setup import make_model
+from codsworth.training.start import Start
+from codsworth.training.step import Trainer
+
+Change = Callable[[Trainer], AbstractContextManager[object]]  # in force during each of a variant's steps
+
+
+def trainer_and_batches(overrides: list[str], steps: int, world: World) -> tuple[Trainer, Iterator[Batch]]:
+    config = compose(overrides)
+    size, train = expected_tokenizer_size(config), config.train
+    trainer, tuned = make_trainer(config, make_model(config, size, world), Start(), None, world)
+    loader = make_loader(config, RandomSamples(steps * train.global_batch, train.seq_len, size), 0, tuned, world)
+    with read_ahead(loader, range(steps), lambda _: train.global_batch * train.seq_len) as batches:
+        return trainer, iter(list(batches))
+
+
+def compare(base: list[str], variants: dict[str, list[str] | Change], rounds: int) -> None:
+    """Prints each variant's speed relative to the base. A variant is more overrides, or a change to the code."""
+    logger.remove()
+    steady_allocator()
+    seconds: dict[str, list[float]] = {name: [] for name in ("base", *variants)}
+    with ExitStack() as stack:
+        world, made = stack.enter_context(connect(device="cpu")), {}
+        for name, variant in ({"base": []} | variants).items():
+            more, change = (variant, nullcontext) if isinstance(variant, list) else ([], variant)
+            made[name] = *trainer_and_batches([*base, *more], rounds + 1, world), change
+        for step in range(rounds + 1):
+            for name, (trainer, batches, change) in made.items():
+                with change(trainer):
+                    began = time.perf_counter()
+                    trainer.step(step, batches, 0.01)
+                    seconds[name].append(time.perf_counter() - began)
+    for name in variants:
+        print(f"  {name}: {ratio(seconds['base'][1:], seconds[name][1:])}", flush=True)

@@ -1,0 +1,59 @@
+"""Progress: a bar on a terminal, and a plain line every few steps anywhere else."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from codsworth.callbacks.interface import Record, Run
+from codsworth.run.console import describe_scores
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+class Console:
+    def __init__(self, last: int, every: int) -> None:
+        self._last, self._every = last, every
+        self._bar: Progress | None = None
+
+    def on_start(self, run: Run) -> None:
+        self._first, self._began = run.step + 1, time.monotonic()
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            columns = progress.BarColumn(None), progress.TextColumn("{task.description}")
+            self._bar = progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=2)
+            self._task = self._bar.add_task("starting", total=self._last, completed=run.step)
+            self._bar.start()
+
+    def on_step(self, run: Run, record: Record) -> None:
+        step = run.step
+        if step == self._first:  # It may have spent minutes compiling.
+            self._began, pace = time.monotonic(), time.monotonic() - self._began
+        else:
+            pace = (time.monotonic() - self._began) / (step - self._first)
+        line = (
+            f"step {step}/{self._last}  loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
+            f"MFU {record['mfu']:.0%}  {timedelta(seconds=round(pace * (self._last - step)))} left"
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=line)
+        if step % self._every == 0 or step in (self._first, self._last):
+            logger.log("DEBUG" if self._bar else "INFO", line)
+        if "skipped" in record:
+            logger.warning(
+                f"Skipped step {step} ({record['skipped']}): loss {record['loss']:.4g}, "
+                f"gradient norm {record['grad_norm']:.4g}."
+            )
+        if scores := describe_scores(record):
+            logger.info(f"step {step}  {scores}")
+
+    def on_end(self, run: Run) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,38 @@
+"""The callbacks that a config asks for."""
+
+from codsworth.callbacks.console import Console
+from codsworth.callbacks.final_report import FinalReport
+from codsworth.callbacks.interface import Callbacks
+from codsworth.callbacks.layer_norms import LayerNorms
+from codsworth.callbacks.metrics import MetricsFile
+from codsworth.callbacks.tracing import Tracing
+from codsworth.callbacks.utilization import Utilization
+from codsworth.callbacks.wandb import Wandb
+from codsworth.cluster.world import World
+from codsworth.config.schema import Config
+from codsworth.evaluation.scheduled import Evaluation
+from codsworth.model.interface import LanguageModel
+from codsworth.model.mode import ComputeMode
+from codsworth.plugins import instantiate
+from codsworth.run.folder import RunFolder
+
+
+def create_callbacks(
+    config: Config, folder: RunFolder, model: LanguageModel, mode: ComputeMode, evaluation: Evaluation, world: World
+) -> Callbacks:
+    measuring: list[object] = [Utilization(model.flops_per_token(config.train.seq_len), mode, world)]
+    if config.log.profile:
+        measuring.append(Tracing(config.log.profile))
+    if config.log.layer_norms:
+        measuring.append(LayerNorms(model.get_blocks(), config.optim.clip))
+
+    # By name, as the run's own name hashes them, so that the order in which they were typed changes nothing.
+    own = {name: instantiate(f"callbacks.{name}", node) for name, node in sorted((config.callbacks or {}).items())}
+
+    writing: list[object] = []
+    if world.is_main:
+        writing += [MetricsFile(folder.metrics), Console(config.train.steps, config.log.every)]
+        writing.append(FinalReport(folder, evaluation.samples))
+        if config.wandb.mode != "disabled":
+            writing.append(Wandb(folder))
+    return Callbacks(measuring, own, writing)

@@ -1,0 +1,32 @@
+"""What a finished run leaves: samples, a picture of its curves, and summary.json, which marks it as finished."""
+
+from collections.abc import Callable
+
+from loguru import logger
+
+from codsworth.callbacks.interface import Run
+from codsworth.files import write_json
+from codsworth.run.console import describe_scores, quoted
+from codsworth.run.folder import RunFolder
+from codsworth.run.metrics import last_record
+
+
+class FinalReport:
+    def __init__(self, folder: RunFolder, sample: Callable[[], list[str]]) -> None:
+        self._folder, self._sample = folder, sample
+
+    def on_end(self, run: Run) -> None:
+        last = last_record(self._folder.metrics) or {}
+        if run.step < run.config.train.steps or "val_loss" not in last:  # A signal may cut the last evaluation short.
+            return
+        from codsworth.run.report import draw
+
+        samples = self._sample()
+        logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
+        draw([self._folder], self._folder / "report.png")
+        write_json(self._folder / "summary.json", last | {"samples": samples})
+        logger.info(
+            f"Finished: {describe_scores(last)}\n"
+            f"  model   {self._folder.checkpoints / 'latest'}\n"
+            f"  curves  {self._folder / 'report.png'}"
+        )

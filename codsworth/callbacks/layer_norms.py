@@ -1,0 +1,32 @@
+"""Each layer's gradient norm and update norm, which show where a run begins to go wrong."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn.utils import get_total_norm
+
+from codsworth.callbacks.interface import Record, Run
+
+
+class LayerNorms:
+    def __init__(self, blocks: Sequence[nn.Module], clip: float) -> None:
+        self._layers, self._clip = [list(block.parameters()) for block in blocks], clip
+
+    def on_start(self, run: Run) -> None:
+        self._before = [[parameter.detach().clone() for parameter in layer] for layer in self._layers]
+
+    @torch.no_grad()
+    def on_step(self, run: Run, record: Record) -> None:
+        if "skipped" in record or not self._layers:
+            return
+        # The gradients have been clipped by now, so this factor gives them their own size again.
+        unclipping = max(1.0, record["grad_norm"] / self._clip) if self._clip else 1.0
+        norms = {}
+        for index, (layer, before) in enumerate(zip(self._layers, self._before)):
+            grads = [parameter.grad for parameter in layer if parameter.grad is not None]
+            norms[f"grad_norm/layer_{index}"] = get_total_norm(grads) * unclipping
+            norms[f"update_norm/layer_{index}"] = get_total_norm([old.sub_(new) for old, new in zip(before, layer)])
+            for old, new in zip(before, layer):
+                old.copy_(new)
+        record.update({name: norm.item() for name, norm in norms.items()})

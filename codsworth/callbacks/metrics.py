@@ -1,0 +1,14 @@
+"""metrics.jsonl."""
+
+from pathlib import Path
+
+from codsworth.callbacks.interface import Record, Run
+from codsworth.run.metrics import append_metrics
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_step(self, run: Run, record: Record) -> None:
+        append_metrics(self._path, record)

@@ -1,0 +1,82 @@
+"""What training asks of a model. Ours and transformers' implement it, and so can yours.
+
+Shapes: B rows, T tokens, D width, V vocabulary.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+# Which optimizer and rate a parameter gets. Biases, and whatever else is no matrix, count as gains.
+Role = Literal["hidden", "embedding", "head", "gain"]
+
+
+class LanguageModel(nn.Module):
+    """A causal language model. Write `hidden` and give it an `lm_head`; the other methods have defaults.
+
+    `positions` (B, T) and `mask` (B, 1, T, T), true where a query may see a key, are passed only when documents are
+    masked. A model that never trains that way may leave them out.
+    """
+
+    def hidden(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """(B, T) -> (B, T, D): the head's input. With it, the loss never needs all the logits at once."""
+        raise NotImplementedError(f"{type(self).__name__} has no hidden()")
+
+    def forward(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """(B, T) -> (B, T, V)."""
+        layout = () if mask is None else (positions, mask)
+        return self.get_submodule("lm_head")(self.hidden(input_ids, *layout))
+
+    def get_head(self) -> nn.Linear | None:
+        """The layer that turns hidden states into logits."""
+        return getattr(self, "lm_head", None)
+
+    def get_blocks(self) -> Sequence[nn.Module]:
+        """The repeated layers, which are compiled and recomputed one by one. By default, the largest list."""
+        lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
+        return [*max(lists, key=lambda layers: parameter_count(layers), default=nn.ModuleList())]
+
+    def roles(self) -> dict[nn.Parameter, Role]:
+        """Each parameter's role. A matrix that is both the embedding and the head counts as the head."""
+        head = self.get_head()
+        embeddings = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)}
+        filters = {module.weight for module in self.modules() if isinstance(module, nn.Conv1d)}
+        roles: dict[nn.Parameter, Role] = {}
+        for name, parameter in self.named_parameters():
+            is_matrix = parameter.ndim == 2 and not name.endswith("bias")  # Experts' biases lie in a matrix.
+            is_experts = parameter.ndim == 3 and min(parameter.shape) > 1 and parameter not in filters
+            if head is not None and parameter is head.weight:
+                roles[parameter] = "head"
+            elif parameter in embeddings:
+                roles[parameter] = "embedding"
+            else:
+                roles[parameter] = "hidden" if is_matrix or is_experts else "gain"
+        return roles
+
+    def extra_loss(self, real: Tensor) -> Tensor | None:
+        """What the last forward pass adds to the loss of each target: one number, or one for each row (B,).
+
+        `real` (B, T) is false on padding. A loss that is taken row by row is the same however the batch is split.
+        """
+        return None
+
+    def flops_per_token(self, context: int) -> int:
+        """Forward and backward. Attention is counted in full, not halved for being causal, as MFU usually is."""
+        multiplied = sum(parameter.numel() for parameter, role in self.roles().items() if role in ("hidden", "head"))
+        return 6 * multiplied + 12 * len(self.get_blocks()) * stream_width(self) * context
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def stream_width(model: LanguageModel) -> int:
+    """D, from the head, or else from the first parameter, which is nearly always the embedding."""
+    head = model.get_head()
+    return (next(model.parameters()) if head is None else head.weight).shape[-1]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device

@@ -1,0 +1,42 @@
+"""Making the user's own model, optimizer or callback from a config node with a `_target_`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import hydra
+from hydra.errors import InstantiationException
+from omegaconf import OmegaConf
+
+from codsworth.errors import UserError, first_line
+
+
+def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: object) -> Any:
+    """Call the node's target with these arguments and the node's other keys. This runs the user's code."""
+    try:
+        # Bound first and called here, so that an error inside their code keeps its own traceback.
+        target = hydra.utils.instantiate(OmegaConf.create(_escaped(node)), _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        cause = first_line(error.__cause__.__cause__ or error.__cause__) if error.__cause__ else first_line(error)
+        raise UserError(
+            f"{key}._target_={node['_target_']} cannot be loaded: {cause}. "
+            "Check the name, and install its package or put it on PYTHONPATH."
+        ) from error
+    kwargs = {name: value for name, value in kwargs.items() if name not in node}
+    try:
+        inspect.signature(target).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{node['_target_']} does not take these arguments: {first_line(error.__cause__ or error)}. "
+            f"Check the keys under {key}."
+        ) from error
+    return target(*args, **kwargs)
+
+
+def _escaped(value: Any) -> Any:
+    """The config was resolved once already, so any ${...} that is left is text."""
+    if isinstance(value, Mapping):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value

@@ -1,0 +1,111 @@
+"""What a launch tells the user before its first step, and writes into the run folder."""
+
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from loguru import logger
+
+from codsworth.cluster import chips
+from codsworth.cluster.world import World
+from codsworth.config.schema import Config
+from codsworth.config.validation import format_size
+from codsworth.data.corpus import Corpus
+from codsworth.data.samples import Samples
+from codsworth.files import write_json
+from codsworth.model.creation import Loaded
+from codsworth.model.interface import parameter_count
+from codsworth.model.mode import ComputeMode
+from codsworth.run import provenance
+from codsworth.run.folder import RunFolder
+from codsworth.run.metrics import copy_metrics
+from codsworth.training.optimizers import optimizer_name
+from codsworth.training.schedule import decay_start, rate_share
+from codsworth.training.start import Start
+from codsworth.tuning.saved_plan import Tuned
+
+
+def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
+    return {
+        "device": chips.device_name(world.device),
+        "cuda": torch.version.cuda,
+        "world_size": world.world_size,
+        "nodes": len({member.node_rank for member in world.roster}),
+        "threads": torch.get_num_threads(),
+        "precision": mode.precision,
+        "compiled": mode.compiled,
+    }
+
+
+def introduce(loaded: Loaded, chunked: bool, mode: ComputeMode, world: World) -> None:
+    logger.info(
+        f"{parameter_count(loaded.model):,} parameters on {world.world_size} x {chips.device_name(world.device)}: "
+        f"{mode.precision}, {'compiled' if mode.compiled else 'eager'}, {torch.get_num_threads()} threads a rank."
+    )
+    if loaded.identity and not loaded.identity.is_qwen3:
+        logger.info("The model's maths is not Qwen3's, so transformers loads it only with trust_remote_code=True.")
+    if not chunked:
+        logger.info("This model's logits are not just its hidden states times its head, so the loss uses all at once.")
+
+
+def record_launch(
+    config: Config,
+    folder: RunFolder,
+    start: Start,
+    corpus: Corpus,
+    samples: Samples,
+    tuned: Tuned,
+    world: World,
+) -> dict[str, Any]:
+    """Returns what each of this launch's checkpoints says about it. Every rank must call this."""
+    machine = describe_machine(tuned.mode, world)
+
+    def write() -> None:
+        stores = [str(path.resolve()) for path in corpus.folders]
+        data = {
+            "fingerprint": corpus.fingerprint,
+            "stores": stores,
+            "weights": corpus.weights,
+            "offset": samples.offset,
+        }
+        provenance.record_launch(folder, config, data, machine, start.step, start.checkpoint, start.conventions)
+        write_json(folder.plan, tuned.record)
+        # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
+        origin = RunFolder(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else folder
+        copy_metrics(origin.metrics, folder.metrics, start.step)
+        _forecast(config, folder, samples, tuned)
+
+    world.on_main(write)
+    return {
+        "conventions": start.conventions,
+        "optimizer": optimizer_name(config.optim),
+        "data": corpus.fingerprint,
+        "plan": asdict(tuned.plan),
+        "hardware": machine,
+        "versions": provenance.versions(),
+    }
+
+
+def _forecast(config: Config, folder: RunFolder, samples: Samples, tuned: Tuned) -> None:
+    train, settings, footprint = config.train, config.checkpoint, tuned.workload.footprint
+    for rows, epochs in zip(samples.rows, samples.order.epochs(samples.position(train.steps))):
+        again = ", reshuffled each time" if epochs > 1 else ""
+        logger.info(
+            f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} "
+            f"({rows.store.tokens:,} tokens){again}."
+        )
+    warmup = config.schedule.warmup if config.init.state == "weights" else 0
+    if warmup and rate_share(config.schedule, train.steps, min(warmup, train.steps)) < 0.9:
+        logger.warning(f"This run is too short for schedule.warmup={warmup}, so it never reaches its peak rate.")
+    copy = f"a copy of {format_size(footprint.whole_state)} in host memory"
+    waits = f"Training waits for each save: {copy} does not fit."
+    logger.info(f"Saves in mid-run write {copy}." if tuned.background_save else waits)
+    lasting = train.steps // settings.keep_every if settings.keep_every else 0
+    whole = settings.keep + 1 + (decay_start(config.schedule, train.steps) is not None)  # with one being written
+    lasting_size = footprint.fixed["weights"] if settings.keep_weights_only else footprint.whole_state
+    needed, free = whole * footprint.whole_state + lasting * lasting_size, shutil.disk_usage(folder.path).free
+    logger.log(
+        "WARNING" if needed > free else "INFO",
+        f"Peak disk use: up to {format_size(needed)}, and {format_size(free)} is free.",
+    )

@@ -1,0 +1,73 @@
+"""Where a launch starts: from nothing, from its run's newest checkpoint, or from the one that it branches off."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from codsworth.config.schema import Config
+from codsworth.errors import UserError
+from codsworth.run import checkpoints
+from codsworth.run.folder import RunFolder
+from codsworth.training import conventions
+from codsworth.training.optimizers import optimizer_name
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None  # whose weights to take
+    state: dict[str, Any] | None = None  # its state.json, if all its other parts are to be taken too
+    resuming: bool = False
+    precision: str | None = None  # of the steps that came before
+    conventions: int = conventions.CURRENT
+
+    @property
+    def step(self) -> int:
+        return self.state["step"] if self.state else 0
+
+
+def find_start(config: Config, folder: RunFolder, fingerprint: str) -> Start:
+    """`fingerprint` is that of the corpus."""
+    state = checkpoints.newest_sound(folder.checkpoints)
+    resuming = state is not None
+    if state:
+        checkpoint: Path | None = checkpoints.path_of(folder.checkpoints, state["step"])
+    elif (checkpoint := _parent(config, folder)) and config.init.state == "all":
+        state = checkpoints.read_state(checkpoint)
+        _check_branch(checkpoint, state, config, fingerprint)
+    if folder.has_steps():
+        return Start(checkpoint, state, resuming, folder.provenance()["hardware"]["precision"], folder.conventions())
+    if state:
+        return Start(checkpoint, state, resuming, state["hardware"]["precision"], state["conventions"])
+    return Start(checkpoint)
+
+
+def _parent(config: Config, folder: RunFolder) -> Path | None:
+    if not config.init.checkpoint:
+        return None
+    # A run folder, or its latest link, may have moved on since this branch began.
+    recorded = folder.parent_checkpoint() if folder.has_steps() else None
+    return Path(checkpoints.locate(str(recorded or config.init.checkpoint)))
+
+
+def _check_branch(parent: Path, state: dict[str, Any], config: Config, fingerprint: str) -> None:
+    if not checkpoints.is_whole(state):
+        raise UserError(
+            f"{parent} was kept without its optimizer state. Use init.state=weights, or another checkpoint."
+        )
+    if state["optimizer"] != optimizer_name(config.optim):
+        raise UserError(f"{parent} has the state of optim={state['optimizer']}. Use that, or init.state=weights.")
+    if state["step"] >= config.train.steps:
+        raise UserError(f"{parent} is at step {state['step']}, and train.steps counts from the very start. Raise it.")
+    if state["data"] != fingerprint and not (config.data.source or config.data.dir or config.data.mixture):
+        raise UserError(
+            f"{parent} was not trained on the default corpus. Repeat its run's overrides, "
+            "or add --config RUN/config.yaml."
+        )
+    if (state["data"], state["parts"]["data"]["seq_len"]) != (fingerprint, config.train.seq_len):
+        logger.warning(
+            "The parent had other data or another train.seq_len, so its data position means other text here."
+        )
+    if state["decayed"]:
+        logger.warning("The parent's rate had begun to decay. To extend a run, branch from before its decay.")

@@ -1,0 +1,78 @@
+"""plan.json: telling the user the plan, keeping it for the next launch, and shrinking it after a failure."""
+
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from loguru import logger
+
+from codsworth.cluster import chips, memory
+from codsworth.config.validation import format_size
+from codsworth.errors import CodsworthError
+from codsworth.files import read_json, write_json
+from codsworth.run.console import table
+from codsworth.tuning.estimate import Choice
+from codsworth.tuning.plan import Plan, smaller
+from codsworth.tuning.training_step import TUNED_KEYS, TrainingStep
+
+
+class OutOfMemory(CodsworthError):
+    exit_code = 3
+
+
+def explain(choice: Choice) -> str:
+    parts, budget = choice.tightest.needs[choice.plan], choice.tightest.budget
+    rows = [(f"  {name}", format_size(size), "") for name, size in parts.items()]
+    rows.append(("  total", format_size(sum(parts.values())), f"of {format_size(budget.room)} within {budget.limit}"))
+    return f"Plan: {choice.plan}, because {choice.reason()}.\n{table(rows)}"
+
+
+def read_plan(file: Path | None, workload: TrainingStep, world_size: int) -> Plan | None:
+    """An earlier launch's, if that ran the same step on the same hardware."""
+    saved = read_json(file) if file and file.exists() else {}
+    if saved.get("made_for") != _setting(workload, world_size):
+        return None
+    return Plan(**{field.name: saved[field.name] for field in fields(Plan)})
+
+
+class Tuned:
+    """What follows from the tuner's choice. Make it straight after tuning, while only the weights exist."""
+
+    def __init__(self, choice: Choice, workload: TrainingStep, world_size: int) -> None:
+        self.plan, self.workload, self.mode, self._world_size = choice.plan, workload, workload.mode, world_size
+        logger.info(explain(choice))
+        needed, on_card = choice.tightest.total(self.plan), self.mode.device.type == "cuda"
+        in_use = torch.cuda.memory_allocated() if on_card else psutil.Process().memory_info().rss
+        self.predicted_bytes = in_use - workload.weight_bytes + needed
+        self.record = asdict(self.plan) | {
+            "predicted_peak_bytes": self.predicted_bytes,
+            "made_for": _setting(workload, world_size),
+        }
+        host_room = memory.host_budget(1).room if on_card else choice.tightest.budget.room - needed
+        self.background_save = workload.footprint.whole_state <= host_room
+
+    def shrink(self, file: Path) -> CodsworthError:
+        """Memory ran out on this rank. Its peers may be stuck in a collective, so the way on is a restart."""
+        plan = smaller(self.workload.footprint, self.workload.config.train, self._world_size, self.plan)
+        if plan is None:
+            return CodsworthError(
+                "Memory ran out, and the config leaves no smaller plan. Free some memory, then run this again."
+            )
+        write_json(file, self.record | asdict(plan))
+        return OutOfMemory(
+            f"Memory ran out. The same command goes on from the last checkpoint with a smaller plan: {plan}."
+        )
+
+
+def _setting(workload: TrainingStep, world_size: int) -> dict[str, Any]:
+    train = workload.config.train
+    whole_state = workload.weight_bytes + workload.optimizer.whole_state
+    return {
+        "device": chips.device_name(workload.mode.device),
+        "world_size": world_size,
+        "compiled": workload.mode.compiled,
+        **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},
+        "recipe": [train.global_batch, train.seq_len, train.bitwise, whole_state],
+    }

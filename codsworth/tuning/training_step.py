@@ -1,0 +1,105 @@
+"""Our own step as the tuner's workload. Its parts are known, so one row's forward pass tells what any plan needs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from codsworth.cluster import memory
+from codsworth.cluster.memory import MIB, Budget
+from codsworth.config.schema import Config
+from codsworth.model.interface import stream_width
+from codsworth.model.kernels import SHORT_CONTEXT
+from codsworth.model.loss import Objective
+from codsworth.model.mode import ComputeMode
+from codsworth.tuning.estimate import Estimate
+from codsworth.tuning.plan import BITWISE_SLICE, Footprint, OptimizerMemory, Plan, candidates, memory_by_part
+from codsworth.tuning.probe import count_activations
+
+SHORT_PROBE = 2 * SHORT_CONTEXT  # long enough for the same attention kernel as a full row
+TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
+# Resident memory that parts of torch take when they are first used, after the budget was read.
+COMPILER, LIBRARIES = 256 * MIB, 160 * MIB
+WORKING_SHARE = 0.4  # of what an eager block keeps: the gradients in flight during its own backward pass
+
+
+@dataclass
+class TrainingStep:
+    objective: Objective
+    vocab_size: int
+    optimizer: OptimizerMemory
+    mode: ComputeMode
+    config: Config
+    saved: Plan | None = None  # the plan of an earlier launch on the same hardware
+    footprint: Footprint = field(init=False)  # by the latest probe
+
+    def estimates(self, world_size: int, read_budget: Callable[[], Budget]) -> Iterator[Estimate]:
+        train = self.config.train
+        # A short row first: if that shows that nothing fits, a full one might cross the limit.
+        for length in sorted({min(SHORT_PROBE, train.seq_len), train.seq_len}):
+            self.footprint = self.measure(length, world_size)
+            yield self.estimate(world_size, read_budget())
+
+    def estimate(self, world_size: int, free: Budget) -> Estimate:
+        """`free` is what is left beside the weights, which exist already."""
+        train, room = self.config.train, free.room + self.weight_bytes
+        plans = [*candidates(self.footprint, train, world_size), *filter(None, [self.saved])]
+        needs = {plan: memory_by_part(self.footprint, plan, train.seq_len) for plan in plans}
+        # Against the unrounded room and half the headroom, so that a reading which wobbles changes no plan.
+        still_fits = self.saved and sum(needs[self.saved].values()) <= room + memory.CPU_HEADROOM // 2
+        remedies = [f"train.{key}=auto" for key in TUNED_KEYS if getattr(train, key) != "auto"]
+        remedies += ["train.micro_batch=1"] * train.bitwise + ["a shorter train.seq_len"]
+        budget = Budget(memory.rounded(room), free.limit)
+        return Estimate(needs, budget, ", ".join(remedies), self.saved if still_fits else None)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.objective.parameters())
+
+    def measure(self, length: int, world_size: int) -> Footprint:
+        """Probe a row of `length` tokens, and scale that to the context."""
+        model, train, mode, chunked = self.objective.model, self.config.train, self.mode, self.objective.chunked
+        on_cpu, half, weights = not mode.gpu, mode.precision != "fp32", self.weight_bytes
+        blocks = model.get_blocks()
+        # An estimate for a GPU, made on CPU tensors, takes no mask to exist.
+        masked = self.config.data.mask_documents and mode.gpu == (mode.device.type != "cpu")
+        kept = count_activations(self.objective, mode, length, masked)
+
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        hidden = [parameter for parameter, role in model.roles().items() if role == "hidden" and half]
+        block_casts = sum(matrix.nbytes for matrix in hidden if matrix in in_blocks) // 2
+        other_casts = sum(matrix.nbytes for matrix in hidden if matrix not in in_blocks) // 2
+
+        def for_a_row(size: int, casts: int) -> int:
+            return max(size - casts, 0) * train.seq_len // length
+
+        head = self.vocab_size * stream_width(model) * 4
+        fixed = {
+            "weights": weights + block_casts + other_casts + weights * self.config.log.layer_norms,
+            "gradients": weights * (3 if train.bitwise else 1) + (weights // 2 if train.reduce_dtype == "bf16" else 0),
+            "optimizer state": self.optimizer.own_state,
+        }
+        if on_cpu and (mode.compiled or world_size > 1):
+            fixed["libraries"] = COMPILER if mode.compiled else LIBRARIES
+        sparse_embedding = on_cpu and (train.bitwise or world_size == 1)
+        passing = [
+            0 if sparse_embedding and chunked else 2 * head,  # the embedding's gradient
+            weights * (world_size > 1),  # DDP makes its buckets anew in the first step.
+            min(2 * weights, 8 * BITWISE_SLICE["cpu" if on_cpu else "cuda"]) * train.bitwise,
+            self.optimizer.scratch,
+            (self.optimizer.whole_state - self.optimizer.own_state) * on_cpu,  # A save gathers it on rank 0.
+        ]
+        input_row = train.seq_len * stream_width(model) * 4
+        layers = max(len(blocks), 1)
+        return Footprint(
+            device="cpu" if on_cpu else "cuda",
+            layers=len(blocks),
+            fixed=fixed,
+            whole_state=weights + self.optimizer.whole_state,
+            block_row=for_a_row(kept.blocks, block_casts) // layers,
+            working_row=int(WORKING_SHARE * for_a_row(kept.eager_blocks, block_casts)) // layers,
+            input_row=input_row,
+            outer_row=for_a_row(kept.outside, other_casts + head // 2 * (half and not chunked)) + 2 * input_row,
+            logit_token=self.vocab_size * (16 if not chunked else 8 if half and mode.gpu else 4),
+            head=head * (2 if half else not chunked),
+            after_backward=max(passing),
+            chunked=chunked,
+        )

@@ -1,0 +1,96 @@
+"""A user's own models, optimizers and callbacks, for configs to name as parts.NAME."""
+
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import codsworth
+
+
+class Plain(nn.Module):
+    """Only maps ids to logits. It has a layer that it never uses, dropout, and a buffer that counts its passes."""
+
+    def __init__(self, vocab_size, width=16):
+        super().__init__()
+        self.embed, self.hidden = nn.Embedding(vocab_size, width), nn.Linear(width, width)
+        self.unused, self.out = nn.Linear(width, width), nn.Linear(width, vocab_size)
+        self.register_buffer("passes", torch.zeros(()))
+
+    def forward(self, ids):
+        self.passes += self.training
+        return self.out(nn.functional.dropout(self.hidden(self.embed(ids)).relu(), 0.1, self.training))
+
+
+class Peeking(Plain):
+    def forward(self, ids):
+        return super().forward(ids) + 0.1 * super().forward(ids.roll(-1, 1))
+
+
+class WithoutLogits(Plain):
+    def forward(self, ids):
+        return self.embed(ids)
+
+
+class Penalised(codsworth.LanguageModel):
+    def __init__(self, vocab_size, penalty):
+        super().__init__()
+        self.embed, self.lm_head, self.penalty = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size, False), penalty
+
+    def hidden(self, ids):
+        return self.embed(ids)
+
+    def extra_loss(self, real):
+        return self.penalty * self.embed.weight.square().mean()
+
+
+class CountingSGD(torch.optim.SGD):
+    """Counts in its groups, as Prodigy and the schedule-free optimizers do, and lets go of the gradients."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            group["lr"] /= group["count"]
+        super().step()
+        self.zero_grad()
+
+
+class Witness:
+    """Notes each call on each rank, and keeps state of every kind that a checkpoint can hold."""
+
+    def __init__(self):
+        self.sum, self.draws = torch.zeros(2), random.Random(0)
+
+    def note(self, run, text):
+        with Path(f"calls{run.world.rank}.txt").open("a") as file:
+            print(text, run.step, file=file)
+
+    def on_start(self, run):
+        self.note(run, "start")
+
+    def on_step(self, run, record):
+        self.sum += record["loss"] + self.draws.random()
+        record["witness/sum"], record["weight"] = self.sum[0], np.float32(next(run.model.parameters()).sum().item())
+        self.note(run, "step")
+
+    def on_save(self, run, path):
+        self.note(run, f"save {path.relative_to(run.folder)} {(path / 'state.json').exists()}")
+
+    def on_end(self, run):
+        self.note(run, "end")
+
+    def state_dict(self):
+        return {"sum": self.sum, "same": self.sum, "draws": self.draws.getstate(), "best": {1: -math.inf}}
+
+    def load_state_dict(self, state):
+        assert state["best"] == {1: -math.inf}
+        self.sum = state["sum"]
+        self.draws.setstate(state["draws"])
+
+
+class Unstorable(Witness):
+    def state_dict(self):
+        return {"draws": self.draws}

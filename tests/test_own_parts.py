@@ -1,0 +1,116 @@
+"""A user's model, optimizer and callbacks, by config alone."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, assert_same_run, column, read, run, same_weights, spawn
+from safetensors.torch import load_file
+
+PLAIN = "+model.factory._target_=parts.Plain"
+
+
+@pytest.fixture
+def bare(small):
+    """Without our own model's shape."""
+    return [word for word in small if not word.startswith("model.")]
+
+
+def test_the_example_package_trains_on_two_ranks_and_resumes_to_the_same_bits(bare):
+    shutil.copytree(ROOT / "examples/own_parts", ".", dirs_exist_ok=True)
+
+    def launch(*argv, ranks=1):
+        def installed():
+            from harness import command
+
+            sys.path.append(os.getcwd())
+            command(argv)
+
+        return run(installed, ranks)
+
+    for folder, stop in (("whole", "null"), ("broken", 3), ("broken", "null")):
+        launch(*bare, "+experiment=own", f"run.dir={folder}", f"train.stop_at={stop}", ranks=2).ok()
+    assert same_weights("whole", "broken") and column("whole", "loss")[-1] < column("whole", "loss")[0] - 0.2
+    assert column("broken", "smoothed_loss") == column("whole", "smoothed_loss") != column("whole", "loss")
+    launch(*bare, "+experiment=own", "run.dir=whole", "+callbacks.smoothed.memory=0.5").refused("smoothed.memory")
+    launch("eval", "eval.model=whole", "model.trust_remote_code=true", "eval.max_tokens=2000", "eval.output=v").ok()
+    assert read("v")["val"]["val_loss"] == pytest.approx(column("whole", "val_loss")[-1], abs=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["torch.optim.NAdam", "parts.CountingSGD"])
+def test_a_plain_module_and_any_optimizer_resume_to_the_same_bits(bare, optimizer):
+    recipe = [*bare, PLAIN, "+model.factory.width=8", f"+optim.factory._target_={optimizer}", "train.micro_batch=4"]
+    for folder, stop in (("whole", "null"), ("broken", 3), ("broken", "null")):
+        run([*recipe, f"run.dir={folder}", f"train.stop_at={stop}"], ranks=2).ok()
+    weights = load_file("whole/checkpoints/latest/model.safetensors")
+    assert same_weights("whole", "broken") and weights["embed.weight"].shape == (320, 8)
+    assert weights["passes"] == 8 * 2  # No probe is counted.
+
+
+def test_a_models_extra_loss_is_trained_on_however_the_batch_is_split(bare):
+    recipe = [*bare, "+model.factory._target_=parts.Penalised"]
+    run([*recipe, "+model.factory.penalty=0", "run.dir=none"]).ok()
+    run([*recipe, "+model.factory.penalty=50", "run.dir=1"]).ok()
+    run([*recipe, "+model.factory.penalty=50", "run.dir=2", "train.micro_batch=3"], ranks=2).ok()
+    assert_same_run("1", "2")
+    assert column("2", "extra_loss") == pytest.approx(column("1", "extra_loss"), rel=1e-5)
+    assert column("1", "loss")[0] == column("none", "loss")[0] and column("1", "extra_loss")[-1] < 25
+
+
+def test_a_callback_is_called_on_every_rank_and_resumes(small):
+    recipe = [*small, "+callbacks.witness._target_=parts.Witness", "train.steps=3", "checkpoint.every=1"]
+    for stop in (2, "null"):
+        run([*recipe, "run.dir=broken", f"train.stop_at={stop}"], ranks=2).ok()
+    steps = [f"step {n}\nsave checkpoints/step_0000000{n} True {n}\n" for n in (1, 2, 3)]
+    expected = f"start 0\n{steps[0]}{steps[1]}end 2\nstart 2\n{steps[2]}end 3\n"
+    assert Path("calls0.txt").read_text() == Path("calls1.txt").read_text() == expected
+    run([*recipe, "run.dir=whole"], ranks=2).ok()
+    for name in ("witness/sum", "weight"):
+        assert column("broken", name) == column("whole", name) and len(set(column("whole", name))) == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["+model.factory._target_=nowhere.Net"], "PYTHONPATH"),
+        ([PLAIN, "+model.factory.depth=3"], "'depth'"),
+        (["+model.factory._target_=parts.Peeking"], "can see the future"),
+        (["+model.factory._target_=parts.WithoutLogits"], "return logits"),
+        ([PLAIN, "data.mask_documents=true"], "data.packing=padded"),
+        (["+optim.factory._target_=builtins.list"], "torch.optim.Optimizer"),
+        (["+callbacks.idle._target_=random.Random"], "never be called"),
+        (["+callbacks.odd._target_=parts.Unstorable"], "holds a Random"),
+    ],
+)
+def test_a_part_that_cannot_work_is_refused_before_the_first_step(bare, overrides, message):
+    run([*bare, *overrides, "run.dir=run"]).refused(message)
+    assert not column("run", "step")
+
+
+def test_reading_a_run_imports_none_of_its_code_unasked(bare):
+    Path("loud.py").write_text("from parts import *\nopen('imported', 'w')\n")
+    search = {"PYTHONPATH": os.pathsep.join([os.getcwd(), os.environ["PYTHONPATH"]])}
+    targets = ["+model.factory._target_=loud.Plain", "+callbacks.witness._target_=loud.Witness"]
+    spawn(
+        sys.executable, "-m", "codsworth", *bare, *targets, "model.trust_remote_code=true", "run.dir=run", env=search
+    ).ok()
+    Path("imported").unlink()
+
+    def reading(*argv):
+        def job():
+            from harness import command
+
+            sys.path.append(os.getcwd())
+            command(argv)
+
+        return run(job)
+
+    for argv in (["compare", "run"], ["report", "run"], ["inspect", "run", "--step=1"]):
+        reading(*argv).ok()
+    for argv in (["sample", "run"], ["eval", "eval.model=run"], ["eval", "--config=run/config.yaml", "eval.model=run"]):
+        reading(*argv).refused("trust_remote_code")
+    assert not Path("imported").exists()
+    reading("sample", "run", "--trust-remote-code", "--max-tokens=3").ok()
+    assert Path("imported").exists()

@@ -1,0 +1,87 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import SMALL, command, run, same_weights
+
+from codsworth.config.compose import compose
+from codsworth.model.transformer import Transformer
+from codsworth.training.muon import Muon, orthogonalize
+from codsworth.training.optimizers import create_optimizers
+
+ALONE = SimpleNamespace(rank=0, world_size=1)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 16), (2, 16, 64), (2, 64, 16), (1, 24, 16)])
+def test_orthogonalizing_is_the_quintic_on_singular_values(shape):
+    torch.manual_seed(0)
+    stack = torch.randn(shape)
+    left, values, right = torch.linalg.svd(stack.double() / stack.norm(dim=(1, 2), keepdim=True), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(orthogonalize(stack).double(), left * values[:, None] @ right, atol=1e-4, rtol=0)
+
+
+def moved(create, start, grads):
+    matrix = start.clone().requires_grad_()
+    optimizer = create([matrix], 0.1, 0.1, 0.95)
+    for grad in grads:
+        matrix.grad = grad.clone()
+        optimizer.step()
+    return matrix.detach() - start
+
+
+def test_muon_agrees_with_torchs_and_takes_each_expert_as_a_matrix():
+    torch.manual_seed(0)
+    start, grads = torch.randn(2, 24, 16), torch.randn(3, 2, 24, 16)
+    apart = torch.stack([moved(Muon, start[expert], grads[:, expert]) for expert in range(2)])
+    torch.testing.assert_close(moved(Muon, start, grads), apart)
+    torch.testing.assert_close(apart[0], moved(torch.optim.Muon, start[0], grads[:, 0]), atol=5e-3, rtol=0)  # in bf16
+
+
+def settings_by_name(*overrides):
+    """Each parameter's optimizer, rate and decay, after a step at half the peak rate."""
+    config = compose([*SMALL, "model.width=16", *overrides])
+    model = Transformer(config.model, 64)
+    optimizers = create_optimizers(model, model.roles(), config.optim, False, torch.float32, ALONE)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizers.step(0.5)
+    found = {
+        parameter: (type(optimizer).__name__, 2 * group["lr"], group["weight_decay"])
+        for optimizer in optimizers.optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    kinds = {}
+    for name, parameter in model.named_parameters():
+        kind = next(word for word in ("proj", "norm", "embed", "head") if word in name)
+        assert kinds.setdefault(kind, found[parameter]) == found[parameter]
+    return kinds
+
+
+def test_each_parameter_gets_its_roles_optimizer_rate_and_decay():
+    gains, head = ("AdamW", 0.01, 0), ("AdamW", 2 / 16, 0)
+    assert settings_by_name() == {"embed": head, "proj": ("Muon", 0.02, 0.025), "norm": gains}
+    untied = settings_by_name("model.tied=false", "optim=adamw")
+    assert untied == {"embed": ("AdamW", 1.5 / 4, 0), "proj": ("AdamW", 0.02 / 4, 0.1), "norm": gains, "head": head}
+
+
+def test_a_factorys_own_rate_and_decay_act():
+    factory = "+optim.factory._target_=torch.optim.SGD"
+    assert settings_by_name(factory)["proj"] == ("SGD", 0.02 / 4, 0.025)
+    own = settings_by_name(factory, "+optim.factory.lr=0.5", "+optim.factory.weight_decay=0.25", "optim.gain_lr=0.1")
+    assert own == {"embed": ("SGD", 0.5, 0.25), "proj": ("SGD", 0.5, 0.25), "norm": ("SGD", 0.1, 0.25)}
+
+
+def test_an_optimizer_entered_in_the_table_resumes(small):
+    def with_nadam(*overrides):
+        from codsworth.training.optimizers import OPTIMIZERS
+
+        OPTIMIZERS["nadam"] = lambda groups, *_: [torch.optim.NAdam(groups)]
+        command([*small, "optim.name=nadam", *overrides])
+
+    run(lambda: with_nadam("run.dir=whole")).ok()
+    run(lambda: with_nadam("run.dir=broken", "train.stop_at=3")).ok()
+    run(lambda: with_nadam("run.dir=broken")).ok()
+    assert same_weights("whole", "broken")
