@@ -61,7 +61,8 @@ def retrying(request: Callable[[], T]) -> T:
             if not (busy := _busy_answer(error)):
                 raise
             status, headers = busy
-            seconds = _asked_wait(status, headers) or 2.0**attempt
+            asked = _asked_wait(status, headers)
+            seconds = 2.0**attempt if asked is None else asked
             if (waited := waited + seconds) > MOST_WAITING_SECONDS:
                 raise
         logger.info(f"The hub answered {status}. Trying again in {seconds:.0f} s.")

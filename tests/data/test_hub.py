@@ -6,22 +6,35 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import unquote, urlparse
 
 import pytest
 from harness import SMALL, free_port, metrics, spawn, stories, write_jsonl
+from huggingface_hub.utils import get_session, hf_raise_for_status
 
 from codsworth import TokenStore
+from codsworth import hub as our_hub
 
 COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(BaseHTTPRequestHandler):
+    asked: ClassVar[list] = []
+    busy: ClassVar[set] = set()  # The first request whose path has one of these words is turned away.
+
     def do_GET(self):
         path = unquote(urlparse(self.path).path)
         files = {str(file.relative_to("hub")): file.read_bytes() for file in Path("hub").rglob("*.*")}
         listing = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.asked.append(path)
+        if word := next((word for word in self.busy if word in path), None):
+            self.busy.remove(word)
+            self.send_response(429 if "/api/" in path else 503)
+            self.send_header("Retry-After", "0")
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         name = path.partition("/resolve/")[2].partition("/")[2]
         if "/tree/" in path or "/paths-info/" in path:
             body = json.dumps(listing).encode()
@@ -62,6 +75,7 @@ def codsworth(port, *argv, home="home"):
 def hub():
     write_jsonl("hub/train.jsonl", stories(100))
     write_jsonl("hub/test.jsonl", ["never trained on"])
+    Hub.asked, Hub.busy = [], set()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.server_port
@@ -69,7 +83,8 @@ def hub():
 
 
 def test_after_fetch_no_network_is_needed_and_streaming_gives_the_same_store(hub):
-    assert COMMIT in codsworth(hub, "fetch").ok().output
+    Hub.busy = {"/api/datasets/owner/stories", "/revision/", "/paths-info/", "train.jsonl"}
+    assert COMMIT in codsworth(hub, "fetch").ok().output and not Hub.busy
     codsworth(free_port(), "train", *SMALL, "data.dir=fetched", "run.dir=run").ok()
     codsworth(hub, "prepare", "data.dir=streamed", home="other").ok()
     assert len(metrics("run")) == 8 and len(TokenStore("fetched")) + len(TokenStore("fetched", "val")) == 100
@@ -78,3 +93,40 @@ def test_after_fetch_no_network_is_needed_and_streaming_gives_the_same_store(hub
 
 def test_what_is_missing_offline_names_fetch():
     codsworth(free_port(), "train").refused("codsworth fetch")
+
+
+def test_streaming_asks_the_api_once_for_all_files(hub):
+    program = f"""
+from pathlib import Path
+from codsworth.data.prepare import remote
+for file in Path("hub").iterdir():
+    size = file.stat().st_size
+    assert remote.stream("hf://datasets/owner/stories@{COMMIT}/" + file.name, size).read(size) == file.read_bytes()
+"""
+    environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub}", "HF_HOME": str(Path("home").resolve())}
+    spawn(sys.executable, "-c", program, env=environment).ok()
+    assert sum("/api/datasets/" in path for path in Hub.asked) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "waits"),
+    [
+        (429, {"Retry-After": "40"}, [40] * 5),
+        (429, {"RateLimit": '"api";r=0;t=200'}, [200] * 2),
+        (429, {"Retry-After": "86400"}, []),
+        (503, {}, [1, 2, 4, 8, 16]),
+    ],
+)
+def test_a_hub_that_stays_busy_is_waited_for_as_it_asks_and_then_named(hub, monkeypatch, status, headers, waits):
+    def refuse(self):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": "0"}).items():
+            self.send_header(*header)
+        self.end_headers()
+
+    slept = []
+    monkeypatch.setattr(Hub, "do_GET", refuse)
+    monkeypatch.setattr(our_hub.time, "sleep", slept.append)
+    with pytest.raises(our_hub.Unavailable, match=f"the hub answers {status}"):
+        our_hub.ask("The dataset", lambda: hf_raise_for_status(get_session().get(f"http://127.0.0.1:{hub}/api")))
+    assert slept == waits

@@ -19,13 +19,14 @@ import pytest
 from harness import stories, write_jsonl
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare import records
+from codsworth.data.prepare import json_values, records
 from codsworth.data.prepare.documents import documents
 from codsworth.data.prepare.sources import find
 from codsworth.errors import UserError
 
 TEXTS = [*stories(5), 'two\nlines, "quoted"; and\ta tab', "a line\u2028separator\x85", "<|endoftext|>"]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 TABLE = pa.table({"id": range(len(TEXTS)), "text": TEXTS})
 
 
@@ -52,6 +53,11 @@ def arrow(write):
     return sink.getvalue()
 
 
+def long_window(data):
+    """One raw block in a zstd frame that announces a 2 GiB window, as zstd --long=31 does on a pipe."""
+    return b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3]) + (len(data) * 8 + 1).to_bytes(3, "little") + data
+
+
 FORMS = {
     "clean.jsonl": JSONL.encode(),
     "bom.jsonl": JSONL.encode("utf-8-sig"),
@@ -68,6 +74,11 @@ FORMS = {
     "a.jsonl.BZ2": bz2.compress(JSONL.encode()),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04" + bytes(7) + pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "long.jsonl.zst": long_window(JSONL.encode()),
+    "unpacked by a browser.jsonl.gz": JSONL.encode(),
+    "still packed.jsonl": gzip.compress(JSONL.encode()),
+    "by hand.json": ("[" + "".join(f'{{"x": NaN, "text": {json.dumps(text)}}},' for text in TEXTS) + "]").encode(),
     "plain.csv": table().encode(),
     "excel.csv": ("sep=;\r\nExport of 3 May;\r\n;\r\n" + table(("ID", " Text"), delimiter=";") + ";\r\n").encode(
         "utf-8-sig"
@@ -149,6 +160,9 @@ def test_token_files_of_nanogpt_and_llm_c():
         ("a.jsonl.zst", FORMS["a.jsonl.zst"][:-20], "truncated"),
         ("a.parquet", FORMS["a.parquet"][:-20], "truncated"),
         ("a.bin", b"\x01\x00\x02", "truncated"),
+        *((f"a.{kind}", POINTER, "git lfs pull") for kind in ("txt", "jsonl.zst", "parquet", "bin")),
+        pytest.param("a.json", b"[" * 100_000, "nested above the limit", id="deep array"),
+        pytest.param("a.jsonl", b'{"a": ' * 100_000, "nested above the limit", id="deep line"),
     ],
 )
 def test_a_broken_file_names_the_place_and_the_fix(name, content, message):
@@ -178,3 +192,108 @@ def test_a_huge_record_is_refused_inside_an_archive(form, monkeypatch):
     Path(name).write_bytes(gzip.compress((form % ("x" * 5000)).encode()))
     with pytest.raises(UserError, match="above the limit"):
         texts(name, skip_bad=True)
+
+
+@pytest.mark.parametrize("form", ['{"text": "a", "x": [%s0]}\n', '[{"text": "a", "x": [%s0]}]'])
+def test_a_record_of_countless_values_is_refused_and_long_text_is_not(form, monkeypatch):
+    monkeypatch.setattr(json_values, "VALUE_LIMIT", 100)
+    monkeypatch.setattr(records, "BLOCK", 64)
+    Path("a.json").write_text(form % ('"' + "[], " * 500 + '", '))
+    assert texts("a.json") == ["a"]
+    Path("a.json").write_text(form % ("[], " * 500))
+    with pytest.raises(UserError, match="above the limit"):
+        texts("a.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "expected"),
+    [
+        ("Text\n\nid,text\n1,otter\n", {}, ["otter"]),
+        ("text\nup, down\n", {}, ["up, down"]),
+        ("Sales, May\nid,text\n1,otter\n", {}, ["otter"]),
+        ("id,text, tag\n1,  pass,a\n", {}, ["  pass"]),
+        ("text, tag\n  pass, a\n", {}, ["  pass"]),
+        ("id,text,tag\n1,otter,a,\n2,kite,b,\n", {}, ["otter", "kite"]),
+        ('id,text\n1,"up\ndown, and out"\n', {}, ["up\ndown, and out"]),
+        ('id\ttext\n1\t"if x:\n\tpass"\n', {}, ["if x:\n\tpass"]),
+        ("n,type,body\n1,photo,a\n2,text,b\n3,photo,c\n", {}, 'a.csv:1 has no field "text"'),
+        ("type,body\nphoto,a\ntext,b\n", {}, "data.header_line=3"),
+        ("body\nsome words\ntext\nmore\n", {}, "data.text_field=body"),
+        ("by,us\nid,text\n1,otter\n", {"header_line": 2}, ["otter"]),
+        ("text,text\na,b\n", {}, "two columns"),
+        ('id\ttext\n1\t"tall\n2\ta 9" nail\n', {}, "data.quotes=false"),
+        ('id,text\n1,"tall\n2,some 9"\n', {"skip_bad": True}, "data.quotes=false"),
+        ('id,text\n1,"tall\n2,some 9"\n', {"quotes": False}, ['"tall', 'some 9"']),
+        ('id,text\n1,"tall\n2,some 9"\n', {"quotes": "always"}, ["tall\n2,some 9"]),
+        ("id,text,tag\n1,up,down,\n2,kite,\n", {}, "a.csv:2 has 4 cells"),
+        ("id,text,,\n1,up, down,\n", {}, "a.csv:2 has 4 cells"),
+        ('id,text\n1,"open\n2,a\n3,b\n', {"skip_bad": True}, "a.csv:2 has a stray quote"),
+    ],
+)
+def test_a_table_is_read_as_meant_or_refused_with_the_key_that_settles_it(content, keys, expected):
+    Path("a.csv").write_text(content)
+    if isinstance(expected, list):
+        assert texts("a.csv", **keys) == expected
+    else:
+        with pytest.raises(UserError, match=re.escape(expected)):
+            texts("a.csv", **keys)
+
+
+def test_skipping_counts_every_row_of_a_table_without_the_column_and_every_bad_stretch():
+    Path("a.csv").write_text("id,body\n" + '1,"two\nlines"\n' * 1000)
+    Path("a.txt").write_bytes(b"a\xffb\xff\xfec")
+    skipped = Counter()
+    assert texts("a.*", skipped, skip_bad=True) == ["abc"]
+    assert skipped == {"bad records in a.csv": 1000, "stretches of undecodable bytes in a.txt": 2}
+
+
+def chosen(names, source="test/corpus", key="data.source", **keys):
+    """A folder called test above the corpus says nothing about it."""
+    for name in names.split():
+        write_jsonl(Path("test/corpus", name), [name])
+    found = find(source, DataConfig(**keys), key)
+    return " ".join(one.name.removeprefix("test/corpus/") for one in found.inputs)
+
+
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        ("train.jsonl", "test.jsonl validation.jsonl dev.jsonl"),
+        ("train/1/test_of_time.jsonl", "test/1/a.jsonl val/1/a.jsonl"),
+        ("c4-train.00000-of-00002.json.gz", "c4-validation.00000-of-00001.json.gz"),
+        ("TinyStoriesTrain.txt", "TinyStories-valid.txt"),
+        ("00.jsonl 01.jsonl", "val.jsonl.zst test.jsonl.zst"),
+        ("extra.jsonl web_train_000001.bin", "web_val_000000.bin"),
+        ("acid-test.txt contest.txt night-train.txt odyssey.txt", ""),
+        ("test-1.jsonl test-2.jsonl", ""),
+    ],
+)
+def test_held_out_splits_are_known_by_their_names(kept, held_out):
+    assert chosen(f"{kept} {held_out}") == kept
+    assert sorted(chosen("", splits=False).split()) == sorted(f"{kept} {held_out}".split())
+
+
+def test_programs_are_not_splits_and_a_split_can_be_asked_for():
+    assert chosen("model.py test.py train.py", "test/corpus/*.py", format="text") == "model.py test.py train.py"
+    source = "test/corpus/*.raw"
+    assert chosen("w.test.raw w.train.raw w.valid.raw", source, format="text") == "w.train.raw"
+    assert chosen("", source, format="text", hub_split="test") == "w.test.raw"
+    assert chosen("", source, "data.val_source", format="text") == "w.valid.raw"
+
+
+@pytest.mark.parametrize("source", ["c[1]", "c[1]/*.jsonl", "c[1]/**/*.jsonl", "c[1]/**"])
+def test_each_file_is_read_once_however_links_lead_to_it(source):
+    write_jsonl("c[1]/a.jsonl", ["once"])
+    write_jsonl("c1/a.jsonl", ["another folder"])
+    for name, target in {"self": ".", "again": ".", "b.jsonl": "a.jsonl"}.items():
+        Path("c[1]", name).symlink_to(target)
+    Path("c[1]/c.jsonl").hardlink_to("c[1]/a.jsonl")
+    assert texts(source) == ["once"]
+
+
+@pytest.mark.parametrize("source", ["corpus", "corpus/**/*.json*"])
+def test_a_run_folder_is_not_data(source):
+    write_jsonl("corpus/a.jsonl", ["mine"])
+    for name in ("metrics.jsonl", "provenance.json", "config.yaml", "code/notes.json"):
+        write_jsonl(f"corpus/run/{name}", ["the run's"])
+    assert texts(source) == ["mine"]

@@ -1,13 +1,18 @@
 """What a store says about its text is true, and a damaged one is never read."""
 
+import itertools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
-from harness import read, run, stories, write_jsonl
+from harness import flip_byte, read, run, stories, until, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from codsworth import TokenStore
+from codsworth.data.packing import PaddedRows
 from codsworth.data.store import Store
+from codsworth.errors import UserError
 
 
 def prepared(texts, *overrides):
@@ -41,3 +46,49 @@ def test_text_bytes_count_what_a_lossy_tokenizer_drops():
     del manifest["files"]["train.bytes"]  # as in a store of the first release
     Path("store/store.json").write_text(json.dumps(manifest))
     assert Store("store").text_bytes([(0, 5)]) == len("hill")
+
+
+@pytest.mark.parametrize("name", ["train-00000.bin", "train.offsets", "val-00000.bin", "tokenizer.json"])
+def test_a_flipped_byte_is_caught_on_opening(store, name):
+    shutil.copytree(store, "store")
+    flip_byte(f"store/{name}")
+    with pytest.raises(UserError, match=f"{name} fails its checksum"):
+        TokenStore("store", "val" if "val" in name else "train")
+
+
+def test_a_run_does_not_resume_on_a_damaged_store(small, store):
+    shutil.copytree(store, "store")
+    run([*small, "data.dir=store", "run.dir=run", "train.stop_at=1"]).ok()
+    flip_byte("store/train-00000.bin")
+    run([*small, "data.dir=store", "run.dir=run"], ranks=2).refused("train-00000.bin fails its checksum")
+
+
+def test_what_a_large_store_leaves_for_later_is_checked_in_the_background(store, monkeypatch):
+    monkeypatch.setattr("codsworth.data.store.AT_ONCE_BYTES", 0)
+    shutil.copytree(store, "store")
+    flip_byte("store/train-00000.bin")
+    opened = Store("store")
+    opened.check(opened.own_files(), then_the_rest=True)
+    with pytest.raises(UserError, match="fails its checksum"):
+        until(lambda: not len(opened.read(0, 1)), seconds=20)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"dtype": "<u4"}, {"dtype": ">u2"}, {"shard_tokens": 64}, {"fingerprint": "0"}, {"splits": {}}, {"end_id": 7}],
+)
+def test_a_changed_manifest_is_caught(store, change):
+    shutil.copytree(store, "store")
+    Path("store/store.json").write_text(json.dumps(read("store/store.json") | change))
+    with pytest.raises(UserError, match=r"store\.json"):
+        Store("store").tokenizer.decode([0])
+
+
+def test_padded_rows_are_found_without_an_entry_for_each_document(store, monkeypatch):
+    monkeypatch.setattr("codsworth.data.store.CHUNK", 64)
+    monkeypatch.setattr("codsworth.data.packing.GROUP", 16)
+    opened = Store(store)
+    bounds = itertools.pairwise(opened.offsets.tolist())
+    expected = [(at, min(at + 51, stop)) for start, stop in bounds for at in range(start, stop - 1, 50)]
+    rows = PaddedRows(opened, 50)
+    assert [rows.span(row) for row in range(len(rows))] == expected

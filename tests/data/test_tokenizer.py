@@ -1,0 +1,81 @@
+"""A document is marked as the model's authors marked theirs, and BPE learns from any text."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from harness import run, stories, write_jsonl
+from tokenizers import processors
+
+from codsworth import TokenStore
+from codsworth.data import bpe, tokenizer
+from codsworth.data.tokenizer import END, byte_tokenizer, load_tokenizer
+from codsworth.errors import UserError
+
+SPECIAL = {"<s>": 257, "<|im_end|>": 258}
+
+
+def save_tokenizer(template="$A", **settings):
+    backend = byte_tokenizer().backend
+    backend.add_special_tokens(list(SPECIAL))
+    backend.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 257), (END, 256)])
+    Path("model").mkdir()
+    backend.save("model/tokenizer.json")
+    Path("model/tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    ("template", "settings", "keys", "marks"),
+    [
+        ("<s> $A", {}, ("auto", "auto"), (257, 256)),
+        ("<s> $A", {}, ("none", "<|im_end|>"), (None, 258)),
+        ("$A", {"bos_token": "<s>"}, ("auto", "auto"), (None, 256)),
+        ("$A", {}, ("<s>", "auto"), (257, 256)),
+        (f"$A {END}", {}, ("auto", "auto"), (None, 256)),
+        (f"{END} $A", {}, ("auto", "auto"), (None, 256)),
+        (f"<s> $A {END}", {"bos_token": "<s>"}, ("auto", "auto"), (257, 256)),
+        (f"<s> $A {END}", {"bos_token": "<s>", "cls_token": "<s>"}, ("auto", "auto"), (None, 256)),
+        ("$A", {"eos_token": "<|im_end|>"}, ("auto", "auto"), (None, 256)),
+    ],
+)
+def test_the_marks_follow_the_tokenizer_or_the_keys_and_are_saved(template, settings, keys, marks):
+    save_tokenizer(template, **settings)
+    chosen = load_tokenizer("model").with_marks(*keys)
+    assert (chosen.start_id, chosen.end_id) == marks
+    chosen.save(Path())
+    saved = load_tokenizer(".").with_marks("auto", "auto")
+    assert (saved.start_id, saved.end_id) == marks
+    assert saved.encode_prompts(["a"]) == [[marks[0], 97] if marks[0] else [97]]
+
+
+def test_a_models_store_has_its_marks_and_one_without_them_is_warned_of():
+    save_tokenizer("<s> $A", eos_token="<|im_end|>")
+    write_jsonl("a.jsonl", stories(30))
+    for_model = ["prepare", "model=pretrained", "model.name=model"]
+    output = run([*for_model, "data.source=a.jsonl", "data.dir=store"]).ok().output
+    assert f"the start token <s> and the end token {END}" in output and "wants" not in output
+    assert {(document[0], document[-1], sum(document > 255)) for document in TokenStore("store")} == {(257, 256, 2)}
+    run([*for_model, "data.source=a.jsonl", "data.dir=bare", "data.start_token=none"]).ok()
+    assert "model wants the start token <s>" in run([*for_model, "data.dir=bare"]).ok().output
+
+
+def test_a_token_that_is_not_there_and_a_missing_package_are_named(monkeypatch):
+    with pytest.raises(UserError, match=r"data\.start_token=<bos> is not a token"):
+        byte_tokenizer().with_marks("<bos>", "auto")
+    monkeypatch.setattr(tokenizer, "find_spec", lambda name: None)
+    Path("spiece.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    with pytest.raises(UserError, match="pip install sentencepiece"):
+        load_tokenizer(".")
+
+
+def test_bpe_gets_text_without_spaces_in_short_words_and_other_text_as_it_is():
+    dna = "".join(random.Random(0).choices(["GATTACA", "CCGGT", "TATA"], k=100_000))
+    ordinary = [*stories(5), "a rule " + "-" * 1000]
+    pieces = list(bpe._with_short_words([*ordinary, f"from {dna} on"], 10_000))
+    assert pieces[:7] == [*ordinary, "from "] and pieces[-1] == " on"
+    assert dna.startswith("".join(pieces[7:-1])) and {len(piece) for piece in pieces[7:-1]} == {64}
+    assert len(pieces) < 200
+    learned = bpe.train_bpe([dna], 300)
+    (ids,) = learned.encode([dna[:5000]])
+    assert learned.decode(ids) == dna[:5000] and len(ids) < 1000
