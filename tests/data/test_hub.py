@@ -95,7 +95,9 @@ def test_what_is_missing_offline_names_fetch():
     codsworth(free_port(), "train").refused("codsworth fetch")
 
 
-def test_streaming_asks_the_api_once_for_all_files(hub):
+def test_streaming_does_not_ask_the_api_about_each_file(hub):
+    for number in range(8):
+        write_jsonl(f"hub/train-{number}.jsonl", ["more"])
     program = f"""
 from pathlib import Path
 from codsworth.data.prepare import remote
@@ -105,7 +107,7 @@ for file in Path("hub").iterdir():
 """
     environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub}", "HF_HOME": str(Path("home").resolve())}
     spawn(sys.executable, "-c", program, env=environment).ok()
-    assert sum("/api/datasets/" in path for path in Hub.asked) == 1
+    assert sum("/api/datasets/" in path for path in Hub.asked) <= 2  # for the repository, and for its one folder
 
 
 @pytest.mark.parametrize(

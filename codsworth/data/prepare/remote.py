@@ -112,13 +112,13 @@ def local_path(name: str) -> Path | None:
 
 
 def stream(url: str, size: int) -> IO[bytes]:
-    """Told the size, the client reads the file without a call to the API."""
+    """The hub limits calls to its API. Told the size, the client makes none for the file itself."""
     return hub.ask(url, lambda: _filesystem(os.getpid()).open(url, "rb", size=size))
 
 
 @cache
 def _filesystem(process: int) -> "HfFileSystem":
-    """One for each process. It asks once whether a repository exists, and remembers."""
+    """One for each process. It asks once about a repository or a folder, and remembers."""
     from huggingface_hub import HfFileSystem
 
     return HfFileSystem(skip_instance_cache=True)
