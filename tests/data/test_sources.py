@@ -171,6 +171,12 @@ def test_a_broken_file_names_the_place_and_the_fix(name, content, message):
         texts(name)
 
 
+def test_a_file_that_only_begins_like_an_archive_is_not_unpacked():
+    Path("a.txt").write_text("BZhang wrote")
+    np.array([0x8B1F, 5], "<u2").tofile("a.bin")
+    assert texts("a.txt") == ["BZhang wrote"] and texts("a.bin") == [[0x8B1F, 5]]
+
+
 def test_a_legacy_encoding_leaves_utf_8_files_alone():
     Path("old.txt").write_bytes("it’s a café".encode("cp1252"))
     Path("new.txt").write_bytes("it’s a café".encode())
@@ -210,6 +216,7 @@ def test_a_record_of_countless_values_is_refused_and_long_text_is_not(form, monk
     [
         ("Text\n\nid,text\n1,otter\n", {}, ["otter"]),
         ("text\nup, down\n", {}, ["up, down"]),
+        ("text\nfilm, text, song\na, b, c\n", {}, ["film, text, song", "a, b, c"]),
         ("Sales, May\nid,text\n1,otter\n", {}, ["otter"]),
         ("id,text, tag\n1,  pass,a\n", {}, ["  pass"]),
         ("text, tag\n  pass, a\n", {}, ["  pass"]),

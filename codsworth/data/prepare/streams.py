@@ -5,6 +5,7 @@ xopen and charset-normalizer are imported where they are used, so that training 
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from codsworth.errors import UserError
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 HEAD_BYTES = 1 << 20
+# xopen judges by too few bytes: a file of ids that begins with 35615 passes for gzip, and "BZhang" for bzip2.
+_ONLY_LOOKS_PACKED = re.compile(rb"\x1f\x8b(?!\x08)|BZh(?!.(1AY&SY|\x17rE8P\x90))")
+_PZSTD = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # the skippable frame with which it begins, unknown to xopen
 POINTERS = {  # what a clone has in place of a large file, and the command that fetches the file
     "version https://git-lfs.github.com/spec/": ("Git LFS", "git lfs pull"),
     "/annex/objects/": ("git-annex", "git annex get"),
@@ -62,14 +66,17 @@ def open_unpacked(source: Input) -> Iterator[tuple[IO[bytes], bool]]:
     from xopen import xopen
 
     with open_stored(source) as stored:
-        # Given no name, xopen goes by the content, and downloads often lose or gain an extension.
-        nameless = io.BufferedReader(_Range(stored, None))
-        # It does not know the skippable frame with which pzstd begins a file.
-        named = "zst" if nameless.peek(4)[1:4] == b"\x2a\x4d\x18" else None
-        with xopen(nameless, "rb", threads=0, format=named) as unpacked:
-            if unpacked is nameless:
-                stored.seek(0)
-            yield (stored, False) if unpacked is nameless else (unpacked, True)
+        head = stored.read(10)
+        stored.seek(0)
+        if not _ONLY_LOOKS_PACKED.match(head):
+            # Given no name, xopen goes by the content, and downloads often lose or gain an extension.
+            nameless = io.BufferedReader(_Range(stored, None))
+            with xopen(nameless, "rb", threads=0, format="zst" if _PZSTD.match(head) else None) as unpacked:
+                if unpacked is not nameless:
+                    yield unpacked, True
+                    return
+            stored.seek(0)
+        yield stored, False
 
 
 @contextmanager

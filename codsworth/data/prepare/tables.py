@@ -50,7 +50,7 @@ def _find_header(top: list[str], name: str) -> Header | None:
         return None
     header = found[0]
     if len(header.cells) == 1:  # It may be a title that happens to be the column's name.
-        header = next((wide for wide in found if len(wide.cells) > 1 and _fits_next_row(wide, top)), header)
+        header = next((wide for wide in found if len(wide.cells) > 1 and _heads_a_table(wide, top)), header)
     if above := _header_above(header, top):
         cells = _cells(top[above - 1], header.delimiter)
         problem = missing(name, cells, cells)
@@ -72,7 +72,9 @@ def _as_header(number: int, line: str, name: str) -> Header | None:
     return None
 
 
-def _fits_next_row(header: Header, top: list[str]) -> bool:
+def _heads_a_table(header: Header, top: list[str]) -> bool:
+    if header.spaced and top[header.line - 2].strip():  # prose, as in "images, text, and sound"
+        return False
     row = next((line for line in top[header.line :] if line.strip()), "")
     return len(_cells(row, header.delimiter)) == len(header.cells) or '"' in row
 
