@@ -12,10 +12,10 @@ from lm_eval.models.huggingface import HFLM
 
 from bench.common import ratio, stdlib_texts
 from codsworth import connect
-from codsworth.commands.evaluate import BATCH_TOKENS, LOSS_CHUNK
 from codsworth.config.schema import EvalConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.scoring import Scorer
+from codsworth.evaluation.standalone import BATCH_TOKENS, LOSS_CHUNK
 from codsworth.evaluation.tasks import TASKS, Item, load_tasks
 from codsworth.model import storage
 from codsworth.model.loss import Objective

@@ -77,7 +77,7 @@ COMMANDS = {
         "train +experiment=350m cluster.nodes=2",
         ("cluster",),
     ),
-    "sample": Command("commands.evaluate:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
+    "sample": Command("commands.sample:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
     "inspect": Command(
         "commands.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
     ),

@@ -13,7 +13,7 @@ from codsworth.config.schema import Config
 from codsworth.errors import first_line, require
 from codsworth.files import read_json, write_json
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import read_metrics
+from codsworth.run.metrics import iter_metrics
 
 PATIENCE_SECONDS = 20
 
@@ -34,7 +34,7 @@ class Wandb:
             delivered = read_json(self._file) if self._file.exists() else self._last
             known = min(run.step, max(delivered["step"], self._run.summary.get("step", 0) if self._run.resumed else 0))
             self._last = delivered | {"step": known}
-            for record in read_metrics(self._folder.metrics):
+            for record in iter_metrics(self._folder.metrics):
                 # A killed launch may have died with records in its buffer, and a redone evaluation adds to the last.
                 has_grown = record["step"] == delivered["step"] and len(record) > delivered.get("fields", len(record))
                 if record["step"] > known or has_grown:

@@ -8,8 +8,8 @@ from loguru import logger
 
 from codsworth.config.recipe import value
 from codsworth.config.saved import describe_foreign
-from codsworth.data.batches import Samples
 from codsworth.data.prepare.build import summary_lines
+from codsworth.data.samples import Samples
 from codsworth.data.store import Store
 from codsworth.errors import UserError
 from codsworth.run import checkpoints

@@ -22,7 +22,7 @@ from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.run import checkpoints, provenance
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import read_metrics
+from codsworth.run.metrics import iter_metrics
 
 
 def verify(run: Path, step: int | None) -> None:
@@ -50,13 +50,14 @@ def verify(run: Path, step: int | None) -> None:
     ) as name:
         scratch = RunFolder(Path(name))
         _replay(folder, scratch, checkpoints.path_of(root, first), state)
-        original, replayed = (list(read_metrics(one.metrics)) for one in (folder, scratch))
+        parted = {
+            name: at
+            for name in ("batch_hash", "loss", "grad_norm")
+            if (at := first_difference(iter_metrics(scratch.metrics), iter_metrics(folder.metrics), name))
+        }
         again = checkpoints.path_of(scratch.checkpoints, last)
         same_weights = _same_weights(target, again)
         now = checkpoints.read_state(again)
-    parted = {
-        name: at for name in ("batch_hash", "loss", "grad_norm") if (at := first_difference(replayed, original, name))
-    }
     if same_weights and not parted and not data_changed:
         print(f"identical: steps {first + 1} to {last} repeat bit for bit.")
         return
@@ -88,7 +89,7 @@ def rerun(run: Path, overrides: list[str]) -> None:
     arguments = ["--config", str(folder / "config.yaml"), f"run.dir={run.resolve()}-rerun", "train.stop_at=null"]
     if parent := folder.provenance()["parent"]:
         arguments.append(f"init.checkpoint={folder.parent_checkpoint() or parent['checkpoint']}")
-    if not any(override.startswith("data.") for override in overrides):
+    if not folder.config().data.mixture and not any(override.startswith("data.") for override in overrides):
         with suppress(UserError):  # A store that is gone is prepared again.
             arguments.append(f"data.dir={folder.corpus().folders[0]}")
     os.execve(

@@ -44,15 +44,15 @@ _READERS = [
     (_keys("data", "vocab_size dir"), "train prepare eval bench plan"),
     (_keys("data", "packing mask_documents"), "train eval bench plan"),
     (_keys("data", "stage_dir"), "train eval"),
-    (_keys("data", "num_workers prefetch_factor pin_memory"), "train"),
+    (_keys("data", "num_workers prefetch_factor pin_memory"), "train bench"),
     (_keys("optim", "name factory"), "train bench plan"),
     ((*_RATES, *_OUR_OPTIMIZERS, *_keys("optim", "weight_decay clip")), "train bench"),
     (_keys("schedule", "name warmup decay decay_start floor"), "train"),
     (_keys("train", "seq_len precision memory_limit"), "train bench plan eval"),
     (_keys("train", "steps tokens global_batch bitwise micro_batch loss_chunk"), "train bench plan"),
-    (_keys("train", "reduce_dtype activation_checkpointing"), "train bench plan"),
-    (_keys("train", "skip_spikes compile threads max_bad_steps"), "train bench"),
-    (_keys("train", "stop_at"), "train"),
+    (_keys("train", "reduce_dtype activation_checkpointing compile"), "train bench plan"),
+    (_keys("train", "skip_spikes threads"), "train bench"),
+    (_keys("train", "stop_at max_bad_steps"), "train"),
     (_keys("init", "checkpoint"), "train prepare"),
     (_keys("init", "state skip_batches"), "train"),
     (_keys("checkpoint", "every minutes keep keep_every keep_weights_only"), "train"),
@@ -99,7 +99,7 @@ def _reads_the_hub(config: Config) -> bool:
 
 IDLE = [
     Idle(
-        (*_SHAPE, *_INIT, *_keys("model", "norm_eps dropout")),
+        (*_SHAPE, *_INIT, *_keys("model", "norm_eps")),
         lambda c: c.model.name,
         "a transformers model follows its own config.json",
     ),
@@ -117,6 +117,12 @@ IDLE = [
         ("train.seq_len",),
         lambda c: c.train.seq_len == KEYS["train.seq_len"].default,
         "for scoring, the default stands for the model's own context",
+        only_in="eval",
+    ),
+    Idle(
+        ("eval.max_tokens",),
+        lambda c: c.eval.max_tokens == KEYS["eval.max_tokens"].default,
+        "for a run's checkpoint, the default stands for that run's own",
         only_in="eval",
     ),
     Idle(
@@ -161,7 +167,7 @@ IDLE = [
     ),
     Idle(
         ("data.vocab_size",),
-        lambda c: c.data.tokenizer == "auto" and (c.model.name or c.init.checkpoint),
+        lambda c: c.data.tokenizer == "auto" and ((c.model.name and c.model.weights == "trained") or c.init.checkpoint),
         "the model brings its own tokenizer",
     ),
     Idle(_keys("data", "hub_config hub_revision"), lambda c: not _reads_the_hub(c), "no source begins with hf://"),

@@ -14,7 +14,6 @@ from codsworth.cluster import signals
 from codsworth.config.schema import DataConfig
 from codsworth.data.collator import PaddingCollator
 from codsworth.data.loader import DistributedLoader
-from codsworth.data.samples import Samples as Samples
 
 
 class MicroBatch(NamedTuple):

@@ -35,8 +35,12 @@ class Pretrained(Wrapped):
         self._router_logits: tuple[Tensor, ...] | None = None
 
     @property
+    def context_limit(self) -> int | None:
+        return _first_of(self.settings, _CONTEXT_NAMES)
+
+    @property
     def context(self) -> int:
-        return _first_of(self.settings, _CONTEXT_NAMES) or USUAL_CONTEXT
+        return self.context_limit or USUAL_CONTEXT
 
     def get_head(self) -> nn.Linear | None:
         return self.inner.get_output_embeddings()

@@ -9,7 +9,7 @@ from typing import Any
 from loguru import logger
 
 from codsworth.errors import CodsworthError
-from codsworth.run.metrics import is_score
+from codsworth.run.metrics import is_number, is_score
 
 
 def log_to_console(rank: int) -> None:
@@ -63,4 +63,4 @@ def quoted(text: str) -> str:
 
 
 def describe_scores(record: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name) and x is not None)
+    return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name, record) and is_number(x))

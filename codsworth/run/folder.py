@@ -16,11 +16,13 @@ from codsworth.data.corpus import Corpus
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
+from codsworth.run.metrics import EVALUATIONS, METRICS
 
 FORMAT = 2
+CONVENTIONS = 2  # of a new run; see training/conventions.py
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
 WRITTEN = (
-    *("config.yaml", "code", "checkpoints", "metrics.jsonl", "evaluations.jsonl"),
+    *("config.yaml", "code", "checkpoints", METRICS, EVALUATIONS),
     *("plan.json", "report.png", "summary.json", "traces"),
 )
 
@@ -42,7 +44,7 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        return self / "metrics.jsonl"
+        return self / METRICS
 
     @property
     def checkpoints(self) -> Path:
@@ -120,7 +122,7 @@ class RunFolder:
         return found
 
     def conventions(self) -> int:
-        """See training/conventions.py. Format 1 knew only the first."""
+        """Format 1 knew only the first."""
         return self.provenance().get("conventions", 1)
 
     def check_recipe(self, config: Config) -> None:

@@ -12,7 +12,6 @@ from torch import nn
 from codsworth.config.schema import ModelConfig
 from codsworth.model.interface import LanguageModel, Role
 
-CURRENT = 2
 AFRESH = "It goes on as it began; add run.tag=NAME for a run without that fault."
 
 

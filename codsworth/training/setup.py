@@ -14,7 +14,7 @@ from codsworth.errors import UserError
 from codsworth.evaluation.tasks import Item, load_tasks
 from codsworth.model.creation import Loaded, check_takes_masks, create_model, padded_vocab
 from codsworth.model.interface import parameter_count
-from codsworth.run.folder import RunFolder
+from codsworth.run.folder import CONVENTIONS, RunFolder
 from codsworth.run.parent import with_parent_located
 from codsworth.training import conventions
 from codsworth.training.auto import configure_torch
@@ -30,7 +30,7 @@ def open_data(config: Config, folder: RunFolder, world: World) -> tuple[Corpus, 
     return corpus, tasks
 
 
-def make_model(config: Config, tokenizer_size: int, world: World, under: int = conventions.CURRENT) -> Loaded:
+def make_model(config: Config, tokenizer_size: int, world: World, under: int = CONVENTIONS) -> Loaded:
     """On this rank's device. `under` is the version of the run's conventions."""
     configure_torch(config.train, world.device)
     _check_weights_fit(config.model, tokenizer_size, memory.tightest_budget(world, config.train.memory_limit))

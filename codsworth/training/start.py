@@ -9,8 +9,7 @@ from loguru import logger
 from codsworth.config.schema import Config
 from codsworth.errors import UserError
 from codsworth.run import checkpoints
-from codsworth.run.folder import RunFolder
-from codsworth.training import conventions
+from codsworth.run.folder import CONVENTIONS, RunFolder
 from codsworth.training.optimizers import optimizer_name
 
 
@@ -20,7 +19,7 @@ class Start:
     state: dict[str, Any] | None = None  # its state.json, if all its other parts are to be taken too
     resuming: bool = False
     precision: str | None = None  # of the steps that came before
-    conventions: int = conventions.CURRENT
+    conventions: int = CONVENTIONS
 
     @property
     def step(self) -> int:

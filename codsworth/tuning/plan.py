@@ -108,7 +108,8 @@ def candidates(footprint: Footprint, train: TrainConfig, world_size: int) -> Ite
 
     choices = [(size, recomputed[0], chunk) for size in efficient for chunk in chunks[:2]]
     choices += [(efficient[-1], blocks, chunks[:2][-1]) for blocks in recomputed]
-    choices += [(size, recomputed[-1], chunks[-1]) for size in micro_batches[len(efficient) - 1 :]]
+    last_resorts = micro_batches[len(efficient) - 1 :]
+    choices += [(size, blocks, chunks[-1]) for size in last_resorts for blocks in recomputed]
     for size, blocks, chunk in dict.fromkeys(choices):
         count = (
             math.ceil(math.ceil(train.global_batch / size) / world_size) if train.bitwise else math.ceil(rows / size)

@@ -120,7 +120,7 @@ def test_bad_task_data_is_found_at_start_up(small, tasks):
 
 
 def test_validation_of_a_checkpoint_repeats_the_runs_own(finished):
-    run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.max_tokens=2000", "eval.output=val.json"]).ok()
+    run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json"]).ok()
     assert read("val.json")["val"]["val_bpb"] == pytest.approx(column(finished, "val_bpb")[-1], abs=1e-5)
 
 
@@ -129,6 +129,49 @@ def test_any_text_can_be_scored_with_one_store_for_all_checkpoints(finished):
     Path("other.txt").write_text("x" * 100)
     run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok()
     assert read("val.json")["val"]["n"] == 100 and len(list(Path("data").iterdir())) == 1
+
+
+def test_a_kept_score_is_not_used_for_other_text(finished):
+    shutil.copytree(finished, "run", symlinks=True, ignore=shutil.ignore_patterns("step_0000000[246]"))
+    losses = []
+    for text in ("x" * 100, "the otter found a kite. " * 4):
+        Path("other.txt").write_text(text)
+        run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok()
+        losses.append(read("val.json")["val"]["val_loss"])
+    assert losses[1] < losses[0] - 0.2
+
+
+def test_a_transformers_model_is_scored_at_the_context_that_it_was_trained_on(small):
+    import transformers
+
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaConfig(**shape, vocab_size=320, max_position_embeddings=4096).save_pretrained("shape")
+    run(
+        [*(one for one in small if not one.startswith("model.")), "model=stock", "model.name=shape", "run.dir=run"]
+    ).ok()
+
+    def loss(*overrides):
+        run(["eval", "eval.model=run/checkpoints/latest", "eval.output=val.json", *overrides]).ok()
+        return pytest.approx(read("val.json")["val"]["val_loss"], abs=1e-5)
+
+    assert loss() == column("run", "val_loss")[-1] != loss("train.seq_len=128")
+
+
+def test_validation_samples_the_whole_split_and_weights_a_mixture_as_training_does(small):
+    write_jsonl("easy.jsonl", [f"{n} " + "a" * 60 for n in range(150)])
+    write_jsonl("hard.jsonl", stories(80))
+    Path("both.jsonl").write_text(Path("easy.jsonl").read_text() + Path("hard.jsonl").read_text())
+    keys = ["data.source=both.jsonl", "data.val_source=both.jsonl", "data.tokenizer=bytes", "data.dir=both"]
+    run([*small, *keys, "train.steps=20", "run.dir=run"]).ok()
+
+    def loss(*overrides):
+        run(["eval", "eval.model=run/checkpoints/latest", "eval.max_tokens=1e6", "eval.output=v", *overrides]).ok()
+        return read("v")["val"]["val_loss"]
+
+    easy, hard = loss("data.val_source=easy.jsonl"), loss("data.val_source=hard.jsonl")
+    assert column("run", "val_loss")[-1] == pytest.approx(loss(), abs=0.05 * (hard - easy)) and hard > easy + 1
+    entries = [f"{{source:{name}.jsonl,val_source:{name}.jsonl,weight:{w}}}" for name, w in (("easy", 1), ("hard", 9))]
+    assert loss(f"data.mixture=[{','.join(entries)}]") == pytest.approx(0.1 * easy + 0.9 * hard, abs=1e-5)
 
 
 def test_a_watcher_scores_each_checkpoint_once_and_ends_with_the_run(small, tasks):

@@ -55,6 +55,7 @@ def as_on_a_gpu(ranks, *overrides, compiled=False, log=None):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # The fake ranks send nothing into it.
     parallelizing.DistributedDataParallel = OverFakeRanks
     config = compose([*SMALL, f"train.global_batch={4 * ranks}", *overrides])
     world = SimpleNamespace(rank=0, world_size=ranks, device=CPU, note_collective=int, progress=int)

@@ -1,0 +1,96 @@
+"""Scoring a model that lies on disk or on the hub, outside any training run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from codsworth.cluster import memory
+from codsworth.cluster.world import World
+from codsworth.config.recipe import changed
+from codsworth.config.schema import Config, DataConfig, EvalConfig, TrainConfig
+from codsworth.data.corpus import Corpus, open_corpus
+from codsworth.data.tokenizer import Tokenizer
+from codsworth.errors import UserError
+from codsworth.evaluation.scoring import Scorer
+from codsworth.evaluation.tasks import Item
+from codsworth.evaluation.validation import Validation
+from codsworth.model.creation import Loaded
+from codsworth.model.interface import stream_width
+from codsworth.model.loss import Objective
+from codsworth.model.mode import ComputeMode
+from codsworth.model.pretrained import Pretrained
+from codsworth.run import checkpoints
+from codsworth.run.folder import CONVENTIONS, RunFolder
+
+Scores = dict[str, dict[str, float]]
+BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+LOSS_CHUNK = {"cpu": 256, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class Text:
+    """What to validate on, and how. Whatever the user left open is as in the checkpoint's run."""
+
+    corpus: Corpus
+    data: DataConfig
+    seq_len: int | None  # None is the model's own context
+    max_tokens: int
+    conventions: int
+
+    def identity(self) -> list[object]:
+        """All that a score depends on, apart from the model."""
+        rows = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens, self.conventions]
+        return [self.corpus.fingerprint, *rows]
+
+
+def run_of(checkpoint: str) -> RunFolder | None:
+    run = RunFolder(Path(checkpoint).expanduser().resolve().parent.parent)
+    return run if run.exists() else None
+
+
+def validation_text(name: str, config: Config, world: World) -> Text:
+    """What the config names, or else what the checkpoint's run was validated on. Every rank must call this."""
+    data, max_tokens, run = config.data, config.eval.max_tokens, run_of(name)
+    seq_len = config.train.seq_len if config.train.seq_len != TrainConfig.seq_len else _trained_context(name)
+    if run and max_tokens == EvalConfig.max_tokens:
+        max_tokens = run.config().eval.max_tokens
+    if data.val_source and not data.source:  # A store has both splits, and only the second is read.
+        data = replace(data, source=data.val_source)
+    if run and not (data.source or data.dir or data.mixture):
+        corpus, data = run.corpus(), run.config().data
+    else:
+        corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world)
+    # An old run's own score is repeated as it was made. On other text, nothing binds us to its conventions.
+    own_text = run and run.provenance()["data"]["fingerprint"] == corpus.fingerprint
+    return Text(corpus, data, seq_len, max_tokens, run.conventions() if run and own_text else CONVENTIONS)
+
+
+def score_model(
+    loaded: Loaded, tokenizer: Tokenizer, text: Text | None, tasks: dict[str, list[Item]], config: Config, world: World
+) -> Scores:
+    mode = ComputeMode(world.device, "fp32" if config.train.precision == "auto" else config.train.precision)
+    kind = "cpu" if world.device.type == "cpu" else "cuda"
+    objective = Objective(loaded.model.to(world.device), mode.dtype, LOSS_CHUNK[kind]).eval()
+    room = memory.tightest_budget(world, config.train.memory_limit).room - objective.chunk * loaded.vocab_size * 8
+    # One block's activations, a mask, and any logits that cannot be chunked.
+    floats = 32 * stream_width(loaded.model) + 2 * loaded.context + (0 if objective.chunked else 3 * loaded.vocab_size)
+    tokens = max(1, min(BATCH_TOKENS[kind], memory.rounded(room) // (4 * floats)))
+    scores = {}
+    if text:
+        seq_len = text.seq_len or loaded.context
+        limit = loaded.model.context_limit if isinstance(loaded.model, Pretrained) else None
+        if limit and seq_len > limit:
+            raise UserError(f"{loaded.config.name} has a context of {limit}. Set train.seq_len to that or less.")
+        rows = max(1, tokens // seq_len)
+        validation = Validation(
+            text.corpus, seq_len, text.data.packing, text.data.mask_documents, text.max_tokens, rows, text.conventions
+        )
+        scores["val"] = validation.run(objective, mode, world)
+    with mode.autocast():
+        return scores | Scorer(loaded, objective, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
+
+
+def _trained_context(name: str) -> int | None:
+    path = Path(name).expanduser()
+    if not (path / checkpoints.STATE).exists():
+        return None
+    return checkpoints.read_state(path, verify=lambda file: False)["parts"]["data"]["seq_len"]
