@@ -12,8 +12,8 @@ from codsworth import create_distributed_dataloader
 from codsworth.config.compose import compose
 from codsworth.data.batches import MicroBatch, RowCollator
 from codsworth.data.corpus import Corpus
+from codsworth.data.manifest import fingerprint, shard_name
 from codsworth.data.samples import Samples
-from codsworth.data.store import shard_name
 
 
 def batches(folder: str, step: int = 1) -> Iterator[list[MicroBatch]]:
@@ -29,9 +29,11 @@ def enlarge(folder: Path, tokens: int) -> None:
     size = manifest["shard_tokens"]
     for index in range(tokens // size + 1):
         with (folder / shard_name("train", index)).open("wb") as file:
-            file.truncate(2 * size)
-        manifest["files"][shard_name("train", index)] = {"size": 2 * size}
+            file.truncate(length := 2 * min(size, tokens - index * size))
+        manifest["files"][shard_name("train", index)] = {"size": length, "sha256": ""}
     manifest["splits"]["train"]["tokens"] = tokens
+    checksums = {name: entry["sha256"] for name, entry in manifest["files"].items()}
+    manifest["fingerprint"] = fingerprint(checksums, manifest["tokenizer"])
     (folder / "store.json").write_text(json.dumps(manifest))
 
 

@@ -134,7 +134,7 @@ def _replay_config(folder: RunFolder, scratch: RunFolder, state: dict[str, Any])
         config,
         run={"dir": str(scratch.path)},
         train=train,
-        data={"mixture": mixture, "tokenizer": "auto", "stage_dir": None},
+        data={"mixture": mixture, "tokenizer": "auto", "stage_dir": None, "checksums": False},
         eval={"every": 0, "tasks": (), "max_tokens": 1},
         checkpoint={"every": 0, "minutes": 0, "keep_every": 0},
         wandb={"mode": "disabled"},

@@ -60,7 +60,7 @@ _READERS = [
     (_keys("eval", "max_tokens limit scheduler"), "train eval"),
     (_keys("eval", "tasks data_dir"), "train eval fetch"),
     (_keys("eval", "model"), "eval fetch"),
-    (_keys("eval", "output watch"), "eval"),
+    (_keys("eval", "output watch seq_len"), "eval"),
     (_keys("log", "every profile"), "train"),
     (_keys("log", "layer_norms"), "train plan"),
     (_keys("dist", "device"), "train bench eval"),
@@ -112,12 +112,6 @@ IDLE = [
         ("model.vocab_size",),
         lambda c: c.model.name and c.model.weights == "trained",
         "a transformers model follows its own config.json",
-    ),
-    Idle(
-        ("train.seq_len",),
-        lambda c: c.train.seq_len == KEYS["train.seq_len"].default,
-        "for scoring, the default stands for the model's own context",
-        only_in="eval",
     ),
     Idle(
         ("eval.max_tokens",),
@@ -179,7 +173,7 @@ IDLE = [
         only_in="train",
     ),
     Idle(
-        (*_DATA, "eval.max_tokens"),
+        (*_DATA, "eval.max_tokens", "eval.seq_len", "train.seq_len"),
         lambda c: c.eval.tasks and "val" not in c.eval.tasks,
         "eval.tasks does not include val",
         only_in="eval",

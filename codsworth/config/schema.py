@@ -77,6 +77,7 @@ class DataConfig:
     packing: Literal["packed", "padded"] = recipe("packed", "Fill every row, or give each document its own rows")
     mask_documents: bool = recipe(False, "In packed rows, confine attention and positions to each document")
     stage_dir: str | None = execution(None, "A folder on each node's local disk to copy the store to")
+    checksums: bool = execution(True, "Refuse a store whose files fail their checksums")
     num_workers: int | Auto = execution("auto", "Loader processes per rank; auto is 2 on CUDA, 0 on CPU", least=0)
     prefetch_factor: int = execution(2, "Steps that each loader process reads ahead", least=1)
     pin_memory: bool = execution(True, "On CUDA, pin batches so that their copy overlaps compute")
@@ -149,6 +150,9 @@ class CheckpointConfig:
 class EvalConfig:
     every: int = execution(100, "Validate after step 1 and every so many steps; 0 is the last step only", least=0)
     max_tokens: int = execution(131072, "Most validation tokens to score", least=1)
+    seq_len: int | None = execution(
+        None, "codsworth eval: the context; by default the run's, or else the model's", least=1
+    )
     tasks: tuple[str, ...] = execution((), "hellaswag, arc_easy, piqa, lambada_openai, val, or your own TASK")
     tasks_every: int | None = execution(None, "Run tasks every so many steps; by default as eval.every", least=0)
     data_dir: str | None = execution(None, "A folder of TASK.jsonl files, read instead of the hub")

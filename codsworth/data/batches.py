@@ -14,6 +14,7 @@ from codsworth.cluster import signals
 from codsworth.config.schema import DataConfig
 from codsworth.data.collator import PaddingCollator
 from codsworth.data.loader import DistributedLoader
+from codsworth.errors import UserError
 
 
 class MicroBatch(NamedTuple):
@@ -67,15 +68,23 @@ def worker_options(data: DataConfig, device: torch.device) -> dict[str, Any]:
 @contextmanager
 def read_ahead(loader: DistributedLoader, steps: range, targets: Callable[[int], int]) -> Iterator[Iterator[Batch]]:
     """The batches of `steps`, from workers that outlive no job and ignore the signals that are meant for it."""
-    stream = iter(loader)
-    if loader.num_workers and steps:
-        loader.worker_init_fn, loader.multiprocessing_context = signals.die_with_parent, "fork"
-        with signals.shielding_children():
-            stream = itertools.chain([next(stream)], stream)  # The first batch starts the workers.
+    stream = _with_plain_errors(loader)
     try:
+        if loader.num_workers and steps:
+            loader.worker_init_fn, loader.multiprocessing_context = signals.die_with_parent, "fork"
+            with signals.shielding_children():
+                stream = itertools.chain([next(stream)], stream)  # The first batch starts the workers.
         yield (Batch(micro_batches, targets(step)) for step, micro_batches in zip(steps, stream))
     finally:
         if workers := getattr(loader, "_iterator", None):  # torch has no public way to stop them.
             for worker in workers._workers:
                 worker.terminate = worker.kill  # They are deaf to the TERM that Python sends them at exit.
             workers._shutdown_workers()
+
+
+def _with_plain_errors(loader: DistributedLoader) -> Iterator[list[MicroBatch]]:
+    """torch puts a worker's whole traceback into the message of its error."""
+    try:
+        yield from loader
+    except UserError as error:
+        raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None

@@ -67,7 +67,7 @@ def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
     if config.data.stage_dir and stage:
         staged = [_stage(folder, Path(config.data.stage_dir), world) for folder in folders]
     corpus = Corpus.open(folders, [weight for _, weight in entries], staged)
-    for store in corpus.train:
+    for store in corpus.train if config.data.checksums else ():
         # The ranks share out the checking of the files that they all read: a node's, if it has a copy of its own.
         peers = [m.rank for m in world.roster if not staged or m.node_rank == world.node_rank]
         store.check(store.own_files()[peers.index(world.rank) :: len(peers)], then_the_rest=stage)

@@ -6,7 +6,7 @@ from pathlib import Path
 from codsworth.cluster import memory
 from codsworth.cluster.world import World
 from codsworth.config.recipe import changed
-from codsworth.config.schema import Config, DataConfig, EvalConfig, TrainConfig
+from codsworth.config.schema import Config, DataConfig, EvalConfig
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
@@ -50,7 +50,7 @@ def run_of(checkpoint: str) -> RunFolder | None:
 def validation_text(name: str, config: Config, world: World) -> Text:
     """What the config names, or else what the checkpoint's run was validated on. Every rank must call this."""
     data, max_tokens, run = config.data, config.eval.max_tokens, run_of(name)
-    seq_len = config.train.seq_len if config.train.seq_len != TrainConfig.seq_len else _trained_context(name)
+    seq_len = config.eval.seq_len or _trained_context(name)
     if run and max_tokens == EvalConfig.max_tokens:
         max_tokens = run.config().eval.max_tokens
     if data.val_source and not data.source:  # A store has both splits, and only the second is read.

@@ -24,14 +24,15 @@ from codsworth.model.wrapped import as_language_model
 WEIGHTS = "model"
 
 
-def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: int) -> None:
+def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: int, start_id: int | None = None) -> None:
+    marks = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
         loaded.model.inner.save_pretrained(folder, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
         if loaded.config.weights == "fresh":
-            _name_end_token(folder, end_id)
+            _name_marks(folder, marks)
     else:
-        write_json(folder / "config.json", _description(folder, loaded, end_id))
+        write_json(folder / "config.json", _description(folder, loaded) | marks)
         tensor_files.write_tensors(folder, WEIGHTS, weights)
     # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
     tensor_files.write_index(folder, WEIGHTS)
@@ -109,15 +110,13 @@ def _require_trust(trust_code: bool, reason: str) -> None:
         )
 
 
-def _description(folder: Path, loaded: Loaded, end_id: int) -> dict[str, object]:
+def _description(folder: Path, loaded: Loaded) -> dict[str, object]:
     """config.json. For an edited model, this also writes the code that it names."""
     config, identity = loaded.config, loaded.identity
     ours = {"model": asdict(config), "vocab_size": loaded.vocab_size, "context": loaded.context}
     description = {
         "vocab_size": loaded.vocab_size,
         "max_position_embeddings": loaded.context,
-        "bos_token_id": end_id,
-        "eos_token_id": end_id,
         "dtype": "float32",
         "codsworth": ours | {"probe": identity.probe if identity else []},
     }
@@ -145,10 +144,10 @@ def _description(folder: Path, loaded: Loaded, end_id: int) -> dict[str, object]
     return qwen3 | description
 
 
-def _name_end_token(folder: Path, end_id: int) -> None:
+def _name_marks(folder: Path, marks: dict[str, int]) -> None:
     """A borrowed architecture names the special ids of its authors' tokenizer, which may not be this run's."""
     for file in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
         settings = read_json(file)
         named = settings.get("eos_token_id")
-        if end_id not in (named if isinstance(named, list) else [named]):
-            write_json(file, settings | {"bos_token_id": end_id, "eos_token_id": end_id})
+        if marks["eos_token_id"] not in (named if isinstance(named, list) else [named]):
+            write_json(file, settings | marks)

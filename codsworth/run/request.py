@@ -10,8 +10,8 @@ from codsworth.cluster.launch import detect, slurm_job
 from codsworth.config import effects
 from codsworth.config.compose import Composed, ConfigLike, compose_any, compose_runs, separate_folders, sweep
 from codsworth.config.interpolation import Clock
-from codsworth.config.recipe import recipe_hash, run_path
-from codsworth.config.schema import Config
+from codsworth.config.recipe import changed, recipe_hash, run_path
+from codsworth.config.schema import Config, TrainConfig
 from codsworth.files import digest, read_json, write_json
 
 RUNS = Path("runs")
@@ -30,7 +30,14 @@ def from_command_line(
     """`commands` is one command, or "submit" and the one that it submits."""
     runs = compose_runs(commands[-1], sweep(overrides) if multirun else [overrides], saved, config_dir, _clock())
     _warn(runs, commands)
-    return separate_folders([run.config for run in runs])
+    return separate_folders([_with_scoring_context(run) if commands[-1] == "eval" else run.config for run in runs])
+
+
+def _with_scoring_context(run: Composed) -> Config:
+    """For `eval`, a train.seq_len that was given is the context, even if it equals the default."""
+    config = run.config
+    given = "train.seq_len" in run.typed or config.train.seq_len != TrainConfig.seq_len
+    return changed(config, eval={"seq_len": config.train.seq_len}) if given and not config.eval.seq_len else config
 
 
 def _warn(runs: list[Composed], commands: Sequence[str]) -> None:

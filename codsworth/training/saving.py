@@ -108,7 +108,8 @@ class Saver:
         _check_finite(tensors[storage.WEIGHTS], set(dict(unwrapped(self._loaded.model).named_parameters())), step)
 
         def fill(folder: Path) -> None:
-            storage.save(folder, self._loaded, tensors.pop(storage.WEIGHTS), self._tokenizer.end_id)
+            marks = self._tokenizer.end_id, self._tokenizer.start_id
+            storage.save(folder, self._loaded, tensors.pop(storage.WEIGHTS), *marks)
             if not self._inherited:
                 self._tokenizer.save(folder)
             for name, content in self._inherited.items():

@@ -7,9 +7,11 @@ import torch
 from harness import run
 
 from codsworth import PaddingCollator, TokenStore, create_distributed_dataloader
+from codsworth.data.batches import read_ahead
 from codsworth.data.order import SampleOrder, permute
 from codsworth.data.packing import cut_rows
 from codsworth.data.store import Store
+from codsworth.errors import UserError
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -70,6 +72,15 @@ def test_the_collator_keeps_the_fields_that_it_is_told_to():
     assert batch["name"] == ["xx", "x"] and "other" not in batch
     with pytest.raises(ValueError, match="no field 'size'"):
         PaddingCollator(0, keep=["size"])(rows)
+
+
+def test_a_workers_refusal_arrives_without_its_traceback():
+    def refuse(rows):
+        raise UserError("The store is damaged.")
+
+    loader = create_distributed_dataloader(range(4), global_batch=2, collate_fn=refuse, num_workers=1)
+    with pytest.raises(UserError, match=r"^The store is damaged\.$"), read_ahead(loader, range(2), int):
+        pass
 
 
 def test_a_store_goes_straight_into_the_loader_and_collator(store):

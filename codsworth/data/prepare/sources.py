@@ -35,7 +35,7 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
     if data.format not in ("auto", *READERS):
         raise UserError(f"data.format={data.format} is not a format. {suggest(data.format, ['auto', *READERS])}")
     if source is None:
-        return Found([Input.local(path, "text") for path in _standard_library()])
+        return Found([Input.local(path, "text", plain=True) for path in _standard_library()])
     if source.startswith("hf://"):
         files = remote.files(source, data)
         return Found([Input(name, format_of(name, data) or "text", size) for name, size in files])

@@ -1,6 +1,7 @@
 """From a file, or a range of one, to bytes or text.
 
-xopen and charset-normalizer are imported where they are used, so that training from a finished store needs neither.
+xopen and charset-normalizer are imported where they are used, so that a bare GPU image needs neither to train from a
+finished store or on the default corpus.
 """
 
 import codecs
@@ -36,11 +37,12 @@ class Input:
     modified: int = 0
     start: int = 0
     stop: int | None = None
+    plain: bool = False  # known to be uncompressed UTF-8
 
     @staticmethod
-    def local(path: Path, format: str) -> "Input":
+    def local(path: Path, format: str, plain: bool = False) -> "Input":
         status = path.stat()
-        return Input(str(path), format, status.st_size, status.st_mtime_ns)
+        return Input(str(path), format, status.st_size, status.st_mtime_ns, plain=plain)
 
     @property
     def is_whole(self) -> bool:
@@ -63,12 +65,12 @@ def open_stored(source: Input) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_unpacked(source: Input) -> Iterator[tuple[IO[bytes], bool]]:
     """The whole file, and whether it is being decompressed on the way, in which case it cannot seek."""
-    from xopen import xopen
-
     with open_stored(source) as stored:
         head = stored.read(10)
         stored.seek(0)
-        if not _ONLY_LOOKS_PACKED.match(head):
+        if not source.plain and not _ONLY_LOOKS_PACKED.match(head):
+            from xopen import xopen
+
             # Given no name, xopen goes by the content, and downloads often lose or gain an extension.
             nameless = io.BufferedReader(_Range(stored, None))
             with xopen(nameless, "rb", threads=0, format="zst" if _PZSTD.match(head) else None) as unpacked:
@@ -91,7 +93,7 @@ def open_bytes(source: Input) -> Iterator[io.BufferedReader]:
 def open_text(source: Input, encoding: str) -> Iterator[io.TextIOWrapper]:
     with open_bytes(source) as stream:
         # Only UTF-8 files are cut into ranges.
-        yield _decoded(stream, "utf-8") if source.start else as_text(stream, source.name, encoding)
+        yield _decoded(stream, "utf-8") if source.start or source.plain else as_text(stream, source.name, encoding)
 
 
 def as_text(stream: IO[bytes], name: str, encoding: str) -> io.TextIOWrapper:
