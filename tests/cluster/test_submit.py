@@ -63,15 +63,20 @@ def test_a_slurm_job_starts_with_old_tools_and_in_the_sites_container(stand_in, 
     ],
 )
 def test_a_local_job_has_a_rank_for_each_gpu_that_the_user_sees(small, visible, keys, expected):
-    Path("site.sh").write_text('echo "${CUDA_VISIBLE_DEVICES-all}" >>ranks; exit')  # There is no GPU to go on with.
+    Path("sitecustomize.py").write_text(  # Each rank notes what it sees, and stops: there is no GPU to go on with.
+        "import os\n"
+        "if 'SUBMITIT_LOCAL_GLOBALID' in os.environ:\n"
+        "    with open('ranks', 'a') as file: print(os.environ.get('CUDA_VISIBLE_DEVICES', 'all'), file=file)\n"
+        "    os._exit(0)\n"
+    )
 
     def with_two_gpus():
         torch.cuda.device_count = lambda: 2
         del os.environ["CUDA_VISIBLE_DEVICES"]
         os.environ.update({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
-        command(["submit", *small, "cluster=local", "cluster.setup=site.sh", *keys])
+        command(["submit", *small, "cluster=local", *keys])
 
-    run(with_two_gpus)
+    run(with_two_gpus, env={"PYTHONPATH": f"{Path.cwd()}:{os.environ['PYTHONPATH']}"})
     assert Path("ranks").read_text().splitlines() == expected
 
 
