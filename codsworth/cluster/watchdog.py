@@ -91,6 +91,10 @@ class Watchdog:
             self._judged.wait(self.timeout)
         return self._verdict or own
 
+    def give_up(self, message: str) -> None:
+        """End the job soon, without unwinding: after a stall, cleaning up would hang as well."""
+        self._own_failure = Verdict(f"{self._name(self._rank)}: {message}")
+
     def leave(self) -> None:
         self._leaving.set()
         if self._thread.is_alive():
@@ -124,11 +128,10 @@ class Watchdog:
         self._tell({"moved": self._moved(), "syncs": self.syncs})
         # Training would go on beside a hung checkpoint writer until the next save, with nothing being saved.
         if self._strict and (frame := self._activity.blocked_worker(self._clock, self.limit)):
-            stalled = Verdict(
-                f"A background thread of {self._name(self._rank)} stalled, with no progress within "
-                f"dist.timeout ({self.timeout:g} s), in {own_line(frame)}. Check the filesystem that it uses."
+            self.give_up(
+                f"a background thread stalled in {own_line(frame)}, with no progress within "
+                f"dist.timeout ({self.timeout:g} s). Check the filesystem that it uses."
             )
-            self._tell({"failed": asdict(stalled)})
 
     def _moved(self) -> bool:
         if not self._strict and (self._alone_since is not None or not self._links):

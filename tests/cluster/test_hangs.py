@@ -19,7 +19,6 @@ from codsworth.cluster.lock import locked
 from codsworth.cluster.session import join
 from codsworth.config.schema import DistConfig
 from codsworth.data.prepare.pool import share_out
-from codsworth.errors import CodsworthError
 from codsworth.files import sha256
 
 TIMEOUT = 2
@@ -116,12 +115,12 @@ def test_a_hung_writer_thread_ends_the_job_though_training_goes_on():
     assert_stalled(in_a_command(train, ranks=2), "background thread", "codsworth.files.sha256")
 
 
-def test_a_hung_worker_ends_preparation():
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_hung_worker_ends_preparation(ranks):
     def prepare(world):
-        with pytest.raises(CodsworthError, match=r"Tokenizing: a worker stalled.*dist.timeout"):
-            share_out("Tokenizing", [Unit("hung")], lambda unit: Path(unit.name).read_bytes(), Path(), world)
+        share_out("Tokenizing", [Unit("hung")], lambda unit: Path(unit.name).read_bytes(), Path(), world)
 
-    in_a_command(prepare).wait(45).ok()
+    assert_stalled(in_a_command(prepare, ranks), "rank 0", "worker stalled in tokenizing")
 
 
 def test_a_call_that_hangs_with_the_interpreter_lock_held_is_ended():

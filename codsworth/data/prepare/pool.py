@@ -80,9 +80,10 @@ def _check_workers(title: str, busy: Iterable[int], stillness: Stillness, world:
     """The watchdog sees only this process, which goes on polling whatever becomes of its workers."""
     world.progress()
     if stillness.longest(busy) > world.watchdog.limit:
-        raise CodsworthError(
-            f"{title}: a worker stalled, with no progress within dist.timeout ({world.watchdog.timeout:g} s). "
-            "Check the source and the filesystem of data.dir, or raise dist.timeout. The same command goes on."
+        world.watchdog.give_up(
+            f"a worker stalled in {title.lower()}, with no progress within "
+            f"dist.timeout ({world.watchdog.timeout:g} s). Check the source and the filesystem of data.dir, "
+            "or raise dist.timeout. The same command goes on from here."
         )
 
 
