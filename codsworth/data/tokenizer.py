@@ -74,7 +74,7 @@ class Tokenizer:
         return self._vocab[token]
 
     def spelling(self, token_id: int) -> str:
-        return self.backend.id_to_token(token_id)
+        return str(self.backend.id_to_token(token_id))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Documents. No mark is added, and the end-of-text string inside one stays text."""
@@ -182,6 +182,7 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
     if _END_OF_TURN.search(separator) and not is_ours:
         separator = next((token for token in ends if token in _ENDS_OF_TEXT), separator)
     end_id, separator_id = backend.token_to_id(ends[0]), backend.token_to_id(separator)
+    assert end_id is not None
     return Tokenizer(backend, end_id, not is_ours, _start_id(backend, settings), separator_id)
 
 

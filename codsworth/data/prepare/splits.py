@@ -32,7 +32,7 @@ def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str
         shards = {}
     # What lies above all of the files, such as /home/test, tells none of them apart.
     shared = len(Path(os.path.commonpath([path.absolute().parent for path in kinds])).parts) if kinds else 0
-    named = {path: found for path in kinds if (found := _split_in(path.absolute().parts[shared:]))}
+    named = {path: split for path in kinds if (split := _split_in(path.absolute().parts[shared:]))}
     if len(named) < len(kinds):
         named = {path: found for path, found in named.items() if kinds[path] and (found[1] or kinds[path] != "text")}
     return {path: split for path, (split, _) in named.items()} | shards

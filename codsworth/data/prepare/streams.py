@@ -122,7 +122,7 @@ def encoding_of(head: bytes, given: str) -> str:
     return codecs.lookup(given).name
 
 
-def _decoded(stream: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
+def _decoded(stream: IO[bytes], encoding: str) -> io.TextIOWrapper:
     """Every line end becomes \\n. Undecodable bytes become surrogates, so that the reader can name their line."""
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
