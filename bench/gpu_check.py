@@ -115,7 +115,9 @@ class Check:
             figures = {"passed": False, "error": traceback.format_exc()[-6000:]}
         self.results[name] = figures | {"required": required, "seconds": round(time.monotonic() - began, 1)}
         shown = {
-            key: value for key, value in figures.items() if isinstance(value, str | float | int) and key != "passed"
+            key: value
+            for key, value in figures.items()
+            if isinstance(value, str | float | int) and key not in ("passed", "error")
         }
         print(f"{name}: {'ok' if figures['passed'] else 'FAILED' if required else 'not measured'} {shown}", flush=True)
         (self.output / "gpu-check.json").write_text(json.dumps(dict(self.results), indent=2) + "\n")

@@ -53,10 +53,6 @@ def cpu_precision(vendor: str | None, has_avx512_bf16: bool, has_amx: bool) -> s
     return "bf16" if has_avx512_bf16 and (has_amx or vendor == "AuthenticAMD") else "fp32"
 
 
-def has_bf16(device: torch.device) -> bool:
-    return fastest_precision(device) == "bf16"
-
-
 def _cpu_info(field: str) -> str | None:
     info = Path("/proc/cpuinfo")
     found = re.search(rf"^{field}\s*: (.*)", info.read_text(), re.MULTILINE) if info.exists() else None

@@ -48,13 +48,14 @@ class Owner:
     process: Process
     job: tuple[str, int] | None  # its Slurm job, and how often that had restarted
     beat: int = 0
+    folder: int | None = None  # the inode of the folder that it holds, which a copy does not share
 
 
 @contextmanager
 def locked(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this process, or raise Busy."""
-    path, owner = folder / "lock", _identity()
     folder.mkdir(parents=True, exist_ok=True)
+    path, owner = folder / "lock", replace(_identity(), folder=folder.stat().st_ino)
     with world.idle():
         _acquire(path, owner)
     done = threading.Event()
@@ -101,7 +102,10 @@ def _acquire(path: Path, owner: Owner) -> None:
             found = _read(path)
         if found is None:  # Its owner is writing it, or was killed doing so.
             time.sleep(BEAT_SECONDS)
-            found = _read(path)
+            if not (found := _read(path)) and _is_someone_elses(path):
+                raise UserError(
+                    f"{path} is not our lock, and would be written over. Move it, or choose another folder."
+                )
         if found and _alive(path, found, owner):
             raise Busy(
                 f"{path.parent} is in use by process {found.process.pid} on {found.host}. "
@@ -114,6 +118,8 @@ def _acquire(path: Path, owner: Owner) -> None:
 
 def _alive(path: Path, found: Owner, own: Owner) -> bool:
     if found.process.machine == own.process.machine:
+        if found.folder not in (None, own.folder):
+            return False  # This is a copy of a live run.
         with suppress(psutil.Error):
             process = psutil.Process(found.process.pid)
             return abs(process.create_time() - found.process.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
@@ -132,6 +138,14 @@ def _alive(path: Path, found: Owner, own: Owner) -> bool:
 def _read(path: Path) -> Owner | None:
     try:
         fields = json.loads(path.read_bytes())
-        return Owner(fields["host"], Process(*fields["process"]), fields["job"], fields["beat"])
+        return Owner(fields["host"], Process(*fields["process"]), fields["job"], fields["beat"], fields.get("folder"))
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _is_someone_elses(path: Path) -> bool:
+    """Ours begins as all of ours do, however early it was cut short. A crash may also leave it as zeros."""
+    ours = b'{"host": '
+    with suppress(FileNotFoundError):
+        return path.is_dir() or not ours.startswith(path.read_bytes()[: len(ours)].rstrip(b"\0"))
+    return False

@@ -18,6 +18,7 @@ from codsworth.cluster.session import join
 from codsworth.cluster.world import World
 from codsworth.config.schema import DistConfig
 from codsworth.errors import CodsworthError
+from codsworth.model.mode import DTYPES
 from codsworth.run.console import table
 from codsworth.run.provenance import differences, versions
 
@@ -26,7 +27,7 @@ SLOW = 0.7  # of the median matmul rate
 
 def doctor(folder: Path, timeout: float) -> None:
     with join(DistConfig(timeout=timeout), folder) as world:
-        dtype = torch.bfloat16 if chips.has_bf16(world.device) else torch.float32
+        dtype = DTYPES[chips.fastest_precision(world.device)]
         rates = world.gather(chips.matmul_rate(world.device, dtype))
         details = world.gather((chips.device_name(world.device), torch.get_num_threads()))
         rows: list[tuple[object, ...]] = [

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import column, contents, read, run, same_weights
+from harness import Job, column, contents, metrics, read, run, same_weights, until
 
 
 def test_a_run_that_was_moved_with_its_store_is_still_read(small, store):
@@ -38,3 +38,12 @@ def test_a_folder_of_the_users_is_never_written_over(small, name):
     Path("mine", name).write_text('{"mine": true}')
     run([*small, "run.dir=mine"]).refused(name)
     assert contents("mine") == {name: b'{"mine": true}'}
+
+
+def test_a_copy_of_a_live_run_is_not_in_use(small):
+    recipe = [*small, "train.steps=100000", "checkpoint.minutes=0"]
+    Job([*recipe, "run.dir=live"])
+    until(lambda: metrics("live"))
+    shutil.copytree("live", "copy")
+    run([*recipe, "run.dir=copy", "train.stop_at=2"]).ok()
+    assert Path("live/lock").exists() and len(metrics("copy")) == 2

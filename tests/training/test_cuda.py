@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import assert_same_run, column, command, read, run, same_weights
+from harness import SMALL, assert_same_run, column, command, read, run, same_weights
 
 pytestmark = pytest.mark.gpu
 CARDS = torch.cuda.device_count()
@@ -17,6 +17,14 @@ HEAVY += ["train.compile=false", "optim=adamw", "train.steps=4"]
 def somewhere_to_run(request):
     if not CARDS and not request.config.getoption("--on-cpu"):
         pytest.skip("torch sees no CUDA device; only make test-gpu and make gpu-check leave them visible")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """On the default corpus, which a bare image can read."""
+    store = tmp_path_factory.mktemp("corpus") / "store"
+    run(["prepare", "data.tokenizer=bytes", "data.max_tokens=300000", f"data.dir={store}"]).ok()
+    return ["train", *SMALL, f"data.dir={store}"]
 
 
 @pytest.fixture(scope="module")
