@@ -5,4 +5,4 @@ import sys
 from codsworth.cli import main
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    main(["train", *sys.argv[1:]])  # composes the config, and calls train() in codsworth/training/loop.py

@@ -21,21 +21,12 @@ from bench.common import CODSWORTH, ROOT, bench, measure, scratch, torchrun
 
 Figures = dict[str, Any]
 NEEDED = {"torch": "torch", "transformers": "transformers", "hydra": "hydra-core", "loguru": "loguru"}
-NEEDED |= {name: name for name in ("matplotlib", "filelock", "pytest", "cloudpickle", "accelerate")}
+NEEDED |= {name: name for name in ("psutil", "filelock", "pytest", "cloudpickle", "accelerate")}
 EXPERIMENT = ["+experiment=350m", "data=stdlib"]
 SMALL = ["model=tiny", "model.layers=2", "model.vocab_size=2048", "train.seq_len=128", "train.global_batch=4"]
 # The largest errors that rounding explains: in the loss, and relative to the norm of any one parameter's gradient.
 LOSS_ERROR, GRADIENT_ERROR = 0.02, 0.1
-# Choices that only a GPU can settle. Each is the code that runs before the command, and further overrides.
-ALTERNATIVES = {
-    "the loss in one chunk": ("pass", ["train.loss_chunk=1000000"]),
-    "flash attention in place of cuDNN's": ("torch.backends.cuda.enable_cudnn_sdp(False)", []),
-    "fused q, k, v and gate, up products": (
-        "import torch._inductor.config as inductor; "
-        "inductor.pre_grad_fusion_options = {'batch_linear_lhs': {'min_fuse_set_size': 2}}",
-        [],
-    ),
-}
+ALTERNATIVES = ("unchunked_loss", "fused_products", "flash_attention")  # in bench/alternatives.py
 
 
 @dataclass
@@ -76,7 +67,8 @@ class Check:
         return {"passed": passed, "losses": [record["loss"] for record in records], "val_losses": scores}
 
     def speed(self) -> Figures:
-        return bench(*self.shape, "bench.warmup=2", "bench.steps=4", f"bench.trace={self.output / 'trace.json.gz'}")
+        figures = bench(*self.shape, "bench.warmup=2", "bench.steps=4", f"bench.trace={self.output / 'trace.json.gz'}")
+        return figures | {"passed": figures["peak_bytes"] < 1.1 * figures["predicted_bytes"]}
 
     def trainer(self) -> Figures:
         """The compiled transformers Trainer, at the largest micro-batch that fits."""
@@ -84,7 +76,7 @@ class Check:
 
         ours = self.results["speed"]
         keys = [*self.shape, f"train.precision={ours['hardware']['precision']}"]
-        micro_batch = max(1, 2 ** (ours["plan"]["micro_batch"].bit_length() - 1) // 2)  # It keeps all its logits.
+        micro_batch = 2 ** (ours["plan"]["micro_batch"].bit_length() - 1)
         while True:
             try:
                 rate = peer(keys, micro_batch, 5, compiled=True, warmup=2)[0]
@@ -99,9 +91,8 @@ class Check:
         )
 
     def alternative(self, name: str) -> Figures:
-        code, keys = ALTERNATIVES[name]
-        launcher = [sys.executable, "-c", f"import torch; {code}; from codsworth.cli import main; main()"]
-        rate = bench(*self.shape, *keys, "bench.steps=3", launcher=launcher)["tokens_per_s"]
+        launcher = [sys.executable, "-m", "bench.alternatives", name]
+        rate = bench(*self.shape, "bench.steps=3", launcher=launcher)["tokens_per_s"]
         return {"tokens_per_s": rate, "over_ours": rate / self.results["speed"]["tokens_per_s"]}
 
     def run(self, name: str, stage: Callable[[], Figures], required: bool = True) -> None:
@@ -151,7 +142,7 @@ def main() -> None:
             check.run("memory tests", lambda: check.tests("memory"))  # These fill the card.
         if check.cards > 1:
             check.run("speed on all cards", check.all_cards, required=False)
-        for name in ALTERNATIVES:
+        for name in ALTERNATIVES if check.cards else ALTERNATIVES[:2]:  # A CPU has no cuDNN.
             check.run(name, lambda name=name: check.alternative(name), required=False)
     stages = {name: one for name, one in check.results.items() if isinstance(one, dict)}
     if failed := [name for name, stage in stages.items() if stage["required"] and not stage["passed"]]:

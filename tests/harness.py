@@ -24,8 +24,14 @@ SMALL = [
     *("train.seq_len=32", "train.global_batch=14", "train.steps=8", "train.precision=fp32", "train.threads=1"),
     *("schedule.warmup=2", "eval.every=0", "eval.max_tokens=2000"),
 ]
+PRELOADED = ["codsworth.training.loop", "codsworth.cli", "torch._dynamo", "matplotlib.figure", "harness"]
+PRELOADED += [
+    "matplotlib.backends.backend_agg",
+    "transformers.models.auto.modeling_auto",
+    "transformers.modeling_utils",
+]
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["codsworth.training.loop", "torch._dynamo", "matplotlib.figure", "harness"])
+_server.set_forkserver_preload(PRELOADED)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 started = []
 

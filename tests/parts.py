@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-import codsworth
-
 
 class Plain(nn.Module):
     """Only maps ids to logits. It has a layer that it never uses, dropout, and a buffer that counts its passes."""
@@ -26,8 +24,14 @@ class Plain(nn.Module):
 
 
 class Peeking(Plain):
+    """Through a gate that starts shut."""
+
+    def __init__(self, vocab_size):
+        super().__init__(vocab_size)
+        self.gate = nn.Parameter(torch.zeros(()))
+
     def forward(self, ids):
-        return super().forward(ids) + 0.1 * super().forward(ids.roll(-1, 1))
+        return super().forward(ids) + self.gate * super().forward(ids.roll(-1, 1))
 
 
 class WithoutLogits(Plain):
@@ -35,16 +39,23 @@ class WithoutLogits(Plain):
         return self.embed(ids)
 
 
-class Penalised(codsworth.LanguageModel):
+class Penalised(nn.Module):
+    """It has some of LanguageModel's methods, and is in bf16."""
+
     def __init__(self, vocab_size, penalty):
         super().__init__()
         self.embed, self.lm_head, self.penalty = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size, False), penalty
+        self.bfloat16()
 
     def hidden(self, ids):
-        return self.embed(ids)
+        self.states = self.embed(ids)
+        return self.states
+
+    def forward(self, ids):
+        return self.lm_head(self.hidden(ids))
 
     def extra_loss(self, real):
-        return self.penalty * self.embed.weight.square().mean()
+        return self.penalty * (self.states.square().mean(-1) * real).sum(1) / real.sum(1)
 
 
 class CountingSGD(torch.optim.SGD):
@@ -62,13 +73,14 @@ class Witness:
     """Notes each call on each rank, and keeps state of every kind that a checkpoint can hold."""
 
     def __init__(self):
-        self.sum, self.draws = torch.zeros(2), random.Random(0)
+        self.sum, self.draws = None, random.Random(0)
 
     def note(self, run, text):
         with Path(f"calls{run.world.rank}.txt").open("a") as file:
             print(text, run.step, file=file)
 
     def on_start(self, run):
+        self.sum = torch.zeros(2) if self.sum is None else self.sum
         self.note(run, "start")
 
     def on_step(self, run, record):
@@ -83,7 +95,7 @@ class Witness:
         self.note(run, "end")
 
     def state_dict(self):
-        return {"sum": self.sum, "same": self.sum, "draws": self.draws.getstate(), "best": {1: -math.inf}}
+        return {"sum": self.sum, "same": self.sum[:1], "draws": self.draws.getstate(), "best": {1: -math.inf}}
 
     def load_state_dict(self, state):
         assert state["best"] == {1: -math.inf}
@@ -94,3 +106,8 @@ class Witness:
 class Unstorable(Witness):
     def state_dict(self):
         return {"draws": self.draws}
+
+
+class Flattering:
+    def on_step(self, run, record):
+        record["val_loss"] = 0.0

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, assert_same_run, column, read, run, same_weights, spawn
+from harness import ROOT, assert_same_run, column, command, read, run, same_weights, spawn
 from safetensors.torch import load_file
 
 PLAIN = "+model.factory._target_=parts.Plain"
@@ -23,8 +23,6 @@ def test_the_example_package_trains_on_two_ranks_and_resumes_to_the_same_bits(ba
 
     def launch(*argv, ranks=1):
         def installed():
-            from harness import command
-
             sys.path.append(os.getcwd())
             command(argv)
 
@@ -53,7 +51,14 @@ def test_a_models_extra_loss_is_trained_on_however_the_batch_is_split(bare):
     recipe = [*bare, "+model.factory._target_=parts.Penalised"]
     run([*recipe, "+model.factory.penalty=0", "run.dir=none"]).ok()
     run([*recipe, "+model.factory.penalty=50", "run.dir=1"]).ok()
-    run([*recipe, "+model.factory.penalty=50", "run.dir=2", "train.micro_batch=3"], ranks=2).ok()
+
+    def with_filler_rows():  # as a compiled run has them
+        from codsworth.training import auto
+
+        auto.compiler_problem = lambda device: None
+        command([*recipe, "+model.factory.penalty=50", "run.dir=2", "train.micro_batch=3", "train.compile=true"])
+
+    run(with_filler_rows, ranks=2).ok()
     assert_same_run("1", "2")
     assert column("2", "extra_loss") == pytest.approx(column("1", "extra_loss"), rel=1e-5)
     assert column("1", "loss")[0] == column("none", "loss")[0] and column("1", "extra_loss")[-1] < 25
@@ -80,11 +85,13 @@ def test_a_callback_is_called_on_every_rank_and_resumes(small):
         (["+model.factory._target_=parts.WithoutLogits"], "return logits"),
         ([PLAIN, "data.mask_documents=true"], "data.packing=padded"),
         (["+optim.factory._target_=builtins.list"], "torch.optim.Optimizer"),
+        (["+optim.factory._target_=torch.optim.LBFGS"], "one group for each role"),
+        (["+callbacks.kind._target_=parts.Flattering"], "'val_loss'"),
         (["+callbacks.idle._target_=random.Random"], "never be called"),
         (["+callbacks.odd._target_=parts.Unstorable"], "holds a Random"),
     ],
 )
-def test_a_part_that_cannot_work_is_refused_before_the_first_step(bare, overrides, message):
+def test_a_part_that_cannot_work_is_refused_before_any_step_is_recorded(bare, overrides, message):
     run([*bare, *overrides, "run.dir=run"]).refused(message)
     assert not column("run", "step")
 
@@ -100,8 +107,6 @@ def test_reading_a_run_imports_none_of_its_code_unasked(bare):
 
     def reading(*argv):
         def job():
-            from harness import command
-
             sys.path.append(os.getcwd())
             command(argv)
 

@@ -9,6 +9,7 @@ from codsworth.files import write_json
 from codsworth.run.console import describe_scores, quoted
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import last_record
+from codsworth.run.report import draw
 
 
 class FinalReport:
@@ -19,14 +20,13 @@ class FinalReport:
         last = last_record(self._folder.metrics) or {}
         if run.step < run.config.train.steps or "val_loss" not in last:  # A signal may cut the last evaluation short.
             return
-        from codsworth.run.report import draw
-
         samples = self._sample()
         logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
-        draw([self._folder], self._folder / "report.png")
+        curves = self._folder / "report.png"
+        try:
+            draw([self._folder], curves)
+        except ModuleNotFoundError as error:  # A bare GPU image trains, and may have no matplotlib.
+            logger.warning(f"No picture without {error.name}. `codsworth report` draws it on another machine.")
         write_json(self._folder / "summary.json", last | {"samples": samples})
-        logger.info(
-            f"Finished: {describe_scores(last)}\n"
-            f"  model   {self._folder.checkpoints / 'latest'}\n"
-            f"  curves  {self._folder / 'report.png'}"
-        )
+        lines = [f"Finished: {describe_scores(last)}", f"  model   {self._folder.checkpoints / 'latest'}"]
+        logger.info("\n".join([*lines, f"  curves  {curves}"] if curves.exists() else lines))

@@ -13,6 +13,7 @@ from codsworth.config.schema import Config
 from codsworth.errors import UserError
 
 HOOKS = ("on_start", "on_step", "on_save", "on_end")
+TAKEN = ("val_loss", "val_bpb", "skipped")  # even in the records that lack them
 Record = dict[str, Any]  # a line of the metrics
 
 
@@ -51,8 +52,14 @@ class Callbacks:
 
     def on_step(self, run: Run, record: Record) -> None:
         """After the update and any evaluation, and before any save."""
-        _call([*self._measuring, *self._own.values()], "on_step", run, record)
+        _call(self._measuring, "on_step", run, record)
         if self._own:
+            ours = dict.fromkeys(TAKEN) | record
+            _call(list(self._own.values()), "on_step", run, record)
+            if changed := [name for name, value in ours.items() if record.get(name) is not value]:
+                raise UserError(
+                    f"A callback set {changed[0]!r} in the record, which is the run's own. Use another name."
+                )
             record.update({name: _plain(name, value) for name, value in record.items()})
         _call(self._writing, "on_step", run, record)
 

@@ -1,6 +1,8 @@
 """`codsworth plan`: the tuner's own probe and rule, on tensors that have a shape and no memory."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from codsworth.cluster import memory
 from codsworth.cluster.chips import CARDS, Card
-from codsworth.config.schema import Config
+from codsworth.config.schema import Config, ModelConfig
 from codsworth.config.validation import format_size, parse_size
-from codsworth.errors import UserError, suggest
-from codsworth.model.creation import build_model
+from codsworth.errors import UserError, first_line, suggest
+from codsworth.model.creation import build_model, describe_model
 from codsworth.model.interface import parameter_count
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
@@ -47,7 +49,7 @@ def estimate(config: Config) -> None:
     compiled = not train.bitwise if train.compile == "auto" else train.compile
     mode = ComputeMode(torch.device("cpu"), precision, compiled, gpu=True)
     tokenizer_size = expected_tokenizer_size(config)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with _shapes_only(config.model):
         model, vocab_size = build_model(config.model, tokenizer_size, train.seq_len, shape_only=True)
         optimizers = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, _FirstRank(gpus))
         workload = TrainingStep(Objective(model, mode.dtype), vocab_size, optimizers.memory(), mode, config)
@@ -69,6 +71,18 @@ def estimate(config: Config) -> None:
     print(f"Time at {config.plan.mfu:.0%} MFU (plan.mfu): {hours:,.2f} hours, at {rate:,.0f} tokens/s{assumed}")
     if precision == "fp32":
         print(f"That MFU is of the {card.precision} peak, and fp32 reaches only a fraction of it.")
+
+
+@contextmanager
+def _shapes_only(model: ModelConfig) -> Iterator[None]:
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    except RuntimeError as error:
+        raise UserError(
+            f"{describe_model(model)} does not run on tensors that have only a shape ({first_line(error)[:120]}). "
+            "Measure it on the machine itself, with `codsworth bench`."
+        ) from error
 
 
 def _card(text: str) -> tuple[str, Card]:

@@ -207,6 +207,8 @@ def warnings(runs: Iterable[Composed], commands: Sequence[str]) -> list[str]:
         if foreign := describe_foreign(run.config):
             said.append(f"This Codsworth does not know {foreign}, and goes on without.")
         for choice, keys in run.groups.items():
+            if choice.startswith("optim=") and not keys:  # The default's file is empty, and still names one.
+                keys = ["optim.name"]
             reasons = [why_idle(key, run.config, commands) for key in keys]
             if reasons and all(reasons):
                 idle.setdefault(choice, str(reasons[0]))

@@ -75,7 +75,7 @@ def _check_model(config: Config) -> None:
     if model.weights == "fresh" and not model.name:
         raise UserError("model.weights=fresh needs an architecture. Write model=stock model.name=NAME.")
     if model.name and config.data.mask_documents:
-        raise UserError("data.mask_documents needs our own model. With model=pretrained, use data.packing=padded.")
+        raise UserError("data.mask_documents needs our own model. With a transformers model, use data.packing=padded.")
 
 
 def _check_training(config: Config) -> None:

@@ -47,8 +47,8 @@ class Corpus:
         )
 
 
-def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
-    """Prepares what is missing. Every rank must call this."""
+def open_corpus(config: Config, world: World, stage: bool = True, training: bool = True) -> Corpus:
+    """Prepares what is missing. Every rank must call this. Without `training`, the splits may well overlap."""
     entries, owner = corpora(config.data), _tokenizer_owner(config)
     folders: list[Path] = []
     for data, _ in entries:
@@ -75,7 +75,8 @@ def open_corpus(config: Config, world: World, stage: bool = True) -> Corpus:
     if world.is_main:
         for folder, (data, _) in zip(folders, entries):
             for warning in _warnings(folder, data, owner):
-                logger.warning(f"{folder}: {warning}")
+                if training or not warning.startswith(health.BOTH_SPLITS):
+                    logger.warning(f"{folder}: {warning}")
     return corpus
 
 
@@ -86,6 +87,8 @@ def _warnings(folder: Path, data: DataConfig, owner: str | None) -> Iterator[str
     if owner or (data.start_token, data.end_token) != ("auto", "auto"):
         store = Store(folder)
         wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(data.start_token, data.end_token)
+        if not store.tokenizer.cuts_text_like(wanted):
+            yield f"Its tokenizer has the vocabulary of {owner}, but cuts text differently. A new data.dir mends that."
         marks = store.manifest.get("start_id"), store.manifest["end_id"]
         if marks != (wanted.start_id, wanted.end_id):
             yield (

@@ -55,6 +55,11 @@ class Tokenizer:
     def fingerprint_with(self, end_id: int) -> str:
         return digest([self._vocab, end_id])
 
+    def cuts_text_like(self, other: "Tokenizer") -> bool:
+        """Two tokenizers with one vocabulary may still normalise, split or merge differently."""
+        ours, theirs = (json.loads(one.backend.to_str()) for one in (self, other))
+        return all(ours[stage] == theirs[stage] for stage in ("normalizer", "pre_tokenizer", "model"))
+
     def with_marks(self, start_token: str, end_token: str) -> "Tokenizer":
         """For making a store, given data.start_token and data.end_token."""
         end_id = self._separator_id if end_token == "auto" else self._id_of(end_token, "data.end_token")

@@ -58,7 +58,7 @@ def validation_text(name: str, config: Config, world: World) -> Text:
     if run and not (data.source or data.dir or data.mixture):
         corpus, data = run.corpus(), run.config().data
     else:
-        corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world)
+        corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world, training=False)
     # An old run's own score is repeated as it was made. On other text, nothing binds us to its conventions.
     own_text = run and run.provenance()["data"]["fingerprint"] == corpus.fingerprint
     return Text(corpus, data, seq_len, max_tokens, run.conventions() if run and own_text else CONVENTIONS)
@@ -79,7 +79,7 @@ def score_model(
         seq_len = text.seq_len or loaded.context
         limit = loaded.model.context_limit if isinstance(loaded.model, Pretrained) else None
         if limit and seq_len > limit:
-            raise UserError(f"{loaded.config.name} has a context of {limit}. Set train.seq_len to that or less.")
+            raise UserError(f"{loaded.config.name} has a context of {limit}. Score it at that eval.seq_len or less.")
         rows = max(1, tokens // seq_len)
         validation = Validation(
             text.corpus, seq_len, text.data.packing, text.data.mask_documents, text.max_tokens, rows, text.conventions

@@ -1,8 +1,10 @@
 """Finding out how a model behaves by running it on a few tokens, since no list of architectures is ever complete."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
@@ -21,6 +23,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(training)
+
+
+@contextmanager
+def rehearsing(model: nn.Module) -> Iterator[None]:
+    """For a pass in training mode that is not part of the run. Buffers and random state are afterwards as they were."""
+    device = device_of(model)
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for name, value in buffers.items():
+            model.get_buffer(name).data = value
 
 
 @torch.no_grad()
@@ -52,8 +70,15 @@ def check_predicts_next_token(model: LanguageModel, name: str, tokenizer_size: i
     length = min(LENGTH, context)
     ids = (5 + 7 * torch.arange(length, device=device_of(model))[None]) % tokenizer_size
     other_ending = torch.cat([ids[:, : length // 2], (ids[:, length // 2 :] + 3) % tokenizer_size], 1)
+    # A head or a gate that starts at zero would hide a leak until training has opened it.
+    draw = torch.Generator().manual_seed(0)
+    opened = {
+        weight_name: 0.1 * torch.randn(weight.shape, generator=draw).to(weight)
+        for weight_name, weight in model.named_parameters()
+        if weight.numel() and torch.linalg.vector_norm(weight, torch.inf) < 1e-3
+    }
     with evaluating(model):
-        logits, other_logits = model(ids), model(other_ending)
+        logits, other_logits = (torch.func.functional_call(model, opened, (one,)) for one in (ids, other_ending))
     if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape or logits.shape[-1] < tokenizer_size:
         found = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise UserError(

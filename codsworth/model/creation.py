@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from loguru import logger
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from codsworth.model.checks import check_predicts_next_token
 from codsworth.model.identity import Identity, identify
 from codsworth.model.interface import LanguageModel
 from codsworth.model.transformer import Transformer
-from codsworth.model.wrapped import as_language_model, unwrapped
+from codsworth.model.wrapped import as_language_model, as_written, unwrapped
 from codsworth.plugins import instantiate
 
 if TYPE_CHECKING:
@@ -43,9 +44,12 @@ class Loaded:
         return dict(named.values())
 
 
-def create_model(config: ModelConfig, tokenizer_size: int, context: int) -> Loaded:
-    """On the CPU, from torch's global seed, and checked for being a language model."""
+def create_model(config: ModelConfig, tokenizer_size: int, context: int, device: torch.device | str = "cpu") -> Loaded:
+    """Made on the CPU from torch's global seed, moved to the device, and checked for being a language model."""
     model, vocab_size = build_model(config, tokenizer_size, context)
+    model.to(device)
+    if isinstance(model, pretrained.Pretrained):
+        pretrained.check_balancing(model, config)
     ours = not config.name and not config.factory
     identity = identify(config, context) if ours else None
     if not (identity and identity.is_qwen3):
@@ -62,6 +66,8 @@ def build_model(
         return model, model.vocab_size
     vocab_size = padded_vocab(config, tokenizer_size)
     module = from_factory(config, vocab_size) if config.factory else Transformer(config, vocab_size)
+    if type(module).__module__.startswith("transformers."):  # A factory may just configure one of theirs.
+        return pretrained.Pretrained(module), vocab_size
     return as_language_model(module, vocab_size), vocab_size
 
 
@@ -73,7 +79,7 @@ def from_factory(config: ModelConfig, vocab_size: int) -> nn.Module:
             f"{describe_model(config)} returned a {type(module).__name__}. "
             "Make it return a torch module with parameters, which maps ids to logits."
         )
-    return module
+    return module.float()  # The weights themselves are always fp32.
 
 
 def describe_model(config: ModelConfig) -> str:
@@ -92,7 +98,7 @@ def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
 
 
 def check_takes_masks(loaded: Loaded) -> None:
-    module = unwrapped(loaded.model)
+    module = as_written(loaded.model)
     entry = module.hidden if type(module).forward is LanguageModel.forward else module.forward
     try:
         inspect.signature(entry).bind("input_ids", "positions", "mask")  # type: ignore[arg-type]

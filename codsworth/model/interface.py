@@ -1,4 +1,5 @@
-"""What training asks of a model. Ours and transformers' implement it, and so can yours.
+"""The protocol between training and a model. Ours and transformers' implement it, and so can yours: as a subclass, or
+as any module that has some of these methods.
 
 Shapes: B rows, T tokens, D width, V vocabulary.
 """

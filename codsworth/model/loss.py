@@ -34,6 +34,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.dtype, self.chunk = model, dtype, chunk
         self.chunked = has_plain_head(model)
+        self._has_extra_loss = type(model).extra_loss is not LanguageModel.extra_loss
         # parallelize() swaps these for compiled ones on a GPU.
         self.logit_gradient: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] = logit_gradient
         self.target_losses: Callable[[Tensor, Tensor], Tensor] = target_losses
@@ -42,7 +43,8 @@ class Objective(nn.Module):
     def forward(self, inputs: Tensor, targets: Tensor, *layout: Tensor) -> Outputs:
         """Computes no gradient, and changes none."""
         last, real = self._last(inputs, *layout), targets != IGNORE
-        extra = self.model.extra_loss(real)
+        # A row of filler counts for nothing below. It passes for real here, so that no mean divides by zero.
+        extra = self.model.extra_loss(real | ~real.any(1, keepdim=True)) if self._has_extra_loss else None
         summed_extra = None if extra is None else (extra * real.sum(1)).sum()
         return Outputs(_Reach.apply(last, *self.model.parameters()), summed_extra)
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError, first_line
+from codsworth.model.checks import rehearsing
 from codsworth.model.experts import balancing_loss
+from codsworth.model.interface import device_of
 from codsworth.model.wrapped import Wrapped
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 USUAL_CONTEXT = 2048  # for scoring a model that has no limit, such as one with ALiBi or no attention
 _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len", "max_target_positions")
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_k", "moe_topk")
+_COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
 
 
 class Pretrained(Wrapped):
@@ -29,8 +32,8 @@ class Pretrained(Wrapped):
     def __init__(self, inner: "PreTrainedModel", router_loss: float | str = "auto") -> None:
         super().__init__(inner, inner.get_input_embeddings().weight.shape[0])
         self.settings = inner.config.get_text_config()
-        self.experts_chosen: int | None = _first_of(self.settings, _TOP_K_NAMES)
-        own = _first_of(self.settings, ("router_aux_loss_coef", "aux_loss_coef")) or 0.0
+        self.experts_chosen: int | None = _first_of(getattr(self.settings, "ffn_config", self.settings), _TOP_K_NAMES)
+        own = getattr(inner, "router_aux_loss_coef", None) or _first_of(self.settings, _COEFFICIENT_NAMES) or 0.0
         self.router_loss = (own if isinstance(router_loss, str) else router_loss) if self.experts_chosen else 0.0
         self._router_logits: tuple[Tensor, ...] | None = None
 
@@ -134,6 +137,21 @@ def for_training(model: Pretrained, config: ModelConfig, tokenizer_size: int) ->
             if attribute.endswith("dropout") and isinstance(rate, float):
                 setattr(module, attribute, config.dropout)
     return Pretrained(inner, config.router_loss)
+
+
+@torch.no_grad()
+def check_balancing(model: Pretrained, config: ModelConfig) -> None:
+    """Say so if experts go unbalanced, unless model.router_loss=0 or the model's own config asks for that."""
+    declined = getattr(model.settings, "router_aux_loss_coef", None) == 0 and config.router_loss == "auto"
+    has_experts = model.experts_chosen or any(p.ndim == 3 and r == "hidden" for p, r in model.roles().items())
+    if declined or config.router_loss == 0 or not (has_experts or config.router_loss != "auto"):
+        return
+    ids = torch.zeros(1, 2, dtype=torch.long, device=device_of(model))
+    with rehearsing(model.train()):
+        model(ids)
+    if model.extra_loss(ids == 0) is None:
+        cause = "it shows no router's logits" if model.router_loss else "its config gives none, or it has no router"
+        logger.warning(f"{config.name or 'The model'} trains with no balancing loss: {cause}. See model.router_loss.")
 
 
 def side_files(name: str) -> dict[str, bytes]:

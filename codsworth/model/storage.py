@@ -29,7 +29,7 @@ def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: in
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
         loaded.model.inner.save_pretrained(folder, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
-        if loaded.config.weights == "fresh":
+        if not loaded.is_pretrained:
             _name_marks(folder, marks)
     else:
         write_json(folder / "config.json", _description(folder, loaded) | marks)
@@ -91,6 +91,8 @@ def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> Loaded 
     model = as_language_model(module, vocab_size).eval()
     with torch.no_grad():
         restore(folder, Loaded(model, config, vocab_size, saved["context"]))
+    if not (identity and identity.is_qwen3):
+        check_predicts_next_token(model, str(folder), vocab_size, saved["context"])
     return Loaded(model, config, vocab_size, saved["context"], identity)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from loguru import logger
 from safetensors import SafetensorError
 
@@ -45,7 +46,7 @@ def locate(name: str) -> str:
         path = path_of(path.parent, steps_in(path.parent)[-1])
     elif (path / "provenance.json").exists():
         if not (steps := steps_in(path / "checkpoints")):
-            raise UserError(f"The run {name} has no checkpoint yet. Wait for its first save.")
+            raise UserError(f"The run {name} has no checkpoint. If it is still going, wait for its first save.")
         path = path_of(path / "checkpoints", steps[-1])
     if not (path / STATE).exists():
         return name
@@ -74,12 +75,12 @@ def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
     return state
 
 
-def read_part(path: Path, state: dict[str, Any], name: str) -> Mapping[str, Any]:
+def read_part(path: Path, state: dict[str, Any], name: str, device: torch.device) -> Mapping[str, Any]:
     """What that part's state_dict() gave."""
     tensors = TensorFiles(path, name)
     if name == OPTIMIZER and state["format"] == 1:
         return format_1.OptimizerState(tensors)
-    return Unpacked(state["parts"][name], tensors)
+    return Unpacked(state["parts"][name], tensors, device)
 
 
 def is_whole(state: dict[str, Any]) -> bool:

@@ -28,7 +28,7 @@ def pack(part: str, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         if isinstance(value, Tensor | np.ndarray | np.generic):
             name = f"{NESTED}{len(tensors)}"
             tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-            return {"$tensor" if isinstance(value, Tensor) else "$numpy": name}
+            return {"$numpy" if not isinstance(value, Tensor) else "$tensor" if value.is_cpu else "$on_device": name}
         if isinstance(value, float) and not math.isfinite(value):
             return {"$float": repr(value)}
         if value is None or isinstance(value, str | int | float):
@@ -54,8 +54,11 @@ def pack(part: str, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
 class Unpacked(Mapping[str, Any]):
     """The state that was packed. A value is read when it is asked for, so that a rank holds only what it keeps."""
 
-    def __init__(self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self._values, self._tensors = values, tensors
+    def __init__(
+        self, values: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device | str = "cpu"
+    ) -> None:
+        """A tensor inside a value goes to `device` if it was on an accelerator."""
+        self._values, self._tensors, self._device = values, tensors, device
         self._keys = [*values, *(name for name in tensors if not name.startswith(NESTED))]
 
     def __getitem__(self, key: str) -> Any:
@@ -73,6 +76,8 @@ class Unpacked(Mapping[str, Any]):
                 return [self._decode(item) for item in value]
             case {"$tensor": name}:
                 return self._tensors[name]
+            case {"$on_device": name}:
+                return self._tensors[name].to(self._device)
             case {"$numpy": name}:
                 return self._tensors[name].numpy()[()]
             case {"$float": text}:

@@ -17,11 +17,11 @@ ALIGNMENT = 128  # elements. Kernels may round differently on a tensor that is n
 class ExactSum:
     """All gradients are views of one flat tensor, so converting them takes a few calls however many there are."""
 
-    scale = UNIT  # A power of two scales the whole backward pass exactly, and saves a pass over the gradients.
+    divisor = UNIT  # A power of two scales the whole backward pass exactly, and saves a pass over the gradients.
 
     def __init__(self, module: nn.Module, micro_batches: int, gpu: bool, world: World) -> None:
         """`micro_batches` is their number in a step, over all ranks."""
-        self.module, self._world = module, world
+        self.forward, self._world = module, world
         self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self._parameters]
         self._floats = self._parameters[0].new_zeros(sum(sizes))

@@ -86,6 +86,7 @@ class Supervisor:
             if signals.agreed(run.world):
                 raise self._interruption()
             self._callbacks.on_start(run)
+            self._saver.check_storable()
             yield
             self._callbacks.on_end(run)
         if self.stopping and not run.world.on_main(self._folder.is_finished):

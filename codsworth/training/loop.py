@@ -106,8 +106,8 @@ def make_trainer(
     size = tune_batch_size(objective, workload, train.global_batch, memory_limit=train.memory_limit)
     tuned = Tuned(size.choice, workload, world.world_size)
 
-    gradients = parallelize(objective, mode, tuned.plan, train, world)
-    return Trainer(objective, gradients, optimizers, mode, config, world), tuned
+    gradient_sum = parallelize(objective, mode, tuned.plan, train, world)
+    return Trainer(objective, gradient_sum, optimizers, mode, config, world), tuned
 
 
 def make_loader(config: Config, samples: MapDataset, end_id: int, tuned: Tuned, world: World) -> DistributedLoader:

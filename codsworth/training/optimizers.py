@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from codsworth.config.schema import OptimConfig
-from codsworth.errors import UserError, suggest
+from codsworth.errors import UserError, first_line, suggest
 from codsworth.model.interface import LanguageModel, Role, stream_width
 from codsworth.model.wrapped import unwrapped
 from codsworth.plugins import instantiate
@@ -98,7 +98,15 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
             group["lr"] = optim.factory["lr"]
         if "weight_decay" in optim.factory:
             group["weight_decay"] = optim.factory["weight_decay"]
-    created = instantiate("optim.factory", optim.factory, groups)
+    try:
+        created = instantiate("optim.factory", optim.factory, groups)
+    except UserError:
+        raise
+    except ValueError as error:  # how torch's optimizers refuse their arguments
+        raise UserError(
+            f"{optimizer_name(optim)} refuses its arguments: {first_line(error)}. It gets one group for each role, "
+            "and the keys under optim.factory."
+        ) from error
     optimizers = list(created) if isinstance(created, list | tuple) else [created]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise UserError(f"{optimizer_name(optim)} must return a torch.optim.Optimizer, or a list of them.")

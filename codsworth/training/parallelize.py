@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import TrainConfig
-from codsworth.model.checks import evaluating
+from codsworth.model.checks import rehearsing
 from codsworth.model.logits import fusable_logit_gradient, fusable_target_losses
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
@@ -28,8 +28,8 @@ from codsworth.tuning.plan import Plan
 class GradientSum(Protocol):
     """Sums gradients over a step's micro-batches and ranks, into each parameter's .grad."""
 
-    module: nn.Module  # Call this in place of the objective.
-    scale: float  # Multiply each loss by this, which the sum takes out again.
+    forward: nn.Module  # the objective, wrapped as this sum needs it
+    divisor: float  # The sum comes out divided by this, so each loss is multiplied by it first.
 
     def begin(self) -> None: ...
 
@@ -101,21 +101,21 @@ class FloatSum:
     """Autograd sums over the micro-batches. DDP sums over the ranks, once a step, during the last backward pass."""
 
     def __init__(self, objective: Objective, mode: ComputeMode, reduce_dtype: str, world: World) -> None:
-        self.module: nn.Module = objective
-        self.scale = float(world.world_size)  # DDP takes the mean over ranks, and we want the sum.
+        self.forward: nn.Module = objective
+        self.divisor = float(world.world_size)  # DDP takes the mean over ranks, and we want the sum.
         self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         if world.world_size == 1:
             return
         world.note_collective()
-        self.module = DistributedDataParallel(objective, gradient_as_bucket_view=True)
+        self.forward = DistributedDataParallel(objective, gradient_as_bucket_view=True)
         if reduce_dtype == "bf16":
-            self.module.register_comm_hook(None, _reduce_in_bf16)
+            self.forward.register_comm_hook(None, _reduce_in_bf16)
         # DDP reorders its buckets after its first backward pass, and with them the order of summation. Spend that
         # pass here, or the first step after a resume would round differently from the same step in an unbroken run.
         ids = torch.zeros(1, 2, dtype=torch.long, device=mode.device)
-        with mode.eagerly(), evaluating(objective):
+        with mode.eagerly(), rehearsing(objective):
             with mode.autocast():
-                outputs = self.module(ids, ids)
+                outputs = self.forward(ids, ids)
             objective.backward(outputs, ids, 1.0)
 
     def begin(self) -> None:
@@ -127,8 +127,8 @@ class FloatSum:
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
-        holds_back = isinstance(self.module, DistributedDataParallel) and not last
-        with self.module.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+        holds_back = isinstance(self.forward, DistributedDataParallel) and not last
+        with self.forward.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
             yield
 
     def finish(self) -> None:

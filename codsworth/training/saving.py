@@ -17,6 +17,7 @@ from codsworth.errors import CodsworthError
 from codsworth.files import sync
 from codsworth.model import storage
 from codsworth.model.creation import Loaded
+from codsworth.model.interface import device_of
 from codsworth.model.pretrained import side_files
 from codsworth.model.tensor_files import write_tensors
 from codsworth.model.wrapped import unwrapped
@@ -35,7 +36,7 @@ def restore(start: Start, loaded: Loaded, parts: Mapping[str, Stateful]) -> None
     storage.restore(start.checkpoint, loaded)
     if start.state:
         for name, part in parts.items():
-            part.load_state_dict(checkpoints.read_part(start.checkpoint, start.state, name))
+            part.load_state_dict(checkpoints.read_part(start.checkpoint, start.state, name, device_of(loaded.model)))
     logger.info(f"{'Resuming' if start.resuming else 'Branching'} from {start.checkpoint}.")
 
 
@@ -57,11 +58,14 @@ class Saver:
         self._decay_start, self._warmup = decay_start(config.schedule, config.train.steps), config.schedule.warmup
         original = config.model.name if loaded.is_pretrained else None
         self._inherited = tokenizer_files(original) | side_files(original) if original else {}
-        for name in parts.keys() - {checkpoints.OPTIMIZER}:
-            pack(name, parts[name].state_dict())  # State that cannot be stored is refused now, and not hours later.
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
+
+    def check_storable(self) -> None:
+        """State that a checkpoint cannot hold is refused now, and not hours later. The optimizer has none yet."""
+        for name in sorted(self._parts.keys() - {checkpoints.OPTIMIZER}):
+            pack(name, self._parts[name].state_dict())
 
     def due(self, step: int) -> bool:
         return any(every and step % every == 0 for every in (self._settings.every, self._settings.keep_every))

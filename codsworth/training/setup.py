@@ -35,11 +35,12 @@ def make_model(config: Config, tokenizer_size: int, world: World, under: int = C
     configure_torch(config.train, world.device)
     _check_weights_fit(config.model, tokenizer_size, memory.tightest_budget(world, config.train.memory_limit))
     torch.default_generator.manual_seed(config.seed)  # On the CPU, so that a seed means the same weights anywhere.
-    loaded = create_model(conventions.model_config(config.model, under), tokenizer_size, config.train.seq_len)
+    loaded = create_model(
+        conventions.model_config(config.model, under), tokenizer_size, config.train.seq_len, world.device
+    )
     if config.data.mask_documents:
         check_takes_masks(loaded)
     _check_roles(loaded)
-    loaded.model.to(world.device)
     return loaded
 
 

@@ -42,13 +42,13 @@ class Trainer:
     def __init__(
         self,
         objective: Objective,
-        gradients: GradientSum,
+        gradient_sum: GradientSum,
         optimizers: Optimizers,
         mode: ComputeMode,
         config: Config,
         world: World,
     ) -> None:
-        self.objective, self.gradients, self.optimizers = objective, gradients, optimizers
+        self.objective, self.gradient_sum, self.optimizers = objective, gradient_sum, optimizers
         self.mode, self.world = mode, world
         self.seed, self.global_batch = config.seed, config.train.global_batch
         self.clip, self.spike_factor = config.optim.clip, config.train.skip_spikes
@@ -87,25 +87,26 @@ class Trainer:
     def backward(self, step: int, batch: Batch, loss_scale: float) -> tuple[list[Tensor], list[Tensor]]:
         """Leave the global batch's mean gradient, times `loss_scale`, in every .grad. Nothing here waits for a GPU."""
         # Every loss is a sum, so dividing each by the same count gives the mean, however the batch was split.
-        scale = self.gradients.scale * loss_scale / max(batch.targets, 1)
+        # The other two factors are taken out again before the update.
+        weight = self.gradient_sum.divisor * loss_scale / max(batch.targets, 1)
         losses, extra_losses = [], []
-        self.gradients.begin()
+        self.gradient_sum.begin()
         for micro_batch in batch.micro_batches:
             last = micro_batch is batch.micro_batches[-1]
             inputs, targets = self.mode.on_device(micro_batch.inputs), self.mode.on_device(micro_batch.targets)
             layout = self.mode.layout(micro_batch.positions, micro_batch.starts)
             self._seed(step, micro_batch.place)
-            with self.gradients.micro_batch(last):
+            with self.gradient_sum.micro_batch(last):
                 with self.mode.autocast():
-                    outputs = self.gradients.module(inputs, targets, *layout)
+                    outputs = self.gradient_sum.forward(inputs, targets, *layout)
                 if last:
                     self.world.note_collective()
-                losses.append(self.objective.backward(outputs, targets, scale))
+                losses.append(self.objective.backward(outputs, targets, weight))
             if outputs.extra_loss is not None:
                 extra_losses.append(outputs.extra_loss.detach().float())
             del outputs  # For some models these are all the logits.
             self.world.progress()
-        self.gradients.finish()
+        self.gradient_sum.finish()
         return losses, extra_losses
 
     def _gradient(self, step: int, batch: Batch) -> Gradient:

@@ -1,17 +1,15 @@
 """Measuring what a model keeps for its backward pass, without ever using the memory that is being measured."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor, nn
 
 from codsworth.errors import first_line
-from codsworth.model.interface import device_of
+from codsworth.model.checks import rehearsing
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 
@@ -89,18 +87,11 @@ def _counting(model: nn.Module) -> Iterator[Callable[[], int]]:
 
 @contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Gradients, buffers and random state are afterwards as they were."""
-    device = device_of(model)
+    """Gradients too are afterwards as they were."""
     grads = {parameter: parameter.grad for parameter in model.parameters()}
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with rehearsing(model):
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         for parameter, grad in grads.items():
             parameter.grad = grad
-        for name, value in buffers.items():
-            model.get_buffer(name).data = value

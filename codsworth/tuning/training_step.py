@@ -1,7 +1,7 @@
 """Our own step as the tuner's workload. Its parts are known, so one row's forward pass tells what any plan needs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from codsworth.cluster import memory
 from codsworth.cluster.memory import MIB, Budget
@@ -12,7 +12,7 @@ from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.tuning.estimate import Estimate
 from codsworth.tuning.plan import BITWISE_SLICE, Footprint, OptimizerMemory, Plan, candidates, memory_by_part
-from codsworth.tuning.probe import count_activations
+from codsworth.tuning.probe import Activations, count_activations
 
 SHORT_PROBE = 2 * SHORT_CONTEXT  # long enough for the same attention kernel as a full row
 TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
@@ -63,17 +63,17 @@ class TrainingStep:
         masked = self.config.data.mask_documents and mode.gpu == (mode.device.type != "cpu")
         kept = count_activations(self.objective, mode, length, masked)
 
-        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
-        hidden = [parameter for parameter, role in model.roles().items() if role == "hidden" and half]
-        block_casts = sum(matrix.nbytes for matrix in hidden if matrix in in_blocks) // 2
-        other_casts = sum(matrix.nbytes for matrix in hidden if matrix not in in_blocks) // 2
+        # In half precision some of what is kept is copies of weights, which a single token shows, and no row adds to.
+        constant = Activations(0, 0, 0)
+        if half and length > 1:
+            constant = count_activations(self.objective, replace(mode, compiled=False), 1, masked=False)
 
-        def for_a_row(size: int, casts: int) -> int:
-            return max(size - casts, 0) * train.seq_len // length
+        def for_a_row(size: int, constant_size: int) -> int:
+            return max(size - constant_size, 0) * train.seq_len // (length - bool(constant_size))
 
         head = self.vocab_size * stream_width(model) * 4
         fixed = {
-            "weights": weights + block_casts + other_casts + weights * self.config.log.layer_norms,
+            "weights": weights + constant.blocks + constant.outside + weights * self.config.log.layer_norms,
             "gradients": weights * (3 if train.bitwise else 1) + (weights // 2 if train.reduce_dtype == "bf16" else 0),
             "optimizer state": self.optimizer.own_state,
         }
@@ -94,10 +94,10 @@ class TrainingStep:
             layers=len(blocks),
             fixed=fixed,
             whole_state=weights + self.optimizer.whole_state,
-            block_row=for_a_row(kept.blocks, block_casts) // layers,
-            working_row=int(WORKING_SHARE * for_a_row(kept.eager_blocks, block_casts)) // layers,
+            block_row=for_a_row(kept.blocks, constant.blocks) // layers,
+            working_row=int(WORKING_SHARE * for_a_row(kept.eager_blocks, constant.blocks)) // layers,
             input_row=input_row,
-            outer_row=for_a_row(kept.outside, other_casts + head // 2 * (half and not chunked)) + 2 * input_row,
+            outer_row=for_a_row(kept.outside, constant.outside) + 2 * input_row,
             logit_token=self.vocab_size * (16 if not chunked else 8 if half and mode.gpu else 4),
             head=head * (2 if half else not chunked),
             after_backward=max(passing),

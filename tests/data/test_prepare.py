@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 from harness import Job, command, contents, flip_byte, metrics, run, stories, until, write_jsonl
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from codsworth import TokenStore
 from codsworth.data.tokenizer import load_tokenizer
@@ -185,3 +185,15 @@ def test_a_store_is_staged_once(small):
     second = run([*small, "data.stage_dir=local", "run.dir=run"]).ok().output
     assert first.count("Copying") == 1 and "Copying" not in second and "epochs of local/" in second
     assert len(metrics("run")) == 8
+
+
+def test_tokenizers_that_share_a_vocabulary_get_stores_of_their_own():
+    write_jsonl("a.jsonl", TEXTS)
+    for name in ("plain", "lower"):
+        tokenizer = load_tokenizer("bytes")
+        tokenizer.backend.normalizer = normalizers.Lowercase() if name == "lower" else None
+        Path(name).mkdir()
+        tokenizer.save(Path(name))
+    for name in ("plain", "lower", "plain", "lower"):
+        prepare("data.source=a.jsonl", f"data.tokenizer={name}", small=False).ok()
+    assert sorted(decoded(folder, "train")[0][:5] for folder in Path("data").iterdir()) == ["Story", "story"]

@@ -7,13 +7,17 @@ import transformers
 from harness import assert_same_run, column, read, run, same_weights
 from safetensors.torch import load_file
 
+from codsworth.config.compose import compose
 from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model import storage
 from codsworth.model.creation import create_model
 from codsworth.model.loss import Objective
+from codsworth.model.mode import ComputeMode
 from codsworth.model.pretrained import load_pretrained
+from codsworth.tuning.plan import OptimizerMemory
+from codsworth.tuning.training_step import TrainingStep
 
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"eos_token_id": 256, "bos_token_id": 256, "pad_token_id": None}
@@ -165,3 +169,13 @@ def test_distilgpt2_starts_at_its_own_loss_and_lowers_it(store):
     expected = transformers.AutoModelForCausalLM.from_pretrained(name)(ids, labels=ids).loss.item()
     assert column("run", "loss")[0] == pytest.approx(expected, abs=1e-4)
     assert column("run", "val_loss")[-1] < column("run", "val_loss")[0]
+
+
+def test_the_tuner_sees_the_activations_of_experts_that_are_never_cast():
+    loaded = create_model(ModelConfig(name=saved("mixtral", LLAMA_LIKE | {"num_local_experts": 64})), 257, 16)
+    config, rows = compose(["train.seq_len=16"]), []
+    for precision in ("fp32", "bf16"):
+        mode = ComputeMode(torch.device("cpu"), precision)
+        step = TrainingStep(Objective(loaded.model, mode.dtype), 320, OptimizerMemory(0, 0, 0), mode, config)
+        rows.append(step.measure(16, 1).block_row)
+    assert rows[1] > rows[0] / 2 > 0

@@ -19,6 +19,7 @@ from codsworth.data.tokenizer import END, Tokenizer
 MOST_NAMED = 20
 _MARKER = "marker "  # begins the key under which an end marker is counted
 _LFS_POINTER = next(iter(POINTERS))
+BOTH_SPLITS = "Both splits hold"
 
 
 class Signs:
@@ -106,7 +107,7 @@ def file_warnings(found: Mapping[str, Found], digests: Mapping[str, str]) -> lis
     if copies:
         warnings.append(f"These files repeat others, and were read too: {some(copies)}. Remove them, or use a glob.")
     if shared := [name for name in val if name in train or digests.get(name) in first_with]:
-        warnings.append(f"Both splits hold {some(shared)}, so a run on this store would have no held-out score.")
+        warnings.append(f"{BOTH_SPLITS} {some(shared)}, so a run on this store would have no held-out score.")
     return warnings
 
 

@@ -13,7 +13,7 @@ from codsworth.data.manifest import MANIFEST
 from codsworth.data.prepare import sources
 from codsworth.data.prepare.streams import Input
 from codsworth.data.store import Store
-from codsworth.data.tokenizer import load_tokenizer
+from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, sha256
 
@@ -78,9 +78,31 @@ def store_path(data: DataConfig) -> Path:
         return Path(data.dir).expanduser()
     stem = Path(data.source).stem if data.source else "stdlib{}{}".format(*sys.version_info)
     name = re.sub(r"\W+", "-", stem).strip("-") or "corpus"
-    if data.tokenizer not in ("auto", "bpe", "bytes") and Path(data.tokenizer).exists():
-        # By content, as every checkpoint of a run has the same tokenizer.
-        data = replace(data, tokenizer=load_tokenizer(data.tokenizer, data.end_token).fingerprint)
+    if data.tokenizer in ("auto", "bpe", "bytes") or not Path(data.tokenizer).exists():
+        return _path_by_input(name, data)
+    # By its vocabulary, as every checkpoint of a run has the same tokenizer. Unlike ones that share it get a number.
+    tokenizer = load_tokenizer(data.tokenizer, data.end_token)
+    marked, data = (
+        tokenizer.with_marks(data.start_token, data.end_token),
+        replace(data, tokenizer=tokenizer.fingerprint),
+    )
+    folder, number = _path_by_input(name, data), 1
+    while (folder / MANIFEST).exists() and not _made_with(folder, marked):
+        number += 1
+        folder = _path_by_input(f"{name}-{number}", data)
+    return folder
+
+
+def _made_with(folder: Path, tokenizer: Tokenizer) -> bool:
+    """A store of the first release passes, since runs resume on it. Opening it gives a warning."""
+    if is_of_first_release(read_origin(folder)):
+        return True
+    store = Store(folder)
+    marks = store.manifest.get("start_id"), store.manifest["end_id"]
+    return marks == (tokenizer.start_id, tokenizer.end_id) and store.tokenizer.cuts_text_like(tokenizer)
+
+
+def _path_by_input(name: str, data: DataConfig) -> Path:
     try:
         found = find_inputs(data)
     except sources.Missing:  # Text is often deleted, or left behind, once it is tokenized.
