@@ -39,7 +39,9 @@ def torchs_attention(_: Trainer) -> Iterator[None]:
 if __name__ == "__main__":
     print("30m")
     compare(
-        CPU, {"dense embedding gradient": dense_embedding, "fresh logits": fresh_logits, "torch's norm": torchs_norm}, 7
+        [*CPU, "train.global_batch=2"],
+        {"dense embedding gradient": dense_embedding, "fresh logits": fresh_logits, "torch's norm": torchs_norm},
+        15,
     )
     print("shakespeare")
     small = ["+experiment=shakespeare", "train.precision=fp32"]

@@ -17,7 +17,7 @@ MIB = 2**20
 # Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
 CUDA_HEADROOM_SHARE, CUDA_HEADROOM = 0.06, 1024 * MIB
 CPU_HEADROOM = 96 * MIB
-LARGEST_ON_HEAP = 2 * MIB  # A larger CPU tensor gets pages of its own, and gives them back when it is freed.
+LARGEST_ON_HEAP = MIB  # A larger CPU tensor gets pages of its own, and gives them back when it is freed.
 _LIBC = ctypes.CDLL(None)
 
 

@@ -170,6 +170,8 @@ class Watchdog:
             if "bye" in message:
                 selector.unregister(self._links[rank].socket)
                 del self._peers[rank]
+                # This rank may have waited long for that one, and only now begins to be judged by itself.
+                self._peers[self._rank].moved = self._clock
         return None
 
     def _judge(self) -> Verdict | None:

@@ -11,9 +11,11 @@ from codsworth.cluster.world import World
 from codsworth.config.schema import TrainConfig
 from codsworth.errors import first_line
 from codsworth.model.creation import Loaded
+from codsworth.model.interface import stream_width
 from codsworth.model.mode import ComputeMode
 
 CPU_COMPILE_FLOPS = 3e14  # about an hour on two cores; a shorter run doesn't win back its compilation
+NARROWEST_FOR_CPU_BF16 = 128  # Below this width, converting costs more than the faster products save.
 
 
 def configure_torch(train: TrainConfig, device: torch.device) -> None:
@@ -26,7 +28,8 @@ def configure_torch(train: TrainConfig, device: torch.device) -> None:
 
 def choose_mode(train: TrainConfig, loaded: Loaded, began_in: str | None, world: World) -> ComputeMode:
     """`began_in` is the precision of the run's earlier steps, if it has any. Every rank must call this."""
-    fastest = world.gather(chips.fastest_precision(world.device))
+    too_narrow = world.device.type == "cpu" and stream_width(loaded.model) < NARROWEST_FOR_CPU_BF16
+    fastest = world.gather("fp32" if too_narrow else chips.fastest_precision(world.device))
     precision = choose_precision(train, fastest, began_in)
     if train.precision == "auto" and precision != choose_precision(train, fastest):
         logger.info(f"Keeping {precision}, in which this run began, though a new run here would use {fastest[0]}.")

@@ -44,7 +44,7 @@ class Sizes:
 SIZES = {"cpu": Sizes(1024, 1, (512, 256, 64)), "cuda": Sizes(65536, 4096, (8192, 2048, 512))}
 BITWISE_TOKENS, BITWISE_CHUNK = 2048, 512
 # Elements that bitwise mode converts at a time. A CPU's stay in its cache, and a GPU's make for few kernels.
-BITWISE_SLICE = {"cpu": 1 << 18, "cuda": 1 << 26}
+BITWISE_SLICE = {"cpu": 120 << 10, "cuda": 1 << 26}
 HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the heap; `python -m bench.memory eager`
 
 

@@ -77,7 +77,7 @@ class TrainingStep:
             "gradients": weights * (3 if train.bitwise else 1) + (weights // 2 if train.reduce_dtype == "bf16" else 0),
             "optimizer state": self.optimizer.own_state,
         }
-        if on_cpu and (mode.compiled or world_size > 1):
+        if on_cpu and (mode.compiled or half or world_size > 1):
             fixed["libraries"] = COMPILER if mode.compiled else LIBRARIES
         sparse_embedding = on_cpu and (train.bitwise or world_size == 1)
         passing = [

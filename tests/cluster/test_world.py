@@ -210,7 +210,9 @@ def test_a_lock_from_another_node_is_taken_only_once_it_stops_beating(monkeypatc
     assert not Path("lock").exists()
 
 
-@pytest.mark.parametrize("left", ["", "[]", '{"host": "far", "process": ["far", 1, 0.5], "job": ["7", 0], "beat": 3}'])
+@pytest.mark.parametrize(
+    "left", ["", '{"ho', '{"host": "far", "process": ["far", 1, 0.5], "job": ["7", 0], "beat": 3}']
+)
 def test_a_lock_that_is_half_written_or_from_this_jobs_earlier_life_is_taken(monkeypatch, left):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(lock, "STALE_SECONDS", 3600)

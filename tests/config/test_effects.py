@@ -26,8 +26,8 @@ FOR_ANY_MODEL = {"name", "weights", "factory", "trust_remote_code"}
 SHAPE = {"layers", "width", "heads", "kv_heads", "head_dim", "ffn", "vocab_size", "tied"}
 HEEDED = {
     "ours": SHAPE | {"rope_theta", "norm_eps", "dropout", "init_scale", "embed_scale"},
-    "pretrained": {"rope_theta", "router_loss"},
-    "stock": {"rope_theta", "router_loss", "vocab_size"},
+    "pretrained": {"rope_theta", "dropout", "router_loss"},
+    "stock": {"rope_theta", "dropout", "router_loss", "vocab_size"},
     "factory": {"vocab_size"},
 }
 

@@ -24,7 +24,7 @@ def test_a_resumed_run_keeps_the_precision_that_it_began_with(small):
     def on_hardware_with(fastest, *overrides):
         def job():
             chips.fastest_precision = lambda device: fastest
-            command([*small, "train.precision=auto", *overrides])
+            command([*small, "train.precision=auto", "model.width=128", *overrides])
 
         return run(job).ok().output
 
@@ -32,6 +32,7 @@ def test_a_resumed_run_keeps_the_precision_that_it_began_with(small):
     on_hardware_with("bf16", "run.dir=moved", "train.stop_at=3")
     assert "Keeping bf16" in on_hardware_with("fp32", "run.dir=moved") and same_weights("whole", "moved")
     assert "fp32, eager" in on_hardware_with("fp32", "run.dir=new")
+    assert "fp32, eager" in on_hardware_with("bf16", "run.dir=narrow", "model.width=64")
 
 
 def test_fp16_follows_fp32_drops_no_batch_and_resumes_its_scale(small, finished):
