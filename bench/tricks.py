@@ -1,4 +1,4 @@
-"""The speed of a CPU step without each of our own kernels. One that gains nothing clear should go."""
+"""The speed of a CPU step without each of our own kernels and shortcuts. One that gains nothing clear should go."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,18 @@ from bench.steps import compare
 from bench.throughput import CPU
 from codsworth.model import kernels, transformer
 from codsworth.training.step import Trainer
+
+
+@contextmanager
+def dense_embedding(trainer: Trainer) -> Iterator[None]:
+    with patch.object(trainer.objective.model.model.embed_tokens, "sparse", False):
+        yield
+
+
+@contextmanager
+def fresh_logits(trainer: Trainer) -> Iterator[None]:
+    with patch.object(trainer.objective, "_logits_buffer", lambda tokens, head: head.new_empty(tokens, len(head))):
+        yield
 
 
 @contextmanager
@@ -26,7 +38,11 @@ def torchs_attention(_: Trainer) -> Iterator[None]:
 
 if __name__ == "__main__":
     print("30m")
-    compare([*CPU, "train.global_batch=2"], {"torch's norm": torchs_norm}, 15)
+    compare(
+        [*CPU, "train.global_batch=2"],
+        {"dense embedding gradient": dense_embedding, "fresh logits": fresh_logits, "torch's norm": torchs_norm},
+        15,
+    )
     print("shakespeare")
     small = ["+experiment=shakespeare", "train.precision=fp32"]
     compare(small, {"torch's norm": torchs_norm, "torch's attention": torchs_attention}, 60)

@@ -38,6 +38,7 @@ class Objective(nn.Module):
         # parallelize() swaps these for compiled ones on a GPU.
         self.logit_gradient: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] = logit_gradient
         self.target_losses: Callable[[Tensor, Tensor], Tensor] = target_losses
+        self._logits: Tensor | None = None
 
     def forward(self, inputs: Tensor, targets: Tensor, *layout: Tensor) -> Outputs:
         """Computes no gradient, and changes none."""
@@ -76,7 +77,7 @@ class Objective(nn.Module):
             early_scale, scale = hidden.new_full((), scale, dtype=torch.float32), 1.0
 
         total, grad_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
-        buffer = head.new_empty(min(self.chunk, len(hidden)), len(head))  # All chunks' logits take turns in it.
+        buffer = self._logits_buffer(min(self.chunk, len(hidden)), head)
         for start in range(0, len(hidden), self.chunk):
             rows = slice(start, start + self.chunk)
             states = (hidden[rows] * real[rows]).to(self.dtype)  # (N, D); a zero row adds nothing to the head
@@ -122,7 +123,17 @@ class Objective(nn.Module):
         return self.model.hidden(inputs, *layout) if self.chunked else self.model(inputs, *layout)
 
     def _logits_in_chunks(self, last: Tensor) -> Iterator[Tensor]:
+        self._logits = None  # Scoring takes its place in the memory plan.
         return (self._head(chunk) if self.chunked else chunk for chunk in last.split(self.chunk))
+
+    def _logits_buffer(self, tokens: int, head: Tensor) -> Tensor:
+        """On CPU it is kept between calls, because the system zeroes every page of a fresh one."""
+        kept = self._logits
+        if kept is None or len(kept) < tokens:
+            kept = self._logits = None  # The old one goes first.
+            kept = head.new_empty(tokens, len(head))
+        self._logits = kept if head.device.type == "cpu" else None
+        return kept
 
 
 class _Reach(torch.autograd.Function):

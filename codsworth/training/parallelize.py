@@ -41,9 +41,12 @@ class GradientSum(Protocol):
 
 def parallelize(objective: Objective, mode: ComputeMode, plan: Plan, train: TrainConfig, world: World) -> GradientSum:
     objective.train().chunk = plan.loss_chunk
-    recompute(objective.model.get_blocks(), plan.activation_checkpointing)
+    blocks = objective.model.get_blocks()
+    recompute(blocks, plan.activation_checkpointing)
     if mode.compiled:
         compile_blocks(objective, mode)
+    if not mode.gpu and (train.bitwise or world.world_size == 1):  # DDP would take such gradients to be sparse too.
+        add_only_used_rows(objective, blocks)
     if train.bitwise:
         return ExactSum(objective, -(-train.global_batch // plan.micro_batch), mode.gpu, world)
     return FloatSum(objective, mode, train.reduce_dtype, world)
@@ -84,6 +87,14 @@ def compile_blocks(objective: Objective, mode: ComputeMode) -> None:
     if mode.gpu:
         objective.logit_gradient = torch.compile(fusable_logit_gradient, dynamic=False)
         objective.target_losses = torch.compile(fusable_target_losses, dynamic=False)
+
+
+def add_only_used_rows(objective: Objective, blocks: Sequence[nn.Module]) -> None:
+    """An embedding's gradient then costs a CPU no zeroed table for each micro-batch. Its .grad stays dense."""
+    in_blocks = {module for block in blocks for module in block.modules()}
+    for module in objective.modules():
+        if isinstance(module, nn.Embedding) and module not in in_blocks and not module.scale_grad_by_freq:
+            module.sparse = True
 
 
 class FloatSum:

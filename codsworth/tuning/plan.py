@@ -73,11 +73,12 @@ def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, 
     )
     logit_tokens = min(plan.loss_chunk, rows * seq_len) if footprint.chunked else rows * seq_len
     logits = logit_tokens * footprint.logit_token
+    held = logits if footprint.device == "cpu" and footprint.chunked else 0  # A CPU keeps their buffer.
     # These come one after another, so only the largest counts.
-    loss = logits + footprint.head + rows * footprint.input_row
+    loss = logits - held + footprint.head + rows * footprint.input_row
     redone = footprint.block_row if recomputed == footprint.layers else 0  # Otherwise it takes a freed block's place.
     backward = rows * (footprint.working_row + redone)
-    passing = max(loss, backward, footprint.after_backward)
+    passing = held + max(loss, backward, footprint.after_backward)
     parts = footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
     if footprint.device == "cpu" and rows * footprint.input_row < LARGEST_ON_HEAP:
         parts["holes in the heap"] = int(HEAP_HOLES * (rows * kept + backward * bool(recomputed)))

@@ -79,8 +79,9 @@ class TrainingStep:
         }
         if on_cpu and (mode.compiled or half or world_size > 1):
             fixed["libraries"] = COMPILER if mode.compiled else LIBRARIES
+        sparse_embedding = on_cpu and (train.bitwise or world_size == 1)
         passing = [
-            head * (1 if chunked else 2),  # the embedding's gradient
+            0 if sparse_embedding and chunked else 2 * head,  # the embedding's gradient
             weights * (world_size > 1),  # DDP makes its buckets anew in the first step.
             min(2 * weights, 8 * BITWISE_SLICE["cpu" if on_cpu else "cuda"]) * train.bitwise,
             self.optimizer.scratch,
