@@ -154,6 +154,7 @@ def test_distilgpt2_starts_at_its_own_loss_and_lowers_it(store):
 
     name = "distilbert/distilgpt2"
     shape = ["train.steps=4", "train.seq_len=32", "train.global_batch=2", "schedule.warmup=0", "eval.max_tokens=200"]
+    shape.append("train.precision=fp32")
     run(
         [
             "train",
