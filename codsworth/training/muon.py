@@ -15,6 +15,7 @@ from torch import Tensor
 ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
 MOST_MATRICES, MOST_ELEMENTS = 8, 1 << 23  # in one stack
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 Stack = list[Tensor]  # parameters of one shape, which are orthogonalised in one batched product
 
 
@@ -122,7 +123,7 @@ class Muon(torch.optim.Optimizer):
         if self.rank < len(stacks):  # The last round may have fewer stacks than ranks.
             own = stacks[self.rank]
             updates[self.rank, : _elements(own)] = self._update(own).flatten()
-        work = dist.all_gather_into_tensor(updates.view(-1), updates[self.rank], async_op=True)
+        work = _all_gather(updates.view(-1), updates[self.rank], async_op=True)
         return _Transfer(stacks, updates, work)
 
     def _receive(self, transfer: _Transfer) -> None:
