@@ -127,6 +127,7 @@ def test_mpich_variables_and_a_stale_rendezvous(small, finished, how):
     assert not list(Path().glob("run/rendezvous*"))
 
 
+@pytest.mark.slow
 def test_two_torchruns_make_two_nodes_and_restart_elastically(small, finished):
     Path("flaky.py").write_text(
         "import os, sys\nfrom codsworth.cli import main\nfrom codsworth.training.step import Trainer\nstep = "

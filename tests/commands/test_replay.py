@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from harness import column, edited_copy, read, run, same_weights
 
 from codsworth.data.samples import Samples
@@ -24,6 +25,7 @@ def test_verify_catches_a_changed_token(small, store):
     run(["verify", "run"]).refused("first at step 3", "batch_hash", "data: ", code=1)
 
 
+@pytest.mark.slow
 def test_verify_catches_a_changed_optimizer_and_rerun_does_not_use_it(finished):
     edited = edited_copy("training/muon.py", "3.4445", "3.4")
     edited("verify", finished).refused("first at step 8", "code: codsworth/training/muon.py", code=1)

@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import column, edited_copy, read, run, spawn
+from harness import ROOT, column, edited_copy, read, run, spawn
 
 from codsworth import TokenStore
 from codsworth.data.tokenizer import load_tokenizer
@@ -43,6 +43,14 @@ def test_a_released_edited_model_runs_from_the_code_that_it_carries(archive):
     expected = unpack(archive)
     sample = ["sample", expected["run"], "Story", "--max-tokens=12", "--temperature=0", "--trust-remote-code"]
     assert run(sample).ok().output == expected["sample"]
+
+
+@each(lambda name: name == "format-1-edited.tar.xz")
+def test_the_released_model_file_still_fits_todays_source(archive):
+    expected = unpack(archive)
+    old_file = Path(expected["run"], "checkpoints/latest/transformer.py").read_text()
+    todays = (ROOT / "codsworth/model/transformer.py").read_text()
+    assert_goes_on_as_released(expected, edited_copy("model/transformer.py", todays, old_file))
 
 
 @each(lambda name: "program" in name)

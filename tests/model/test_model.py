@@ -130,9 +130,8 @@ def test_a_logit_cap_changes_the_identity_and_the_loss(monkeypatch):
     "edit",
     [
         ("F.silu", "F.gelu"),
-        (
-            "self.up_proj = nn.Linear(config.width, config.ffn, bias=False)",
-            "self.up_proj = nn.Linear(config.width, config.ffn)",
+        pytest.param(
+            ("config.ffn, bias=False)\n        self.down", "config.ffn)\n        self.down"), marks=pytest.mark.slow
         ),
     ],
 )
