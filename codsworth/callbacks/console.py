@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from codsworth.callbacks.interface import Record, Run
+from codsworth.callbacks.interface import Run
 from codsworth.run.console import describe_scores
+from codsworth.run.metrics import Record
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -11,10 +11,10 @@ from torch import nn
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.errors import UserError
+from codsworth.run.metrics import Record
 
 HOOKS = ("on_start", "on_step", "on_save", "on_end")
 TAKEN = ("val_loss", "val_bpb", "skipped")  # even in the records that lack them
-Record = dict[str, Any]  # a line of the metrics
 
 
 @dataclass

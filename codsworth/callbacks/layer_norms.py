@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch.nn.utils import get_total_norm
 
-from codsworth.callbacks.interface import Record, Run
+from codsworth.callbacks.interface import Run
+from codsworth.run.metrics import Record
 
 
 class LayerNorms:

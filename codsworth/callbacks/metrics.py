@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from codsworth.callbacks.interface import Record, Run
-from codsworth.run.metrics import append_metrics
+from codsworth.callbacks.interface import Run
+from codsworth.run.metrics import Record, append_metrics
 
 
 class MetricsFile:

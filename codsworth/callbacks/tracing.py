@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-from codsworth.callbacks.interface import Record, Run
+from codsworth.callbacks.interface import Run
+from codsworth.run.metrics import Record
 
 
 class Tracing:

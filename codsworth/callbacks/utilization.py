@@ -2,10 +2,11 @@
 
 from loguru import logger
 
-from codsworth.callbacks.interface import Record, Run
+from codsworth.callbacks.interface import Run
 from codsworth.cluster import chips
 from codsworth.cluster.world import World
 from codsworth.model.mode import ComputeMode
+from codsworth.run.metrics import Record
 
 
 class Utilization:

@@ -7,13 +7,13 @@ from typing import Any
 
 from loguru import logger
 
-from codsworth.callbacks.interface import Record, Run
+from codsworth.callbacks.interface import Run
 from codsworth.config.compose import to_dict
 from codsworth.config.schema import Config
 from codsworth.errors import first_line, require
 from codsworth.files import read_json, write_json
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import iter_metrics
+from codsworth.run.metrics import Record, iter_metrics
 
 PATIENCE_SECONDS = 20
 

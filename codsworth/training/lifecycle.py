@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from loguru import logger
 
-from codsworth.callbacks.interface import Callbacks, Record, Run
+from codsworth.callbacks.interface import Callbacks, Run
 from codsworth.cluster import memory, requeue, signals
 from codsworth.cluster.lock import locked
 from codsworth.cluster.session import join
@@ -18,7 +18,7 @@ from codsworth.evaluation.scheduled import Evaluation
 from codsworth.run import checkpoints, provenance
 from codsworth.run.console import log_to_file
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import amend_last_record, last_record
+from codsworth.run.metrics import Record, amend_last_record, last_record
 from codsworth.training.optimizers import check_optimizer
 from codsworth.training.saving import Saver
 from codsworth.training.setup import check_batch_is_shareable
