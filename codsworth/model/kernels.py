@@ -16,8 +16,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     """Causal attention over (B, T, H, K); k and v may have fewer heads.
 
     The mask is None, or (B, 1, T, T) and true where a query may see a key, or the int32 offsets at which documents
-    start when the rows are laid end to end.
+    start when the rows are laid end to end. Sampling passes its key-value cache as the mask, which attends by itself.
     """
+    if callable(mask):
+        return mask(q, k, v)
     groups = q.shape[2] // k.shape[2]
     if mask is not None and mask.ndim == 1:
         from torch.nn.attention.varlen import varlen_attn
