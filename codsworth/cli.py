@@ -222,6 +222,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
         case "sample":
             add("checkpoint", help="a checkpoint, run folder or hub name")
             add("prompt", nargs="?", default="")
+            add("--chat", action="store_true", help="the prompt is a user's turn; without one, read turns from stdin")
             add("--max-tokens", type=int, default=200, help=default)
             add("--temperature", type=float, default=0.8, help=f"0 takes the likeliest token {default}")
             add("--top-p", type=float, default=0.95, help=default)

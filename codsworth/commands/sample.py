@@ -9,7 +9,14 @@ from codsworth.run import checkpoints
 
 
 def sample(
-    checkpoint: str, prompt: str, max_tokens: int, temperature: float, top_p: float, seed: int, trust_remote_code: bool
+    checkpoint: str,
+    prompt: str,
+    chat: bool,
+    max_tokens: int,
+    temperature: float,
+    top_p: float,
+    seed: int,
+    trust_remote_code: bool,
 ) -> None:
     if not (temperature >= 0 and 0 < top_p <= 1 and max_tokens > 0):
         raise UserError("--temperature must be 0 or more, --top-p above 0 and at most 1, and --max-tokens 1 or more.")

@@ -57,6 +57,8 @@ class DataConfig:
     val_fraction: float = corpus(0.01, "The share held out when there is no val_source", above=0, below=1)
     format: str = corpus("auto", "text, json, csv, parquet, arrow or bin; auto goes by each file's extension")
     text_field: str = corpus("text", "The field or column that holds the text; a.b reaches into a JSON object")
+    prompt_field: str | None = corpus(None, "A field with a prompt, to which text_field then holds the answer")
+    chat_template: str = corpus("auto", "auto is the tokenizer's, else ours; default is ours; or a .jinja file")
     separator: str | None = corpus(None, "Splits a plain-text file into documents; \\n stands for a line break")
     encoding: str = corpus("utf-8", "Encoding of files that have no byte-order mark and are not plainly UTF-8")
     quotes: bool | Literal["always"] = corpus(True, "A double quote opens a CSV cell; always, even around whole rows")
@@ -119,6 +121,8 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe("auto", "auto is the fastest that the hardware has")
     bitwise: bool = recipe(False, "The same weights, bit for bit, on any number of ranks")
     skip_spikes: float | None = recipe(None, "Skip a step whose gradient norm is this many times the usual", above=1)
+    average: float = recipe(0.0, "The share of steps, at the end, over which to average the weights", least=0, most=1)
+    shard: bool | int | Auto = rounding("auto", "Ranks that split one copy of the weights; true is all", least=1)
     micro_batch: int | Auto = rounding("auto", "Most sequences in one forward pass", least=1)
     loss_chunk: int | Auto = rounding("auto", "Most tokens whose logits exist at once", least=1)
     compile: bool | Auto = rounding("auto", "auto compiles on CUDA, and on CPU for runs of hours")
@@ -157,6 +161,7 @@ class EvalConfig:
     tasks_every: int | None = execution(None, "Run tasks every so many steps; by default as eval.every", least=0)
     data_dir: str | None = execution(None, "A folder of TASK.jsonl files, read instead of the hub")
     limit: int | None = execution(None, "Score only the first so many items of each task", least=1)
+    shots: int = execution(0, "Solved examples to put before each item of a task", least=0)
     model: str | None = execution(None, "codsworth eval: a checkpoint, run folder or hub name")
     output: str | None = execution(None, "codsworth eval: a JSON file for the scores")
     watch: bool = execution(False, "codsworth eval: score each new checkpoint until the run ends")
@@ -167,6 +172,7 @@ class EvalConfig:
 class LogConfig:
     every: int = execution(20, "Steps between progress lines when the output is not a terminal", least=1)
     layer_norms: bool = execution(False, "Record each layer's gradient norm and update norm")
+    tensorboard: bool = execution(False, "Also write the metrics to the run folder's tensorboard/")
     profile: tuple[int, ...] = execution((), "Steps to trace into the run folder's traces/, such as [10,11]")
 
 
