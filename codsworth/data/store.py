@@ -57,6 +57,7 @@ class Store:
         self.fingerprint: str = self.manifest["fingerprint"]
         self.tokens: int = self.manifest["splits"][split]["tokens"]
         self.documents: int = self.manifest["splits"][split]["documents"]
+        self.has_masks: bool = f"{split}.mask" in self.manifest["files"]
         self._maps: dict[str, np.ndarray] = {}
         self._weights: dict[int, int] = {}  # of the documents that text_bytes has had to cut
         self._damaged: mmap.mmap | None = None  # the name of a file that the background check has found damaged
@@ -95,6 +96,16 @@ class Store:
         ]
         return np.concatenate(pieces, dtype=np.int64)
 
+    def trained(self, start: int, stop: int) -> NDArray[np.bool_] | None:
+        """For each token of read(start, stop), whether it is a target to train on. None if all of the store's are."""
+        if not self.has_masks:
+            return None
+        # The file lists where the trained stretches start and stop, so an odd count of entries lies before a target.
+        edges = self._map(f"{self.split}.mask", "<i8")
+        before, last = np.searchsorted(edges, [start, stop], "right").tolist()
+        passed = np.searchsorted(edges[before:last], np.arange(start, min(stop, self.tokens)), "right")
+        return (before + passed) % 2 == 1
+
     def span_of(self, document: int) -> tuple[int, int]:
         start, stop = self.offsets[document : document + 2].tolist()
         return start, stop
@@ -108,7 +119,8 @@ class Store:
         """The UTF-8 bytes of source text that the tokens in these [start, stop) stretches stand for.
 
         A tokenizer may drop or rewrite text, so what its tokens spell is not what it read. The store records the size
-        of each document, and a stretch that cuts a document gets its share of that.
+        of each document, and a stretch that cuts a document gets its share of that. In a store with masks, only the
+        text that is trained on counts.
         """
         spans = [(start, min(stop, self.tokens)) for start, stop in spans if start < min(stop, self.tokens)]
         if f"{self.split}.bytes" not in self.manifest["files"]:  # The store is older than that record.
@@ -131,7 +143,11 @@ class Store:
         return size * self._weight(max(start, begin), min(stop, end)) / self._weights[document]
 
     def _weight(self, start: int, stop: int) -> int:
-        return sum(self.tokenizer.weight(self.read(at, min(at + CHUNK, stop))) for at in range(start, stop, CHUNK))
+        total = 0
+        for at in range(start, stop, CHUNK):
+            ids, trained = self.read(at, min(at + CHUNK, stop)), self.trained(at, min(at + CHUNK, stop))
+            total += self.tokenizer.weight(ids if trained is None else ids[trained])
+        return total
 
     def own_files(self) -> list[str]:
         return [name for name in self.manifest["files"] if name.startswith((self.split, "tokenizer"))]
