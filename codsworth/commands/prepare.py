@@ -10,6 +10,7 @@ from codsworth.cluster import requeue
 from codsworth.cluster.session import join
 from codsworth.config.schema import Config
 from codsworth.config.validation import corpora
+from codsworth.data.chat import wanted_template
 from codsworth.data.corpus import open_corpus, prepared_folders
 from codsworth.data.prepare import health, remote
 from codsworth.data.tokenizer import load_tokenizer
@@ -25,6 +26,8 @@ def fetch(config: Config) -> None:
     for data, _ in corpora(config.data):
         if data.tokenizer not in ("auto", "bpe"):
             logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")
+        if data.chat_template != "auto":
+            wanted_template(data)  # It may be that of a model on the hub.
         for source in (data.source, data.val_source):
             if source and source.startswith("hf://"):
                 files = remote.files(source, data)

@@ -1,10 +1,16 @@
 """`codsworth sample`."""
 
+import sys
+from collections.abc import Iterable, Iterator
+
 from codsworth.cluster.session import connect
+from codsworth.data.chat import Chat, open_chat
+from codsworth.data.templates import Message, Refused
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
-from codsworth.evaluation.sampling import generate
+from codsworth.evaluation.sampling import Sampling, answer, generate
 from codsworth.model import storage
+from codsworth.model.creation import Loaded
 from codsworth.run import checkpoints
 
 
@@ -24,7 +30,50 @@ def sample(
     with connect(rank=0, world_size=1) as world:
         loaded = storage.load(name, trust_remote_code)
         loaded.model.to(world.device)
-        print(prompt, end="", flush=True)
-        for text in generate(loaded, load_tokenizer(name), prompt, max_tokens, temperature, top_p, seed):
-            print(text, end="", flush=True)
-        print()
+        tokenizer = load_tokenizer(name)
+        if not chat:
+            print(_checked(prompt), end="", flush=True)
+            _stream(generate(loaded, tokenizer, prompt, max_tokens, temperature, top_p, seed))
+        elif tokenizer.template:
+            turns = [prompt] if prompt else _typed_turns()
+            _converse(loaded, open_chat(tokenizer, name), turns, Sampling(max_tokens, temperature, top_p, seed))
+        else:
+            raise UserError(f"{checkpoint} has no chat template. Leave out --chat, or train it on chat data first.")
+
+
+def _converse(loaded: Loaded, chat: Chat, turns: Iterable[str], sampling: Sampling) -> None:
+    messages: list[Message] = []
+    for turn in turns:
+        messages.append({"role": "user", "content": _checked(turn)})
+        try:
+            messages.append({"role": "assistant", "content": _stream(answer(loaded, chat, messages, sampling))})
+        except Refused as error:
+            raise UserError(f"The model's chat template {error}. Start a new conversation.") from None
+
+
+def _typed_turns() -> Iterator[str]:
+    """A line is a turn. The prompt sign goes to stderr, so that stdout holds only the answers."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode(sys.stdin.encoding, "surrogateescape")):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UserError("The prompt has bytes that are not text. Give it in UTF-8.") from None
+    return text
+
+
+def _stream(pieces: Iterable[str]) -> str:
+    text = ""
+    for piece in pieces:
+        print(piece, end="", flush=True)
+        text += piece
+    print(flush=True)
+    return text

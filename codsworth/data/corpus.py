@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from loguru import logger
@@ -11,9 +12,12 @@ from codsworth.cluster import signals
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
+from codsworth.data import lineage
+from codsworth.data.chat import open_chat, wanted_template
 from codsworth.data.prepare import audit, health, origin
 from codsworth.data.prepare.build import ensure_store, is_finished
 from codsworth.data.store import Store
+from codsworth.data.templates import Template
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import aside, digest
@@ -25,6 +29,7 @@ class Corpus:
     weights: list[float]
     train: list[Store]
     val: list[Store]
+    template: Template | None = None  # for a run without chat data: the one that it inherits or asks for
 
     @staticmethod
     def open(folders: list[Path], weights: list[float], read_from: list[Path] | None = None) -> "Corpus":
@@ -34,9 +39,11 @@ class Corpus:
             store.check(store.own_files(), then_the_rest=False)
         return Corpus(folders, weights, [Store(path) for path in paths], val)
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self.train[0].tokenizer
+        """The run's. A store of conversations has the same ids as the others, and then those of its template."""
+        tokenizer = max(self.train, key=lambda store: (store.has_masks, store.manifest["vocab_size"])).tokenizer
+        return tokenizer.with_template(self.template) if self.template and not tokenizer.template else tokenizer
 
     @property
     def fingerprint(self) -> str:
@@ -49,24 +56,20 @@ class Corpus:
 
 def open_corpus(config: Config, world: World, stage: bool = True, training: bool = True) -> Corpus:
     """Prepares what is missing. Every rank must call this. Without `training`, the splits may well overlap."""
-    entries, owner = corpora(config.data), _tokenizer_owner(config)
+    owner = world.on_main(lambda: lineage.tokenizer_owner(config)) if training else config.model.name
+    entries = corpora(config.data)
+    template = world.on_main(lambda: _template_without_chat_data(config, owner))
     folders: list[Path] = []
-    for data, _ in entries:
-        if config.data.mixture and not data.source:
-            Store(str(data.dir))  # A mistyped folder must not become the default corpus.
-        folders.append(ensure_store(_with_tokenizer(data, config, folders), world))
-        if Store(folders[-1]).manifest["tokenizer"] != Store(folders[0]).manifest["tokenizer"]:
-            raise UserError(
-                f"{folders[0]} and {folders[-1]} have different tokenizers. Prepare them with the same one."
-            )
-    if owner and world.is_main and not _has_tokenizer_of(folders[0], owner):
-        raise UserError(
-            f"The tokenizer of {folders[0]} is not that of {owner}. Set data.tokenizer=auto and a new data.dir."
-        )
+    for _ in entries:
+        data = world.on_main(lambda: lineage.next_corpus(config, owner, folders))
+        folders.append(ensure_store(data, world))
+        world.on_main(lambda: _check_alike(folders))
     staged = None
     if config.data.stage_dir and stage:
         staged = [_stage(folder, Path(config.data.stage_dir), world) for folder in folders]
-    corpus = Corpus.open(folders, [weight for _, weight in entries], staged)
+    corpus = replace(Corpus.open(folders, [weight for _, weight in entries], staged), template=template)
+    if owner:
+        world.on_main(lambda: _check_suits(corpus, owner, training))
     for store in corpus.train if config.data.checksums else ():
         # The ranks share out the checking of the files that they all read: a node's, if it has a copy of its own.
         peers = [m.rank for m in world.roster if not staged or m.node_rank == world.node_rank]
@@ -78,6 +81,50 @@ def open_corpus(config: Config, world: World, stage: bool = True, training: bool
                 if training or not warning.startswith(health.BOTH_SPLITS):
                     logger.warning(f"{folder}: {warning}")
     return corpus
+
+
+def _template_without_chat_data(config: Config, owner: str | None) -> Template | None:
+    """A branch keeps its parent's template. This also refuses a broken one before hours of preparation."""
+    for data, _ in corpora(config.data):
+        if data.chat_template not in ("auto", "default"):
+            template, name = wanted_template(data)
+            tokenizer = lineage.stand_in_tokenizer(config, owner)
+            open_chat(tokenizer.with_template(template).with_marks(data.start_token, data.end_token), name)
+    if config.data.chat_template != "auto":
+        return wanted_template(config.data)[0]
+    has_weights = config.init.checkpoint or config.model.weights == "trained"
+    return load_tokenizer(owner).template if owner and has_weights else None
+
+
+def _check_alike(folders: list[Path]) -> None:
+    """The last store against those before it."""
+    *earlier, last = map(Store, folders)
+    for store in earlier:
+        if store.plain_fingerprint != last.plain_fingerprint:
+            raise UserError(f"{store.path} and {last.path} have different tokenizers. Prepare them with the same one.")
+        if store.has_masks and last.has_masks and _chat_of(store) != _chat_of(last):
+            raise UserError(
+                f"{store.path} and {last.path} have different chat templates. Set one data.chat_template for both."
+            )
+
+
+def _chat_of(store: Store) -> tuple[Template | None, str]:
+    return store.tokenizer.template, store.tokenizer.fingerprint
+
+
+def _check_suits(corpus: Corpus, owner: str, training: bool) -> None:
+    """Trained weights know their own ids. Training may add others, and scoring may not."""
+    theirs, ours = load_tokenizer(owner), corpus.tokenizer
+    if not corpus.train[0].has_vocabulary_of(theirs) or not ours.covers(theirs):
+        store = next((store for store in corpus.train if store.has_masks), corpus.train[0])
+        raise UserError(
+            f"The tokenizer of {store.path} is not that of {owner}. Set data.tokenizer=auto and a new data.dir."
+        )
+    if not training and ours.size > theirs.size:
+        raise UserError(
+            f"{owner} lacks the token {ours.spelling(theirs.size)}, which the chat template needs. "
+            "Score a model that was trained on chat data, or name plain text."
+        )
 
 
 def _warnings(folder: Path, data: DataConfig, owner: str | None) -> Iterator[str]:
@@ -101,34 +148,15 @@ def _warnings(folder: Path, data: DataConfig, owner: str | None) -> Iterator[str
 def prepared_folders(config: Config) -> list[Path] | None:
     """The stores' folders if all are finished and fresh, and None if any is yet to be made."""
     folders: list[Path] = []
-    for entry, _ in corpora(config.data):
-        data = _with_tokenizer(entry, config, folders)
+    owner = lineage.tokenizer_owner(config)
+    for _ in corpora(config.data):
+        data = lineage.next_corpus(config, owner, folders)
         folders.append(origin.store_path(data))
         if not is_finished(folders[-1]):
             origin.find_inputs(data)  # Reports a wrong path now.
             return None
         origin.check_fresh(folders[-1], data)
     return folders
-
-
-def _tokenizer_owner(config: Config) -> str | None:
-    return config.init.checkpoint or config.model.name
-
-
-def _has_tokenizer_of(folder: Path, owner: str) -> bool:
-    return Store(folder).has_vocabulary_of(load_tokenizer(owner))
-
-
-def _with_tokenizer(data: DataConfig, config: Config, earlier: list[Path]) -> DataConfig:
-    """Weights bring their tokenizer, and the later corpora of a mixture take the first one's."""
-    if earlier and data.tokenizer in ("auto", "bpe"):
-        return replace(data, tokenizer=str(earlier[0]))
-    owner = _tokenizer_owner(config)
-    if not owner or data.tokenizer != "auto":
-        return data
-    if config.init.checkpoint and is_finished(folder := origin.store_path(data)) and _has_tokenizer_of(folder, owner):
-        return data  # the store that the parent run made
-    return replace(data, tokenizer=owner)
 
 
 def _stage(folder: Path, stage_dir: Path, world: World) -> Path:

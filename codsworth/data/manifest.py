@@ -7,7 +7,8 @@ from typing import NotRequired, TypedDict
 from codsworth.errors import UserError
 from codsworth.files import check_format, digest, read_json
 
-FORMAT = 1
+FORMAT = 2
+PLAIN_FORMAT = 1  # Format 2 only adds masks, so a store without them stays one that the first release reads.
 MANIFEST = "store.json"
 SPLITS = ("train", "val")
 
@@ -21,6 +22,7 @@ class SplitFigures(TypedDict):
     documents: int
     tokens: int
     bytes: int
+    trained: NotRequired[int]  # the tokens that are targets, in a store with masks
 
 
 class Manifest(TypedDict):
@@ -45,10 +47,9 @@ def shard_name(split: str, index: int) -> str:
 
 
 def fingerprint(checksums: Mapping[str, str], tokenizer: str) -> str:
-    """Of the tokens, the documents' bounds and the vocabulary, and of nothing else that a store may hold."""
-    return digest(
-        [{name: value for name, value in checksums.items() if name.endswith((".bin", ".offsets"))}, tokenizer]
-    )
+    """Of the tokens, the documents' bounds, the masks and the vocabulary, and of nothing else in a store."""
+    counted = {name: value for name, value in checksums.items() if name.endswith((".bin", ".offsets", ".mask"))}
+    return digest([counted, tokenizer])
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -87,4 +88,6 @@ def _contradiction(manifest: Manifest) -> str | None:
             return f"its counts of {split} tokens do not fit the sizes of the shards"
         if sizes[f"{split}.offsets"] != 8 * (figures["documents"] + 1):
             return f"its count of {split} documents does not fit the size of {split}.offsets"
+        if (f"{split}.mask" in sizes) != (manifest["format"] > PLAIN_FORMAT):
+            return f"its format does not fit whether it lists {split}.mask"
     return None

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from codsworth.data.manifest import MANIFEST, SPLITS, read_manifest, shard_name
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.files import sha256
+from codsworth.files import digest, sha256
 
 AT_ONCE_BYTES = 1 << 29  # to check against the checksums before the first read: about a second of work
 OPEN_FILES = 128
@@ -71,6 +71,12 @@ class Store:
         """Where each document starts in the split's stream of tokens, and then where the stream ends."""
         return self._map(f"{self.split}.offsets", "<i8")
 
+    @property
+    def content(self) -> str:
+        """Names this split's tokens and bounds. Unlike the fingerprint, it stays when a vocabulary gains tokens."""
+        own = (f"{self.split}-", f"{self.split}.offsets")
+        return digest({name: entry["sha256"] for name, entry in self.manifest["files"].items() if name.startswith(own)})
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.path)
@@ -82,8 +88,14 @@ class Store:
             )
         return tokenizer
 
+    @cached_property
+    def plain_fingerprint(self) -> str:
+        """Of its tokenizer without the tokens that were added for chat."""
+        return self.tokenizer.without_chat().fingerprint if self.has_masks else self.manifest["tokenizer"]
+
     def has_vocabulary_of(self, tokenizer: Tokenizer) -> bool:
-        return tokenizer.fingerprint_with(self.manifest["end_id"]) == self.manifest["tokenizer"]
+        """Apart from any tokens that were added for chat."""
+        return tokenizer.without_chat().fingerprint_with(self.manifest["end_id"]) == self.plain_fingerprint
 
     def read(self, start: int, stop: int) -> Ids:
         """A stretch of the stream, whatever documents and shards it spans."""
@@ -109,6 +121,12 @@ class Store:
     def span_of(self, document: int) -> tuple[int, int]:
         start, stop = self.offsets[document : document + 2].tolist()
         return start, stop
+
+    def spans_of(self, documents: Sequence[int]) -> Ids:
+        """(n, 2): span_of for scattered documents. Unlike `offsets`, this leaves none of the file in memory."""
+        with (self.path / f"{self.split}.offsets").open("rb", buffering=0) as file:
+            pairs = b"".join(os.pread(file.fileno(), 16, 8 * document) for document in documents)
+        return np.frombuffer(pairs, "<i8").reshape(-1, 2)
 
     def lengths(self) -> Iterator[Ids]:
         """Of all documents, CHUNK at a time. Unlike a pass over `offsets`, this leaves none of the file in memory."""
@@ -150,7 +168,7 @@ class Store:
         return total
 
     def own_files(self) -> list[str]:
-        return [name for name in self.manifest["files"] if name.startswith((self.split, "tokenizer"))]
+        return [name for name in self.manifest["files"] if name.startswith((self.split, "tokenizer", "chat"))]
 
     def damaged_files(self) -> list[str]:
         return [name for name in self.manifest["files"] if not self._is_sound(name)]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -15,10 +16,15 @@ from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from codsworth import hub
+from codsworth.data.templates import TEMPLATE_FILE, Template, template_text
 from codsworth.errors import UserError, first_line
 from codsworth.files import digest, read_json, write_json, write_text
 
 END = "<|endoftext|>"
+TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "*.model", "*.jinja"),
+)
 _ENDS_OF_TEXT = (END, "<|end_of_text|>", "</s>", "<eos>")
 # A chat model names one of these as its eos_token, so that it stops after its answer. It was pretrained without them.
 _END_OF_TURN = re.compile(r"im_end|eo[tm]_id|end_of_turn|endofturn|<\|(end|eot|return)\|>|<turn\|>", re.IGNORECASE)
@@ -34,8 +40,13 @@ class Tokenizer:
         parses_special: bool = False,
         start_id: int | None = None,
         separator_id: int | None = None,
+        template: Template | None = None,
+        plain_size: int | None = None,
     ) -> None:
-        """`separator_id` is what stood between documents in pretraining, where that is not `end_id`."""
+        """`separator_id` is what stood between documents in pretraining, where that is not `end_id`.
+
+        The ids from `plain_size` on were added for a chat template.
+        """
         backend.no_padding()
         backend.no_truncation()
         self.backend, self.parses_special = backend, parses_special
@@ -45,6 +56,7 @@ class Tokenizer:
             backend.model._resize_cache(200_000)
         self._vocab = backend.get_vocab()
         self.size = max(self._vocab.values()) + 1
+        self.template, self._plain_size = template, plain_size or self.size
         self._is_bytes = self.size == 257 and backend.normalizer is None and self._vocab == _byte_vocab() | {END: 256}
 
     @cached_property
@@ -70,7 +82,38 @@ class Tokenizer:
             start_id = self._id_of(start_token, "data.start_token")
         if (start_id, end_id) == (self.start_id, self.end_id):
             return self
-        return Tokenizer(self.backend, end_id, self.parses_special, start_id)
+        return Tokenizer(self.backend, end_id, self.parses_special, start_id, None, self.template, self._plain_size)
+
+    def with_template(self, template: Template) -> "Tokenizer":
+        """Any tokens that it needs get new ids after the last, so that every id keeps its meaning."""
+        if template == self.template:
+            return self
+        backend = copy.copy(self.backend)
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        new = [token for token in template.tokens if token not in known]
+        backend.add_special_tokens([tokenizers.AddedToken(token, special=True, normalized=False) for token in new])
+        longer = Tokenizer(backend, self.end_id, True, self.start_id, self._separator_id, template, self._plain_size)
+        if not longer.covers(self):  # The library numbers new tokens by the count of the old.
+            raise UserError("This tokenizer has gaps in its ids, so no chat tokens can be added. Use another one.")
+        return longer
+
+    def without_chat(self) -> "Tokenizer":
+        """As it was before `with_template`."""
+        backend = self.backend
+        if self._plain_size < self.size:
+            saved = json.loads(backend.to_str())
+            saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] < self._plain_size]
+            backend = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        elif not self.template:
+            return self
+        return Tokenizer(backend, self.end_id, self.parses_special, self.start_id, self._separator_id)
+
+    def covers(self, other: "Tokenizer") -> bool:
+        """Whether each of the other's ids means the same here, and no two tokens share one."""
+        ours, theirs = self._vocab, other._vocab
+        return theirs.items() <= ours.items() and all(
+            ours[token] >= other.size for token in ours.keys() - theirs.keys()
+        )
 
     def _id_of(self, token: str, key: str) -> int:
         if token not in self._vocab:
@@ -87,6 +130,12 @@ class Tokenizer:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         self.backend.encode_special_tokens = True
         return [np.array(one.ids, np.uint32) for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_spans(self, text: str, parse_special: bool) -> list[tuple[int, int, int]]:
+        """Each id, and where in the text its characters start and stop."""
+        self.backend.encode_special_tokens = not parse_special
+        encoded = self.backend.encode(text, add_special_tokens=False)
+        return [(index, *span) for index, span in zip(encoded.ids, encoded.offsets)]
 
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         """As transformers would encode them from the same folder, with any start token that the model expects."""
@@ -132,7 +181,7 @@ class Tokenizer:
             token = {"id": "start", "ids": [self.start_id], "tokens": [start["bos_token"]]}
             backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [token])
         write_text(folder / "tokenizer.json", backend.to_str())
-        settings = {
+        settings: dict[str, object] = {
             # Without this, a Qwen3 folder loads as Qwen2's tokenizer, which gives other ids.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": backend.id_to_token(self.end_id),
@@ -140,22 +189,17 @@ class Tokenizer:
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
         }
+        if self.template:  # transformers hands its output to the tokenizer as one text, special tokens and all.
+            write_text(folder / TEMPLATE_FILE, self.template.text)
+            settings |= {"split_special_tokens": False, "codsworth": {"plain_size": self._plain_size}}
         write_json(folder / "tokenizer_config.json", settings | start)
 
 
 def tokenizer_files(model: str) -> dict[str, bytes]:
     """A pretrained model's own, which its checkpoints keep as they are."""
     folder = hub.model_folder(model, "tokenizer")
-    patterns = (
-        "tokenizer*",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.*",
-        "merges.txt",
-        "*.model",
-        "*.jinja",
-    )
-    return {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    files = [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()]
+    return {path.name: path.read_bytes() for path in files}
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -172,8 +216,7 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
     file = Path(name).expanduser()
     if not file.is_file():
         file = hub.model_folder(str(name), "tokenizer") / "tokenizer.json"
-    described = [file.with_name(f"{part}.json") for part in ("config", "special_tokens_map", "tokenizer_config")]
-    settings = {key: value for path in described if path.exists() for key, value in read_json(path).items()}
+    settings = _settings(file.parent)
     backend = _load_backend(name, file)
     numbered = settings.get("eos_token_id")
     declared = [_named(settings, "eos_token"), backend.id_to_token(numbered) if isinstance(numbered, int) else None]
@@ -182,13 +225,39 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
     if not ends:
         raise UserError(f"{name} has no end-of-text token. Name one of its tokens in data.end_token.")
     backend.add_special_tokens([tokenizers.AddedToken(ends[0], special=True, normalized=False)])
-    is_ours = bool(settings.get("split_special_tokens"))  # as save() writes it, with the marks that training used
     separator = ends[0]
-    if _END_OF_TURN.search(separator) and not is_ours:
+    if _END_OF_TURN.search(separator) and not _is_ours(settings):
         separator = next((token for token in ends if token in _ENDS_OF_TEXT), separator)
     end_id, separator_id = backend.token_to_id(ends[0]), backend.token_to_id(separator)
     assert end_id is not None
-    return Tokenizer(backend, end_id, not is_ours, _start_id(backend, settings), separator_id)
+    template = None
+    if text := own_template_text(file.parent):
+        added = (token.content for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.special)
+        template = Template(text, tuple(token for token in added if token in text))
+    parses_special, start_id = not settings.get("split_special_tokens"), _start_id(backend, settings)
+    plain_size = settings.get("codsworth", {}).get("plain_size")
+    return Tokenizer(backend, end_id, parses_special, start_id, separator_id, template, plain_size)
+
+
+def own_template_text(folder: Path) -> str | None:
+    """The chat template in a tokenizer's folder, made to give the same text whichever marks documents get."""
+    settings = _settings(folder)
+    text = template_text(folder, settings)
+    if text is None or _is_ours(settings):
+        return text
+    marks = {name: _named(settings, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    used = {name: json.dumps(token, ensure_ascii=False) for name, token in marks.items() if token and name in text}
+    return "".join(f"{{% set {name} = {token} %}}\n" for name, token in used.items()) + text
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    described = [folder / f"{part}.json" for part in ("config", "special_tokens_map", "tokenizer_config")]
+    return {key: value for path in described if path.exists() for key, value in read_json(path).items()}
+
+
+def _is_ours(settings: Mapping[str, Any]) -> bool:
+    """As save() writes it, with the marks that training used."""
+    return bool(settings.get("split_special_tokens") or "plain_size" in settings.get("codsworth", {}))
 
 
 def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:

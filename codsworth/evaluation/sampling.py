@@ -1,17 +1,26 @@
-"""Generating text. Without a key-value cache: this is for a look at a model, and a checkpoint loads in any server."""
+"""Generating text, a token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 
+from codsworth.data.chat import Chat
+from codsworth.data.templates import Message
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import CodsworthError
-from codsworth.model.checks import has_plain_head
+from codsworth.model.cache import Predictor
 from codsworth.model.creation import Loaded
-from codsworth.model.interface import device_of
 
 
-@torch.no_grad()
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.8  # 0 always takes the likeliest token
+    top_p: float = 0.95
+    seed: int = 0
+
+
 def generate(
     loaded: Loaded,
     tokenizer: Tokenizer,
@@ -21,18 +30,37 @@ def generate(
     top_p: float = 0.95,
     seed: int = 0,
 ) -> Iterator[str]:
-    """The continuation, as it comes. A temperature of 0 always takes the likeliest token."""
-    model, generator = loaded.model, torch.Generator().manual_seed(seed)
-    head = model.get_head() if has_plain_head(model) else None  # With it, only the last position needs logits.
+    """The continuation, as it comes."""
     ids = tokenizer.encode_prompts([prompt])[0] or [tokenizer.end_id]
-    shown = len(tokenizer.decode(ids))
-    for _ in range(max_tokens):
-        window = torch.tensor([ids[-loaded.context :]], device=device_of(model))
-        logits = head(model.hidden(window)[0, -1]) if head else model(window)[0, -1]
-        # A padded vocabulary has ids that the tokenizer lacks.
-        token = _draw(logits[: tokenizer.size].float().cpu(), temperature, top_p, generator)
-        if token == tokenizer.end_id:
-            break
+    sampling = Sampling(max_tokens, temperature, top_p, seed)
+    return _as_text(ids, draw_tokens(loaded, ids, tokenizer.size, {tokenizer.end_id}, sampling), tokenizer)
+
+
+def answer(loaded: Loaded, chat: Chat, messages: list[Message], sampling: Sampling) -> Iterator[str]:
+    """The assistant's next turn, as it comes."""
+    tokenizer, ids = chat.tokenizer, chat.prompt(messages)
+    ends = {chat.turn_end_id, tokenizer.end_id}
+    return _as_text([], draw_tokens(loaded, ids, tokenizer.size, ends, sampling), tokenizer)
+
+
+@torch.no_grad()
+def draw_tokens(
+    loaded: Loaded, prompt: list[int], size: int, ends: Collection[int], sampling: Sampling
+) -> Iterator[int]:
+    """Up to the first of `ends`. Only ids below `size` are drawn, as a padded vocabulary has some without a token."""
+    predict, generator, ids = Predictor(loaded), torch.Generator().manual_seed(sampling.seed), list(prompt)
+    for _ in range(sampling.max_tokens):
+        token = _draw(predict(ids)[:size].float().cpu(), sampling.temperature, sampling.top_p, generator)
+        if token in ends:
+            return
+        ids.append(token)
+        yield token
+
+
+def _as_text(before: list[int], tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """How a token is spelt can depend on those before it, so the whole text is decoded each time."""
+    ids, shown = list(before), len(tokenizer.decode(before))
+    for token in tokens:
         ids.append(token)
         if not (text := tokenizer.decode(ids)).endswith("\ufffd"):  # Otherwise a character is half-way there.
             yield text[shown:]

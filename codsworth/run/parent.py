@@ -1,54 +1,33 @@
-"""Whose tokenizer a run takes: its parent's, its model's, or its own."""
+"""What a run's data owes to the past: the checkpoint that it branches from, and the version that began it."""
 
 from pathlib import Path
 
 from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config
-from codsworth.data.prepare.build import is_finished
-from codsworth.data.store import Store
-from codsworth.data.tokenizer import load_tokenizer, tokenizer_files
+from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError
 from codsworth.run import checkpoints
 from codsworth.run.folder import RunFolder
 
+__all__ = ["expected_tokenizer_size", "with_parent_located"]
+LEARNS_FROM_ALL = 3  # the conventions since which a mixture's tokenizer is learned from all of its corpora
+
 
 def with_parent_located(config: Config) -> Config:
-    """For opening a branch's corpus: its tokenizer is its parent's, or its own once retention has taken the parent."""
-    if config.model.weights == "fresh" and not _borrows_tokenizer(config):
-        config = changed(config, model={"name": None})
+    """For opening a run's corpus. A branch's tokenizer is its parent's, or its own once retention has taken that."""
+    folder, data = RunFolder(run_path(config)), config.data
+    if data.mixture and folder.has_steps() and folder.conventions() < LEARNS_FROM_ALL:
+        first, *others = data.mixture
+        config = changed(config, data={"mixture": ({"tokenizer": data.tokenizer} | first, *others)})
     if not (parent := config.init.checkpoint):
         return config
-    folder = RunFolder(run_path(config))
     if not Path(parent).expanduser().exists() and (steps := checkpoints.steps_in(folder.checkpoints)):
-        own = str(checkpoints.path_of(folder.checkpoints, steps[-1]))
-        store = config.data.dir or str(folder.corpus().folders[0])
-        return changed(config, init={"checkpoint": own}, data={"dir": store})
+        own, stores = str(checkpoints.path_of(folder.checkpoints, steps[-1])), list(map(str, folder.corpus().folders))
+        entries = [{"dir": store} | entry for store, entry in zip(stores, config.data.mixture)]
+        where = {"dir": data.dir or stores[0], "mixture": (*entries, *data.mixture[len(entries) :])}
+        return changed(config, init={"checkpoint": own}, data=where)
     if not Path(parent := checkpoints.locate(parent), checkpoints.STATE).exists():
         raise UserError(
             f"init.checkpoint={parent} is not a checkpoint. Name one such as RUN/checkpoints/step_00000100."
         )
     return changed(config, init={"checkpoint": parent})
-
-
-def expected_tokenizer_size(config: Config) -> int:
-    """The run's number of ids, without preparing its corpus."""
-    data = config.data
-    if config.model.vocab_size != "auto":
-        return config.model.vocab_size
-    if data.dir and is_finished(Path(data.dir).expanduser()):
-        return Store(data.dir).manifest["vocab_size"]
-    if data.tokenizer not in ("auto", "bpe"):
-        return load_tokenizer(data.tokenizer).size
-    return (
-        load_tokenizer(config.model.name).size if config.model.name and _borrows_tokenizer(config) else data.vocab_size
-    )
-
-
-def _borrows_tokenizer(config: Config) -> bool:
-    """Fresh weights are bound to no tokenizer. They take their architecture's only if nothing else names one."""
-    data = config.data
-    if data.tokenizer != "auto" or data.mixture or not config.model.name or not tokenizer_files(config.model.name):
-        return False
-    if data.dir and is_finished(Path(data.dir).expanduser()):
-        return Store(data.dir).manifest["tokenizer"] == load_tokenizer(config.model.name).fingerprint
-    return True

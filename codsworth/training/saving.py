@@ -12,6 +12,7 @@ from torch import Tensor
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
+from codsworth.data.chat import equip_for_chat
 from codsworth.data.tokenizer import Tokenizer, tokenizer_files
 from codsworth.errors import CodsworthError
 from codsworth.files import sync
@@ -118,6 +119,7 @@ class Saver:
                 self._tokenizer.save(folder)
             for name, content in self._inherited.items():
                 (folder / name).write_bytes(content)
+            equip_for_chat(folder, self._tokenizer)
             for name, own in tensors.items():
                 if own or name == checkpoints.OPTIMIZER:  # Its file marks a checkpoint as whole, even with no tensors.
                     write_tensors(folder, name, own)

@@ -5,7 +5,6 @@ import itertools
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,20 +17,18 @@ from codsworth.cluster.lock import Busy, locked
 from codsworth.cluster.world import World
 from codsworth.config.schema import DataConfig
 from codsworth.data import manifest
-from codsworth.data.bpe import train_bpe
-from codsworth.data.prepare import audit, health, origin, parts, pretokenized, remote, shards
-from codsworth.data.prepare.documents import documents, reading
+from codsworth.data.chat import open_chat, wanted_template
+from codsworth.data.prepare import audit, health, messages, origin, parts, remote, shards, vocabulary
 from codsworth.data.prepare.pool import share_out, stop_if_signalled
-from codsworth.data.prepare.sources import Found
-from codsworth.data.prepare.streams import Input
+from codsworth.data.prepare.sources import BUILTIN, Found
+from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, sha256, write_json, write_text
 
 WORK = ".parts"
-BPE_CHARACTERS = 32_000_000  # bpe learns from this much of the start of the corpus
 FEW_VAL_TOKENS = 1000
-_OUR_FILES = ("train-*.bin", "val-*.bin", "*.offsets", "*.bytes", "tokenizer.json", "tokenizer_config.json")
+_OUR_FILES = ("train-*.bin", "val-*.bin", "*.offsets", "*.bytes", "*.mask", "tokenizer*.json", TEMPLATE_FILE)
 
 
 def is_finished(folder: Path) -> bool:
@@ -79,6 +76,8 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     planned, found = world.on_main(lambda: _begin(data, folder))
     tokenizer = load_tokenizer(folder).with_marks(data.start_token, data.end_token)
     tokenizer.weight(np.array([tokenizer.end_id]))  # Its tables are built here once, and not in every worker.
+    if tokenizer.template:
+        open_chat(tokenizer, str(folder))  # Nor is its template compiled in each.
     try:
         summaries = _tokenize(planned, data, tokenizer, work, world)
     except UserError as error:
@@ -123,15 +122,17 @@ def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, 
     found = origin.find_inputs(data)
     found = {split: _outside(folder, found[split]) for split in found}
     inputs = found["train"].inputs
-    given = _given_tokenizer(data, inputs + found["val"].inputs)
+    is_chat = messages.is_chat(inputs, data)
+    given = vocabulary.given_tokenizer(data, inputs + found["val"].inputs, is_chat)
     planned = parts.plan_parts(inputs, found["val"].inputs, data)
     marks = given and (given.fingerprint, given.start_id)
-    plan = work / f"plan-{digest([origin.describe(data, found), repr(planned), parts.VERSION, marks])[:16]}"
+    template = [wanted_template(data)[0].text] if is_chat else []
+    plan = work / f"plan-{digest([origin.describe(data, found), repr(planned), parts.VERSION, marks, *template])[:16]}"
     size = sum(source.size for source in inputs)
     what = data.source or "Python's standard library, since there is no data.source"
     logger.info(f"Preparing {folder} from {what}: {len(inputs):,} file{'s' * (len(inputs) > 1)}, {size / 1e6:,.1f} MB.")
     if not plan.exists():  # Whatever lies here was begun from other input.
-        tokenizer = given or _learn_tokenizer(inputs, data)
+        tokenizer = given or vocabulary.learn_tokenizer(data, inputs, is_chat)
         _discard(folder)
         work.mkdir()
         if data.source:
@@ -145,35 +146,6 @@ def _outside(folder: Path, found: Found) -> Found:
     """The store may lie inside its source, and holds its lock before anything marks it as a store."""
     inside = folder.absolute()
     return replace(found, inputs=[one for one in found.inputs if Path(one.name).absolute().parent != inside])
-
-
-def _given_tokenizer(data: DataConfig, inputs: list[Input]) -> Tokenizer | None:
-    """None if it is to be learned."""
-    of_ids = [source for source in inputs if source.format == "bin"]
-    if data.tokenizer in ("auto", "bpe"):
-        if of_ids:
-            raise UserError(
-                f"{of_ids[0].name} holds ids already. Set data.tokenizer to the one that made it, such as gpt2."
-            )
-        return None
-    tokenizer = load_tokenizer(data.tokenizer, data.end_token).with_marks(data.start_token, data.end_token)
-    for source in of_ids:
-        with reading(source):
-            pretokenized.check(source, data, tokenizer)
-    return tokenizer
-
-
-def _learn_tokenizer(inputs: list[Input], data: DataConfig) -> Tokenizer:
-    def opening_text() -> Iterator[str]:
-        left = BPE_CHARACTERS
-        for source in inputs:
-            for document in documents(source, data, 0, Counter()):
-                for piece in map(str, document.pieces):
-                    yield piece[:left]
-                    if (left := left - len(piece)) <= 0:
-                        return
-
-    return train_bpe(opening_text(), data.vocab_size).with_marks(data.start_token, data.end_token)
 
 
 def _plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> list[shards.Shard]:
@@ -198,12 +170,13 @@ def _record(
     for summary in summaries:
         skipped.update(summary["skipped"])
         signs.update(summary["signs"])
+    is_users = data.source and data.source not in BUILTIN
     return origin.describe(data, found) | {
         "digests": digests,
         "skipped": skipped,
         "skipped_files": found["train"].skipped + found["val"].skipped,
         "notes": health.choices(found, data, tokenizer),
-        "warnings": health.text_warnings(signs) + (health.file_warnings(found, digests) if data.source else []),
+        "warnings": health.text_warnings(signs) + (health.file_warnings(found, digests) if is_users else []),
     }
 
 
@@ -219,8 +192,12 @@ def _finish(folder: Path, cut: list[shards.Shard], tokenizer: Tokenizer, made_fr
         bytes_before = np.memmap(folder / f"{split}.bytes", "<i8", "r")
         tokens = sum(summary["tokens"] for summary in own.values())
         splits[split] = {"documents": len(bytes_before) - 1, "tokens": tokens, "bytes": int(bytes_before[-1])}
+        if tokenizer.template:
+            checksums |= {name: sha256(folder / name) for name in (f"{split}.mask", TEMPLATE_FILE)}
+            edges = np.memmap(folder / f"{split}.mask", "<i8", "r")
+            splits[split]["trained"] = int((edges[1::2] - edges[::2]).sum())
     described: manifest.Manifest = {
-        "format": manifest.FORMAT,
+        "format": manifest.FORMAT if tokenizer.template else manifest.PLAIN_FORMAT,
         "fingerprint": manifest.fingerprint(checksums, tokenizer.fingerprint),
         "dtype": manifest.id_type(tokenizer.size),
         "shard_tokens": shards.SHARD_TOKENS,

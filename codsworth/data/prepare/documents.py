@@ -82,22 +82,29 @@ def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[t
     """Each sound record's text, and whether it ends a document."""
     with reading(source):
         for line, content, closed in READERS[source.format](source, data):
-            if isinstance(content, str) and (at := _undecoded_at(content)) is not None:
+            if isinstance(content, str) and (at := undecoded_at(content)) is not None:
                 if source.format == "text" and data.skip_bad:
                     content, stretches = _UNDECODED.subn("", content)
                     skipped[f"stretches of undecodable bytes in {source.name}"] += stretches
                 else:
                     line += content.count("\n", 0, at) if source.format == "text" else 0
                     content = Bad(f"is not valid {data.encoding}. Set data.encoding (cp1252 is usual on Windows)")
-            if not isinstance(content, Bad):
-                yield content if isinstance(content, str) else "", closed
-            elif data.skip_bad:
-                skipped[f"bad records in {source.name}"] += 1
+            if isinstance(content, list):
+                content = Bad("holds messages, in a corpus of plain text. Give each kind an entry of data.mixture")
+            if isinstance(content, Bad):
+                pass_over(source, line, content.problem, data, skipped)
             else:
-                raise Broken(line, f"{content.problem}, or set data.skip_bad=true")
+                yield content if isinstance(content, str) else "", closed
 
 
-def _undecoded_at(text: str) -> int | None:
+def pass_over(source: Input, line: int, problem: str, data: DataConfig, skipped: Counter[str]) -> None:
+    """Counts a bad record, if that is allowed. Call it while `reading` the source."""
+    if not data.skip_bad:
+        raise Broken(line, f"{problem}, or set data.skip_bad=true")
+    skipped[f"bad records in {source.name}"] += 1
+
+
+def undecoded_at(text: str) -> int | None:
     try:
         if not text.isascii():
             text.encode()

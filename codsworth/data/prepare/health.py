@@ -14,6 +14,7 @@ from codsworth.data.prepare import splits
 from codsworth.data.prepare.origin import ORIGIN, read_origin
 from codsworth.data.prepare.sources import Found
 from codsworth.data.prepare.streams import COMPRESSED, POINTERS
+from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import END, Tokenizer
 
 MOST_NAMED = 20
@@ -82,6 +83,8 @@ def choices(found: Mapping[str, Found], data: DataConfig, tokenizer: Tokenizer) 
     others = {name: split for name, split in others.items() if os.path.abspath(name) not in used}
     marks = describe_marks(tokenizer, tokenizer.start_id, tokenizer.end_id)
     notes = [f"documents have {marks} (data.start_token, data.end_token)"]
+    if tokenizer.template:
+        notes = [f"conversations follow {TEMPLATE_FILE} (data.chat_template), and only the assistant is trained on"]
     if others:
         by_split = {split: [name for name in others if others[name] == split] for split in sorted(set(others.values()))}
         note = "left out " + " and ".join(f"the {split} split ({some(names)})" for split, names in by_split.items())
@@ -124,7 +127,10 @@ def report(folder: Path) -> Iterable[str]:
     manifest, origin = read_manifest(folder), read_origin(folder)
     yield f"Store {folder}: {manifest['vocab_size']:,} ids, fingerprint {manifest['fingerprint'][:16]}"
     for split, figures in manifest["splits"].items():
-        per_token = f"{figures['bytes'] / figures['tokens']:.2f} bytes per token"
+        targets = figures.get("trained", figures["tokens"])
+        per_token = f"{figures['bytes'] / targets:.2f} bytes per token"
+        if "trained" in figures:
+            per_token = f"{targets:,} of them the assistant's, at {per_token}"
         yield f"  {split}: {figures['documents']:,} documents, {figures['tokens']:,} tokens, {per_token}"
     yield from (f"  {note}" for note in origin.get("notes", ()))
     counted = [f"  skipped {count:,} {what}" for what, count in origin.get("skipped", {}).items()]

@@ -9,10 +9,12 @@ from typing import TypedDict
 
 from codsworth.config.schema import DataConfig
 from codsworth.config.validation import KEYS
+from codsworth.data.chat import wanted_template
 from codsworth.data.manifest import MANIFEST
 from codsworth.data.prepare import sources
 from codsworth.data.prepare.streams import Input
 from codsworth.data.store import Store
+from codsworth.data.templates import TEMPLATE_FILE, read_template_file
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, sha256
@@ -48,7 +50,20 @@ def find_inputs(data: DataConfig) -> dict[str, sources.Found]:
     # data.source=corpus/ data.val_source=corpus/val.txt must not train on val.txt.
     held_out = {_identity(one) for one in val.inputs}
     others = [one for one in train.inputs if _identity(one) not in held_out] if held_out else []
-    return {"train": replace(train, inputs=others or train.inputs), "val": val}
+    found = {"train": replace(train, inputs=others or train.inputs), "val": val}
+    if data.mixture:
+        found["mixture"] = sources.Found([one for peer in peers(data) for one in find_inputs(peer)["train"].inputs])
+    return found
+
+
+def learning_from(data: DataConfig, others: list[DataConfig]) -> DataConfig:
+    """A corpus whose tokenizer is to learn from others too. They are then part of what its store is made from."""
+    return replace(data, mixture=tuple(describe(other, {})["settings"] for other in others))
+
+
+def peers(data: DataConfig) -> list[DataConfig]:
+    """The others of `learning_from`."""
+    return [DataConfig(**settings) for settings in data.mixture]
 
 
 def is_gone(data: DataConfig) -> bool:
@@ -68,6 +83,7 @@ def describe(data: DataConfig, found: dict[str, sources.Found]) -> Origin:
     # Defaults are left out, so that a key added later makes no store stale.
     settings = {name: value for name in names if (value := getattr(data, name)) != KEYS[f"data.{name}"].default}
     settings.pop("dir", None)
+    settings.pop("chat_template", None)  # A store holds its template, which is compared by its text.
     inputs = {split: [(one.name, one.size, one.modified) for one in found[split].inputs] for split in found}
     return {"settings": settings, "inputs": inputs}
 
@@ -78,24 +94,27 @@ def store_path(data: DataConfig) -> Path:
         return Path(data.dir).expanduser()
     stem = Path(data.source).stem if data.source else "stdlib{}{}".format(*sys.version_info)
     name = re.sub(r"\W+", "-", stem).strip("-") or "corpus"
-    if data.tokenizer in ("auto", "bpe", "bytes") or not Path(data.tokenizer).exists():
-        return _path_by_input(name, data)
-    # By its vocabulary, as every checkpoint of a run has the same tokenizer. Unlike ones that share it get a number.
-    tokenizer = load_tokenizer(data.tokenizer, data.end_token)
-    marked, data = (
-        tokenizer.with_marks(data.start_token, data.end_token),
-        replace(data, tokenizer=tokenizer.fingerprint),
-    )
-    folder, number = _path_by_input(name, data), 1
-    while (folder / MANIFEST).exists() and not _made_with(folder, marked):
-        number += 1
-        folder = _path_by_input(f"{name}-{number}", data)
+    named, marked = data, None
+    if data.tokenizer not in ("auto", "bpe", "bytes") and Path(data.tokenizer).exists():
+        # By its vocabulary, as every checkpoint of a run has the same tokenizer.
+        tokenizer = load_tokenizer(data.tokenizer, data.end_token)
+        named = replace(data, tokenizer=tokenizer.without_chat().fingerprint)
+        marked = tokenizer.with_marks(data.start_token, data.end_token)
+    folder, number = _path_by_input(name, named), 1
+    while (folder / MANIFEST).exists() and not (_made_with(folder, marked) and has_template(Store(folder), data)):
+        number += 1  # Unlike stores that share a name get a number.
+        folder = _path_by_input(f"{name}-{number}", named)
     return folder
 
 
-def _made_with(folder: Path, tokenizer: Tokenizer) -> bool:
+def has_template(store: Store, data: DataConfig) -> bool:
+    """Whether it has the chat template that `data` wants, or needs none."""
+    return not store.has_masks or read_template_file(store.path / TEMPLATE_FILE) == wanted_template(data)[0].text
+
+
+def _made_with(folder: Path, tokenizer: Tokenizer | None) -> bool:
     """A store of the first release passes, since runs resume on it. Opening it gives a warning."""
-    if is_of_first_release(read_origin(folder)):
+    if not tokenizer or is_of_first_release(read_origin(folder)):
         return True
     store = Store(folder)
     marks = store.manifest.get("start_id"), store.manifest["end_id"]
@@ -162,7 +181,12 @@ def check_fresh(folder: Path, data: DataConfig) -> None:
             f"The store {folder} was made with another tokenizer ({made_with}, {store.manifest['vocab_size']} ids) "
             f"than {data.tokenizer}. Use that one, or choose another data.dir."
         )
-    if data.source and (change := _change(origin, data)):
+    if data.chat_template != "auto" and not has_template(store, data):
+        raise UserError(
+            f"The store {folder} was made with another chat template than that of {data.chat_template}. Choose "
+            f"another data.dir, or keep its own with data.chat_template={folder}."
+        )
+    if data.source and (change := _change(origin, replace(data, mixture=()))):
         raise UserError(
             f"The store {folder} is stale: {change}. Choose another data.dir, or delete it to prepare again."
         )

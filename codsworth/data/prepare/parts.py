@@ -11,17 +11,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, TypedDict
+from typing import IO, NamedTuple, TypedDict
 
 import numpy as np
 
 from codsworth.config.schema import DataConfig
+from codsworth.data.chat import Chat
 from codsworth.data.manifest import id_type
 from codsworth.data.prepare import remote
-from codsworth.data.prepare.documents import LONG, Document, documents, reading
+from codsworth.data.prepare.documents import LONG, documents, pass_over, reading
 from codsworth.data.prepare.health import Signs
+from codsworth.data.prepare.messages import conversations
 from codsworth.data.prepare.readers import is_json_lines, unescaped, with_format
 from codsworth.data.prepare.streams import HEAD_BYTES, Input, encoding_of, open_unpacked
+from codsworth.data.templates import Refused
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
 from codsworth.files import sha256, sync, write_json
@@ -43,6 +46,16 @@ class Summary(TypedDict):
     skipped: dict[str, int]
     signs: dict[str, int]
     digests: dict[str, str]
+
+
+class Stretch(NamedTuple):
+    """A tokenized document, or some of a long one."""
+
+    ids: np.ndarray
+    size: int  # the bytes of text that its targets stand for
+    closed: bool = True
+    long: bool = False
+    trained: np.ndarray | None = None  # which ids are targets, unless all are
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,7 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> 
     signs = Signs(tokenizer)
     dtype, blocks, total, in_block, capped = id_type(tokenizer.size), 0, 0, 0, False
     tokens: list[np.ndarray] = []
+    masks: list[np.ndarray] = []
     runs: list[tuple[int, float, bool, int]] = []
 
     def flush() -> None:
@@ -128,18 +142,25 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> 
         ids, table = np.concatenate(tokens), np.array(runs, RUN)
         signs.in_ids(ids, int(table["bytes"].sum()))
         with writing(part.block(work, blocks)) as file:
-            np.savez(file, tokens=ids, runs=table)
+            np.savez(file, tokens=ids, runs=table, trained=np.concatenate(masks or [np.zeros(0, bool)]))
         blocks, in_block = blocks + 1, 0
         tokens.clear()
+        masks.clear()
         runs.clear()
 
-    encoded = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
-    for document, ids, size in encoded:
+    if tokenizer.template:
+        chat = Chat(tokenizer)
+        stretches = (one for source in part.inputs for one in _encoded_chat(source, data, chat, skipped))
+    else:
+        stretches = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
+    for ids, size, closed, long, trained in stretches:
         tokens.append(ids.astype(dtype))
+        if trained is not None:
+            masks.append(trained)
         draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
-        draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if document.long else draw
-        runs.append((len(ids), draw, document.closed, size))
-        total, in_block = total + len(ids) + document.closed, in_block + len(ids)
+        draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else draw
+        runs.append((len(ids), draw, closed, size))
+        total, in_block = total + len(ids) + closed, in_block + len(ids)
         if in_block >= BLOCK_TOKENS or len(runs) >= BLOCK_TOKENS // 32:
             flush()
         # A cap ends with the document that reaches it, but in the middle of a long one.
@@ -159,8 +180,7 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> 
 
 def _encoded(
     source: Input, data: DataConfig, tokenizer: Tokenizer, skipped: Counter[str], signs: Signs
-) -> Iterator[tuple[Document, np.ndarray, int]]:
-    """Each document or stretch of one, with its ids and the bytes of text that they stand for."""
+) -> Iterator[Stretch]:
     begins = not (source.format == "text" and source.start and not data.separator)  # Else an earlier part began it.
     count = 0
     for document in documents(source, data, tokenizer.end_id, skipped):
@@ -175,9 +195,24 @@ def _encoded(
         if begins and tokenizer.start_id is not None and ids[:1].tolist() != [tokenizer.start_id]:
             ids = np.concatenate([[tokenizer.start_id], ids])
         begins, count = document.closed, count + document.closed
-        yield document, ids, size
+        yield Stretch(ids, size, document.closed, document.long)
     if source.format == "bin" and count == 1:
         signs.counts["files without ends"] += 1
+
+
+def _encoded_chat(source: Input, data: DataConfig, chat: Chat, skipped: Counter[str]) -> Iterator[Stretch]:
+    """No start token is added: a template writes its own."""
+    for line, messages, answers in conversations(source, data, skipped):
+        try:
+            ids, trained, size = chat.encode(messages, answers)
+        except Refused as error:
+            problem = (
+                f"does not suit the chat template, which {error}. Fix that record, choose another data.chat_template"
+            )
+            with reading(source):
+                pass_over(source, line, problem, data, skipped)
+        else:
+            yield Stretch(ids, size, trained=trained)
 
 
 def _checked_ids(ids: np.ndarray, source: Input, tokenizer: Tokenizer) -> np.ndarray:

@@ -10,8 +10,9 @@ from typing import IO, TYPE_CHECKING
 
 from codsworth.config.schema import DataConfig
 from codsworth.data.prepare import json_values, records
+from codsworth.data.prepare.docstrings import read_docstrings
 from codsworth.data.prepare.pretokenized import read_bin
-from codsworth.data.prepare.records import Broken, Record, match, missing, text_in
+from codsworth.data.prepare.records import Broken, Record, content_in, match, missing, prompt_fields
 from codsworth.data.prepare.streams import Input, open_bytes, open_text, open_unpacked
 from codsworth.data.prepare.tables import read_table
 from codsworth.errors import require
@@ -44,7 +45,7 @@ def read_json(source: Input, data: DataConfig) -> Iterator[Record]:
     values = json_values.by_line if not source.is_whole or is_json_lines(source, data) else json_values.in_sequence
     with open_text(source, data.encoding) as stream:
         for line, value in values(stream):
-            yield Record(line, text_in(value, data.text_field))
+            yield Record(line, content_in(value, data))
 
 
 def is_json_lines(source: Input, data: DataConfig) -> bool:
@@ -62,14 +63,14 @@ def read_parquet(source: Input, data: DataConfig) -> Iterator[Record]:
     parquet = require("pyarrow.parquet", "data", "A Parquet file")
     with _seekable(source) as stream:
         file = parquet.ParquetFile(stream, buffer_size=records.BLOCK, pre_buffer=False)
-        column = _column(file.schema_arrow, data.text_field)
+        columns = _columns(file.schema_arrow, data)
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         before = sum(group.num_rows for group in groups[: source.start])
         for number in range(len(groups))[source.start : source.stop]:
             group = groups[number]
             rows_in_a_block = records.BLOCK * group.num_rows // max(1, group.total_byte_size)
-            batches = file.iter_batches(max(1, min(MOST_ROWS, rows_in_a_block)), [number], [column], use_threads=False)
-            yield from _rows(batches, column, before)
+            batches = file.iter_batches(max(1, min(MOST_ROWS, rows_in_a_block)), [number], columns, use_threads=False)
+            yield from _rows(batches, columns, before, data)
             before += group.num_rows
 
 
@@ -80,26 +81,31 @@ def read_arrow(source: Input, data: DataConfig) -> Iterator[Record]:
         stream.seek(0)
         file = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
         batches = map(file.get_batch, range(file.num_record_batches)) if is_file else file
-        yield from _rows(batches, _column(file.schema, data.text_field), 0)
+        yield from _rows(batches, _columns(file.schema, data), 0, data)
 
 
-def _column(schema: "Schema", name: str) -> str:
+def _columns(schema: "Schema", data: DataConfig) -> list[str]:
+    wanted = {data.text_field: "text_field"} | dict.fromkeys(prompt_fields(data), "prompt_field")
+    return [_column(schema, name, setting) for name, setting in wanted.items()]
+
+
+def _column(schema: "Schema", name: str, setting: str) -> str:
     textual = [field.name for field in schema if "string" in str(field.type)]
     if (column := match(name, schema.names)) is None:
-        raise Broken(1, missing(name, schema.names, textual))
+        raise Broken(1, missing(name, schema.names, textual, setting))
     if schema.names.count(column) > 1:
-        raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.text_field')
+        raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.{setting}')
     return column
 
 
-def _rows(batches: Iterable["RecordBatch"], column: str, row: int) -> Iterator[Record]:
+def _rows(batches: Iterable["RecordBatch"], columns: list[str], row: int, data: DataConfig) -> Iterator[Record]:
     for batch in batches:
-        values = batch.column(column)
-        values.validate(full=True)  # Damaged offsets would otherwise crash the process.
-        for start in range(0, len(values), MOST_ROWS):
-            for value in values[start : start + MOST_ROWS].to_pylist():
+        wanted = batch.select(columns)
+        wanted.validate(full=True)  # Damaged offsets would otherwise crash the process.
+        for start in range(0, len(wanted), MOST_ROWS):
+            for fields in wanted.slice(start, MOST_ROWS).to_pylist():
                 row += 1
-                yield Record(row, text_in({column: value}, column))
+                yield Record(row, content_in(fields, data))
 
 
 @contextmanager
@@ -132,6 +138,7 @@ READERS: dict[str, Callable[[Input, DataConfig], Iterator[Record]]] = {
     "parquet": read_parquet,
     "arrow": read_arrow,
     "bin": read_bin,
+    "docstrings": read_docstrings,
 }
 EXTENSIONS = (
     dict.fromkeys((".txt", ".text", ".md", ".rst"), "text")

@@ -6,8 +6,15 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from codsworth.config.schema import DataConfig
+
 RECORD_LIMIT = 256 * 2**20  # characters in one JSON or CSV record
 BLOCK = 1 << 20
+_ANSWERS = ("completion", "response", "answer", "output")
+_USUAL = {  # names of fields, for advice
+    "text_field": ("content", "body", "document", "messages", "conversations", "conversation", *_ANSWERS),
+    "prompt_field": ("prompt", "instruction", "question", "input"),
+}
 
 
 class Bad(NamedTuple):
@@ -16,9 +23,17 @@ class Bad(NamedTuple):
     problem: str
 
 
+Field = str | list[object] | None  # A list holds messages.
+
+
+class Exchange(NamedTuple):
+    prompt: Field
+    answer: Field
+
+
 class Record(NamedTuple):
     line: int
-    content: str | np.ndarray | Bad | None  # an array holds ids
+    content: Field | Exchange | np.ndarray | Bad  # an array holds ids
     closed: bool = True  # False if the document goes on in the next record
 
 
@@ -26,20 +41,55 @@ class Broken(Exception):
     """(line, problem): nothing after this can be read, so data.skip_bad could not count what it drops."""
 
 
-def text_in(value: object, name: str) -> str | Bad | None:
-    """The field `name` of a JSON object or a row. A bare string is its own text."""
+def prompt_fields(data: DataConfig) -> list[str]:
+    """Several, as in instruction+input, make one prompt."""
+    return data.prompt_field.split("+") if data.prompt_field else []
+
+
+def content_in(value: object, data: DataConfig) -> Field | Exchange | Bad:
+    """What a JSON object or a row holds under data.text_field and data.prompt_field."""
+    answer = _field(value, data.text_field, "text_field")
+    if not data.prompt_field or value is None or isinstance(answer, Bad):
+        return answer
+    if not isinstance(value, dict):
+        return Bad("is not a JSON object. Fix that line")
+    parts = [_field(value, name, "prompt_field") for name in prompt_fields(data)]
+    for part in parts:
+        if isinstance(part, Bad):
+            return part
+        if isinstance(part, list):
+            return (
+                Exchange(part, answer)
+                if len(parts) == 1
+                else Bad("has messages in a prompt of several fields. Name one")
+            )
+    return Exchange("\n\n".join(str(part) for part in parts if part), answer)
+
+
+def _field(value: object, name: str, setting: str) -> Field | Bad:
+    """A bare string, or a bare list of messages, is its own content."""
     if isinstance(value, str | Bad) or value is None:
         return value
     if not isinstance(value, dict):
-        return Bad("is not a JSON object. Fix that line")
+        return _messages(value) or Bad("is not a JSON object. Fix that line")
     key, (outer, _, inner) = match(name, value), name.partition(".")
     if key is None and inner and isinstance(value.get(outer), dict):
-        return text_in(value[outer], inner)
+        return _field(value[outer], inner, setting)
     if key is None:
-        return Bad(missing(name, value, [key for key in value if isinstance(value[key], str)]))
-    if isinstance(value[key], str | None):
-        return value[key]
-    return Bad(f'has a field "{key}" that is not text. Set data.text_field to one that is')
+        likely = [key for key in value if isinstance(value[key], str) or _messages(value[key])]
+        return Bad(missing(name, value, likely, setting))
+    if isinstance(value[key], str | None) or value[key] == []:
+        return None if value[key] == [] else value[key]
+    return _messages(value[key]) or Bad(f'has a field "{key}" that is not text. Set data.{setting} to one that is')
+
+
+def _messages(value: object) -> list[object] | None:
+    """A list of objects, or as older versions of `datasets` store one: an object of equally long lists."""
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        lengths = {len(column) if isinstance(column, list) else None for column in value.values()}
+        if len(lengths) == 1 and None not in lengths:
+            return [dict(zip(value, row)) for row in zip(*value.values())]
+    return value if isinstance(value, list) and value and isinstance(value[0], dict) else None
 
 
 def match(name: str, names: Collection[str]) -> str | None:
@@ -49,10 +99,16 @@ def match(name: str, names: Collection[str]) -> str | None:
     return next((found for found in names if found.strip().casefold() == name.casefold()), None)
 
 
-def missing(name: str, names: Iterable[str], likely: list[str]) -> str:
+def missing(name: str, names: Iterable[str], likely: list[str], setting: str = "text_field") -> str:
     found = ", ".join(key[:40] for key in itertools.islice(names, 12))
-    guess = next((key for key in likely if key.lower() in ("content", "body", "document")), (likely or ["NAME"])[0])
-    return f'has no field "{name}" (found: {found}). Set data.text_field={guess[:40]}'
+    by_name = {key.lower(): key for key in likely}
+    guess = next((by_name[usual] for usual in _USUAL[setting] if usual in by_name), (likely or ["NAME"])[0])
+    advice = f"data.{setting}={guess[:40]}"
+    prompt = next((by_name[usual] for usual in _USUAL["prompt_field"] if usual in by_name), None)
+    if prompt and guess.lower() in _ANSWERS:
+        has_input = prompt.lower() == "instruction" and "input" in by_name  # as in Alpaca
+        advice += f" data.prompt_field={prompt}{'+input' * has_input}"
+    return f'has no field "{name}" (found: {found}). Set {advice}'
 
 
 def lines(stream: IO[str]) -> Iterator[str]:

@@ -37,10 +37,13 @@ def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, fold
         documents, lowest = documents + int(runs["closed"].sum()), min(lowest, runs["draw"].min())
         long_excess += int(runs["length"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1))
     threshold = 0.0 if data.val_source else data.val_fraction
-    if not data.val_source and (documents < FEW_DOCUMENTS or long_excess > 0):
+    may_cut = not tokenizer.template  # The tail of a conversation means nothing without its beginning.
+    if not data.val_source and may_cut and (documents < FEW_DOCUMENTS or long_excess > 0):
         segments = _with_tails(segments, data.val_fraction, tokenizer, documents < FEW_DOCUMENTS)
     elif not data.val_source:
         threshold = max(threshold, np.nextafter(lowest, 1))  # at least one document
+    for split in SPLITS if tokenizer.template else ():
+        _write_mask(split, segments, threshold, folder)
     return [shard for split in SPLITS for shard in _lay_out(split, segments, threshold, folder)]
 
 
@@ -48,14 +51,31 @@ def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) ->
     path, skip, left = folder / shard_name(shard.split, shard.index), shard.skip, SHARD_TOKENS
     with writing(path) as file:
         for segment in shard.segments:
-            runs = _runs(segment)
-            chosen = _chosen(runs, shard.split, shard.threshold)
-            tokens = _tokens(segment[0])[: runs["length"].sum()][np.repeat(chosen, runs["length"])]
-            ends = np.cumsum(runs["length"][chosen])[runs["closed"][chosen]]
-            tokens = np.insert(tokens, ends, tokenizer.end_id)[skip : skip + left]
+            tokens = _in_split(segment, "tokens", tokenizer.end_id, shard.split, shard.threshold)[skip : skip + left]
             file.write(tokens.data)
             skip, left = 0, left - len(tokens)
     write_json(shard.summary(work), {"sha256": sha256(path), "tokens": SHARD_TOKENS - left})
+
+
+def _write_mask(split: str, segments: list[Segment], threshold: float, folder: Path) -> None:
+    """Where each stretch of targets starts and stops. No document's end token is a target, so none spans two blocks."""
+    position = 0
+    with writing(folder / f"{split}.mask") as file:
+        for segment in segments:
+            trained = _in_split(segment, "trained", False, split, threshold)
+            edges = position + np.flatnonzero(np.diff(trained, prepend=False))
+            file.write(edges.astype("<i8").tobytes())
+            position += len(trained)
+
+
+def _in_split(segment: Segment, array: str, at_ends: int, split: str, threshold: float) -> np.ndarray:
+    """A block's array with a value for each token, cut down to one split's documents, with `at_ends` after each."""
+    runs = _runs(segment)
+    chosen = _chosen(runs, split, threshold)
+    with np.load(segment[0]) as block:
+        values = block[array][: runs["length"].sum()][np.repeat(chosen, runs["length"])]
+    ends = np.cumsum(runs["length"][chosen])[runs["closed"][chosen]]
+    return np.insert(values, ends, at_ends)
 
 
 def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path) -> list[Shard]:

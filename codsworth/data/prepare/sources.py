@@ -15,6 +15,7 @@ from codsworth.data.prepare.walk import listing
 from codsworth.errors import UserError, suggest
 
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+BUILTIN = {"builtin:stdlib": "text", "builtin:stdlib-chat": "docstrings"}  # how each reads Python's own source
 _NOTES = (".md", ".rst")
 
 
@@ -34,8 +35,10 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
     """Opens no file but a dataset's own listing, so that a finished store is found without the readers' packages."""
     if data.format not in ("auto", *READERS):
         raise UserError(f"data.format={data.format} is not a format. {suggest(data.format, ['auto', *READERS])}")
-    if source is None:
-        return Found([Input.local(path, "text", plain=True) for path in _standard_library()])
+    if source is None or source.startswith("builtin:"):
+        if not (kind := BUILTIN.get(source or "builtin:stdlib")):
+            raise UserError(f"{key}={source} is not built in. {suggest(str(source), BUILTIN)}")
+        return Found([Input.local(path, kind, plain=True) for path in _standard_library()])
     if source.startswith("hf://"):
         files = remote.files(source, data)
         return Found([Input(name, format_of(name, data) or "text", size) for name, size in files])

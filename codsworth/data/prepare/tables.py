@@ -9,7 +9,7 @@ from typing import IO
 
 from codsworth.config.schema import DataConfig
 from codsworth.data.prepare import records
-from codsworth.data.prepare.records import Bad, Broken, Record, match, missing
+from codsworth.data.prepare.records import Bad, Broken, Record, content_in, match, missing
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
@@ -118,6 +118,8 @@ def _texts(lines: Iterator[str], before: int, header: Header, data: DataConfig) 
         elif _has_shifted(row, header, usual):
             problem = f"has {len(row)} cells under {len(header.cells)} columns"
             yield Record(line, Bad(f"{problem}. Quote cells that hold {header.delimiter!r}"))
+        elif data.prompt_field:
+            yield Record(line, content_in(dict(zip(header.cells, row)), data))
         else:
             yield Record(line, row[header.column])
 

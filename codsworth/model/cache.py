@@ -1,0 +1,110 @@
+"""The key-value cache. A token's keys and values never change once it is read, so sampling computes each only once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from codsworth.model.checks import has_plain_head
+from codsworth.model.creation import Loaded
+from codsworth.model.interface import LanguageModel, device_of
+from codsworth.model.pretrained import Pretrained
+
+Reader = Callable[[Tensor], Tensor]  # takes the ids (1, T) after those that it has read, and gives the last's logits
+
+
+class Predictor:
+    """The logits of the next token, for a text that grows. It is the same with a cache and without."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._model, self._context, self._device = loaded.model, loaded.context, device_of(loaded.model)
+        self._head = loaded.model.get_head() if has_plain_head(loaded.model) else None
+        self._reader: Reader | None = None
+        self._read = 0
+        # An edited model may look back by other ways than attention, and so may yours.
+        if isinstance(loaded.model, Pretrained):
+            self._reader = self._if_sound(_TheirReader)
+        elif loaded.identity and loaded.identity.is_qwen3:
+            self._reader = self._if_sound(_OurReader)
+
+    @property
+    def is_cached(self) -> bool:
+        return self._reader is not None
+
+    def __call__(self, ids: list[int]) -> Tensor:
+        """`ids` begins with those of the last call."""
+        # Past the context the window slides, and every token in it sees other text before it than it did.
+        if self._reader is None or len(ids) > self._context:
+            return self._afresh(self._row(ids[-self._context :]))
+        new, self._read = ids[self._read :], len(ids)
+        return self._reader(self._row(new))
+
+    def _afresh(self, ids: Tensor) -> Tensor:
+        """With a plain head, only the last position needs logits."""
+        return self._head(self._model.hidden(ids)[0, -1]) if self._head else self._model(ids)[0, -1]
+
+    def _if_sound(self, make: Callable[[Any], Reader]) -> Reader | None:
+        """A new reader, if one gives the right logits for a few tokens. Not every model's code lets a cache in."""
+        ids = self._row([5, 12, 19, 26][: self._context])
+        expected = self._afresh(ids).float()
+        try:
+            trial = make(self._model)
+            trial(ids[:, :-1])
+            error = (trial(ids[:, -1:]) - expected).abs().max()
+        except Exception:
+            return None
+        return make(self._model) if error <= 1e-4 * expected.abs().max() else None
+
+    def _row(self, ids: list[int]) -> Tensor:
+        return torch.tensor([ids], device=self._device)
+
+
+class _OurReader:
+    """Its `attend` goes to the model in place of the mask, and each layer calls that once, in order."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self._head = model, model.get_head()
+        self._layers: list[Tensor] = []  # each layer's keys and values, (2, 1, H, room, K)
+        self._length = self._layer = 0
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        assert self._head
+        positions = torch.arange(self._length, self._length + ids.shape[1], device=ids.device)[None]
+        self._layer = 0
+        hidden = self._model.hidden(ids, positions, self.attend)  # type: ignore[arg-type]
+        self._length += ids.shape[1]
+        return self._head(hidden[0, -1])
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """(1, T, H, K), for the new tokens alone."""
+        start, stop = self._length, self._length + q.shape[1]
+        if not start:
+            self._layers.append(v.new_empty(2, 1, v.shape[2], 0, v.shape[3]))
+        kept = self._layers[self._layer]
+        if stop > kept.shape[3]:  # Doubling the room keeps the copying linear.
+            kept = self._layers[self._layer] = F.pad(kept, (0, 0, 0, 2 * stop - kept.shape[3]))
+        self._layer += 1
+        keys, values = kept[:, :, :, :stop]
+        keys[:, :, start:], values[:, :, start:] = k.transpose(1, 2), v.transpose(1, 2)
+        # A single new token sees all that there is. Several must not see each other's futures.
+        visible = None if stop - start == 1 else q.new_ones(stop - start, stop, dtype=torch.bool).tril(start)
+        shared_heads = q.shape[2] > k.shape[2]
+        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, visible, enable_gqa=shared_heads)
+        return mixed.transpose(1, 2)
+
+
+class _TheirReader:
+    """transformers' models make their own kind of cache."""
+
+    def __init__(self, model: Pretrained) -> None:
+        self._inner = model.inner
+        accepted = inspect.signature(model.inner.forward).parameters
+        self._arguments: dict[str, object] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        output = self._inner(ids, use_cache=True, **self._arguments)
+        self._arguments["past_key_values"] = output.past_key_values
+        return output.logits[0, -1]
