@@ -34,6 +34,7 @@ class Check:
     cards: int  # 0 on CPU
     output: Path
     results: Figures
+    only: list[str] | None  # the stages to run
 
     @property
     def shape(self) -> list[str]:
@@ -56,7 +57,7 @@ class Check:
         """On Python's standard library, on every card, with a stop half-way."""
         launcher = torchrun(self.cards) if self.cards > 1 else [sys.executable]
         keys = ["data.dir=store", "run.dir=run", "train.steps=20", "schedule.warmup=5", "eval.max_tokens=65536"]
-        keys += [f"train.global_batch={32 * self.cards}"] * bool(self.cards) + ["checkpoint.keep=1"]
+        keys += [f"train.global_batch={16 * self.cards}"] * bool(self.cards) + ["checkpoint.keep=1"]
         for stop in (10, "null"):
             measure(*launcher, "-m", "codsworth", "train", *self.shape, *keys, f"train.stop_at={stop}")
         records = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
@@ -97,6 +98,8 @@ class Check:
 
     def run(self, name: str, stage: Callable[[], Figures], required: bool = True) -> None:
         """A stage that fails does not stop the others, and the file is rewritten after each."""
+        if self.only and name not in self.only:
+            return
         began = time.monotonic()
         try:
             figures = {"passed": True} | stage()
@@ -119,6 +122,7 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, at a small size")
     parser.add_argument("--minutes", type=float, default=8, help="default: %(default)s")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"), help="default: %(default)s")
+    parser.add_argument("--only", nargs="+", metavar="STAGE", help="those after `speed` compare with it, and need it")
     options = parser.parse_args()
     common.deadline = time.monotonic() + 60 * options.minutes - 5
     if missing := [package for module, package in NEEDED.items() if not importlib.util.find_spec(module)]:
@@ -129,19 +133,19 @@ def main() -> None:
     if not options.cpu and not torch.cuda.device_count():
         sys.exit("error: torch sees no CUDA device. Check the driver with nvidia-smi, or add --cpu for a dry run.")
     options.output.mkdir(parents=True, exist_ok=True)
-    check = Check(torch.cuda.device_count(), options.output.resolve(), {"torch": torch.__version__})
+    check = Check(torch.cuda.device_count(), options.output.resolve(), {"torch": torch.__version__}, options.only)
     with scratch():
         measure(*CODSWORTH, "prepare", "data.dir=store", *["data.max_tokens=200000"] * options.cpu)
-        with ThreadPoolExecutor(2) as side_by_side:  # Both mostly wait for the compiler, and neither is timed.
+        with ThreadPoolExecutor(2) as side_by_side:  # These mostly wait for the compiler, and none is timed.
             side_by_side.submit(check.run, "tests", lambda: check.tests("not memory"))
             side_by_side.submit(check.run, "numerics", check.numerics)
-        check.run("training", check.training)
+            side_by_side.submit(check.run, "training", check.training)
         check.run("speed", check.speed)
         check.run("trainer", check.trainer)
         if check.cards:
-            check.run("memory tests", lambda: check.tests("memory"))  # These fill the card.
+            check.run("memory", lambda: check.tests("memory"))  # These fill the card.
         if check.cards > 1:
-            check.run("speed on all cards", check.all_cards, required=False)
+            check.run("all_cards", check.all_cards, required=False)
         for name in ALTERNATIVES if check.cards else ALTERNATIVES[:2]:  # A CPU has no cuDNN.
             check.run(name, lambda name=name: check.alternative(name), required=False)
     stages = {name: one for name, one in check.results.items() if isinstance(one, dict)}

@@ -86,10 +86,7 @@ class Objective(nn.Module):
             total += (losses * real[rows]).sum()
             grad_hidden[rows] = (grad_logits @ head) * real[rows]
             # Straight into .grad, because a copy of the head's gradient would be the largest tensor of the step.
-            if self.dtype == weight.dtype:
-                weight.grad.addmm_(grad_logits.T, states, alpha=scale)
-            else:
-                weight.grad.add_(grad_logits.T @ states, alpha=scale)
+            _add_product(weight.grad, grad_logits.T, states, scale)
             del grad_logits  # before the next chunk makes its own
         return total, grad_hidden.mul_(scale)
 
@@ -134,6 +131,15 @@ class Objective(nn.Module):
             kept = head.new_empty(tokens, len(head))
         self._logits = kept if head.device.type == "cpu" else None
         return kept
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, alpha=scale)
+    elif total.is_cuda:  # Only CUDA can add a half-precision product to fp32 without rounding and storing it first.
+        torch.addmm(total, left, right, alpha=scale, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(left @ right, alpha=scale)
 
 
 class _Reach(torch.autograd.Function):
