@@ -1,5 +1,6 @@
 """`codsworth inspect`: what is in a token store, or what a run saw at one step."""
 
+import itertools
 from collections import deque
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from loguru import logger
 
 from codsworth.config.recipe import value
 from codsworth.config.saved import describe_foreign
+from codsworth.data.packing import Spans
 from codsworth.data.prepare.build import summary_lines
-from codsworth.data.samples import Samples
+from codsworth.data.samples import Samples, read_tokens, read_trained
 from codsworth.data.store import Store
 from codsworth.errors import UserError
 from codsworth.run import checkpoints
@@ -48,7 +50,7 @@ def _inspect_store(store: Store) -> None:
     )
     for index in sorted({0, store.documents // 2, store.documents - 1}):
         start, stop = store.offsets[index : index + 2].tolist()
-        text = store.tokenizer.decode(store.read(start, min(stop, start + 200)))
+        text = _text(store, [(start, min(stop, start + 200))])
         print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
 
 
@@ -69,11 +71,25 @@ def _inspect_step(run: RunFolder, step: int) -> None:
     provenance, corpus = run.provenance(), run.corpus()
     if step <= provenance["after_step"]:
         raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {config.init.checkpoint}.")
-    samples = Samples(corpus, config, provenance["data"]["offset"])
+    samples = Samples(corpus, config, run.first_position(corpus))
     if foreign := describe_foreign(config):
         logger.warning(f"This Codsworth does not know {foreign}. If that changed the batches, this is not the run's.")
     record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
     print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
-    for place, span in enumerate(samples.spans(step)):
-        print(f"\n--- row {place}: tokens {span[1]} to {span[2]} of {corpus.folders[span[0]]}")
-        print(corpus.tokenizer.decode(samples.read(span)))
+    for place, (index, spans) in enumerate(samples.at(step).rows(step)):
+        stretches = ", ".join(f"{start} to {stop}" for start, stop in spans)
+        print(f"\n--- row {place}: tokens {stretches} of {corpus.folders[index]}")
+        print(_text(corpus.train[index], spans))
+
+
+def _text(store: Store, spans: Spans) -> str:
+    """In chat data, what is trained on stands between ⟦ and ⟧."""
+    tokens, trained = read_tokens(store, spans), read_trained(store, spans)
+    if trained is None:
+        return store.tokenizer.decode(tokens)
+    trained[0] = False  # It is only an input.
+    pieces = []
+    for is_trained, places in itertools.groupby(range(len(tokens)), trained.__getitem__):
+        text = store.tokenizer.decode(tokens[list(places)])
+        pieces.append(f"⟦{text}⟧" if is_trained else text)
+    return "".join(pieces)

@@ -15,6 +15,7 @@ from loguru import logger
 from codsworth.cluster.launch import detect
 from codsworth.commands.compare import first_difference
 from codsworth.config.compose import PACKAGE, to_yaml
+from codsworth.config.mixture import names
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
 from codsworth.errors import CodsworthError, UserError
@@ -129,7 +130,8 @@ def _replay_config(folder: RunFolder, scratch: RunFolder, state: dict[str, Any])
     if not config.train.bitwise:
         train |= {key: state["plan"][key] for key in ("micro_batch", "loss_chunk")}
         train |= {"threads": machine["threads"], "compile": machine["compiled"]}
-    mixture = tuple({"dir": str(store), "weight": weight} for store, weight in zip(corpus.folders, corpus.weights))
+    entries = zip(corpus.folders, corpus.weights, names(config.data))
+    mixture = tuple({"dir": str(store), "weight": weight, "name": name} for store, weight, name in entries)
     return changed(
         config,
         run={"dir": str(scratch.path)},

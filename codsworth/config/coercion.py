@@ -26,8 +26,8 @@ _BOUNDS = {
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 
 
-def coerce(key: str, field: Field, value: object) -> object:
-    """The value as the first of the key's types that it fits, within the key's bounds."""
+def coerce(key: str, field: Field, value: object, limit_of: str | None = None) -> object:
+    """The value as the first of the key's types that it fits, within its bounds and its limit, or another key's."""
     for kind in options(field.type):
         with suppress(_Mismatch):
             converted = _convert(key, kind, value)
@@ -35,7 +35,7 @@ def coerce(key: str, field: Field, value: object) -> object:
     else:
         raise UserError(f"{key}={reprlib.repr(value)} must be {' or '.join(map(_describe, options(field.type)))}.")
     if isinstance(converted, int | float):
-        limits.check_number(key, converted)
+        limits.check_number(key, converted, limit_of)
         for bound, (holds, words) in _BOUNDS.items():
             if bound in field.metadata and not holds(converted, field.metadata[bound]):
                 raise UserError(f"{key}={value} must be {words} {field.metadata[bound]}.")
@@ -103,4 +103,6 @@ def _describe(kind: object) -> str:
         return " or ".join(get_args(kind))
     if get_origin(kind) is dict:
         return "a dict of sub-keys"
+    if get_origin(kind) is tuple and get_origin(get_args(kind)[0]) is dict:
+        return "a list of entries in braces, as --help shows"
     return _TYPE_NAMES[kind] if isinstance(kind, type) and kind in _TYPE_NAMES else "a list, as --help shows"

@@ -49,16 +49,16 @@ _READERS = [
     ((*_RATES, *_OUR_OPTIMIZERS, *_keys("optim", "weight_decay clip")), "train bench"),
     (_keys("schedule", "name warmup decay decay_start floor"), "train"),
     (_keys("train", "seq_len precision memory_limit"), "train bench plan eval"),
-    (_keys("train", "steps tokens global_batch bitwise micro_batch loss_chunk"), "train bench plan"),
+    (_keys("train", "steps tokens stages global_batch bitwise micro_batch loss_chunk"), "train bench plan"),
     (_keys("train", "reduce_dtype activation_checkpointing compile shard average"), "train bench plan"),
     (_keys("train", "skip_spikes threads"), "train bench"),
     (_keys("train", "stop_at max_bad_steps"), "train"),
     (_keys("init", "checkpoint"), "train prepare"),
-    (_keys("init", "state skip_batches"), "train"),
+    (_keys("init", "state continue_data skip_batches"), "train"),
     (_keys("checkpoint", "every minutes keep keep_every keep_weights_only"), "train"),
     (_keys("eval", "every tasks_every"), "train"),
-    (_keys("eval", "max_tokens limit shots scheduler"), "train eval"),
-    (_keys("eval", "tasks data_dir"), "train eval fetch"),
+    (_keys("eval", "max_tokens limit scheduler"), "train eval"),
+    (_keys("eval", "tasks data_dir shots"), "train eval fetch"),
     (_keys("eval", "model"), "eval fetch"),
     (_keys("eval", "output watch seq_len"), "eval"),
     (_keys("log", "every profile tensorboard"), "train"),
@@ -167,7 +167,7 @@ IDLE = [
     Idle(_keys("data", "hub_config hub_revision"), lambda c: not _reads_the_hub(c), "no source begins with hf://"),
     Idle(("data.mask_documents",), lambda c: c.data.packing == "padded", "a padded row holds one document"),
     Idle(
-        _keys("eval", "tasks_every data_dir limit scheduler"),
+        _keys("eval", "tasks_every data_dir limit shots scheduler"),
         lambda c: set(c.eval.tasks) <= {"val"},
         "eval.tasks names no task",
         only_in="train",
@@ -184,7 +184,9 @@ IDLE = [
         "without data.source or data.dir, a run is scored on its own data, as it was trained",
         only_in="eval",
     ),
-    Idle(_keys("eval", "limit scheduler data_dir"), lambda c: c.eval.tasks == ("val",), "no task is scored", "eval"),
+    Idle(
+        _keys("eval", "limit shots scheduler data_dir"), lambda c: c.eval.tasks == ("val",), "no task is scored", "eval"
+    ),
 ]
 
 

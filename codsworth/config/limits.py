@@ -38,8 +38,8 @@ MOST: dict[str, float] = {
 }
 
 
-def check_number(key: str, number: float) -> None:
-    most = MOST.get(key, WHOLE_NUMBER if isinstance(number, int) else NUMBER)
+def check_number(key: str, number: float, limit_of: str | None = None) -> None:
+    most = MOST.get(limit_of or key, WHOLE_NUMBER if isinstance(number, int) else NUMBER)
     if abs(number) > most:
         limit = f"{most:,}" if isinstance(most, int) else most
         raise UserError(f"{key} is over its limit of {limit} {WHERE}. Choose a smaller value.")

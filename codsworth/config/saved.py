@@ -9,7 +9,9 @@ import yaml
 from codsworth.config import yaml_files
 from codsworth.config.coercion import coerce
 from codsworth.config.keys import KEYS, SECTIONS, Tree, by_key, by_section, leaves, unknown_key
+from codsworth.config.mixture import OWN_KEYS
 from codsworth.config.schema import Config
+from codsworth.config.stages import typed_entries
 from codsworth.config.validation import build_section, settled
 from codsworth.errors import UserError
 
@@ -55,10 +57,12 @@ def _objection(key: str, value: object) -> UserError | None:
         return unknown_key(key, value)
     try:
         checked = coerce(key, KEYS[key], value)
+        if key == "train.stages" and isinstance(checked, tuple):
+            typed_entries(checked)
     except UserError as error:
         return error
     if key == "data.mixture" and isinstance(checked, tuple):  # Its entries hold data keys in their turn.
-        inner = [(f"data.{name}", item) for entry in checked for name, item in entry.items() if name != "weight"]
+        inner = [(f"data.{name}", item) for entry in checked for name, item in entry.items() if name not in OWN_KEYS]
         return next(filter(None, (_objection(*pair) for pair in inner)), None)
     return None
 

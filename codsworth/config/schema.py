@@ -75,9 +75,11 @@ class DataConfig:
     start_token: str = corpus("auto", "Begins each document: a token, none, or auto for what the tokenizer puts first")
     end_token: str = corpus("auto", "Ends each document; auto is the tokenizer's end of a text, not of a chat turn")
     dir: str | None = corpus(None, "The token store; by default data/NAME-HASH. Prepared on first use")
-    mixture: tuple[dict[str, Any], ...] = corpus((), "Several corpora: [{source: a, weight: 3}, {dir: b, weight: 1}]")
-    packing: Literal["packed", "padded"] = recipe("packed", "Fill every row, or give each document its own rows")
-    mask_documents: bool = recipe(False, "In packed rows, confine attention and positions to each document")
+    mixture: tuple[dict[str, Any], ...] = corpus((), "Several corpora: [{source: a, weight: 3}, {dir: b, name: code}]")
+    packing: Literal["packed", "whole", "padded"] = recipe(
+        "packed", "Fill every row; fill it but cut no document that fits one; or give each document its own rows"
+    )
+    mask_documents: bool = recipe(False, "In shared rows, confine attention and positions to each document")
     stage_dir: str | None = execution(None, "A folder on each node's local disk to copy the store to")
     checksums: bool = execution(True, "Refuse a store whose files fail their checksums")
     num_workers: int | Auto = execution("auto", "Loader processes per rank; auto is 2 on CUDA, 0 on CPU", least=0)
@@ -118,6 +120,9 @@ class TrainConfig:
     tokens: int | None = recipe(None, "Stands in for steps, rounded up to a whole step", least=1)
     seq_len: int = recipe(128, "Context length", least=1)
     global_batch: int = recipe(16, "Sequences per step, over all ranks", least=1)
+    stages: tuple[dict[str, Any], ...] = recipe(
+        (), "Changes on the way: [{from_step: 11, global_batch: 8, seq_len: 256, weights: [3, 7], rope_theta: 1e5}]"
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe("auto", "auto is the fastest that the hardware has")
     bitwise: bool = recipe(False, "The same weights, bit for bit, on any number of ranks")
     skip_spikes: float | None = recipe(None, "Skip a step whose gradient norm is this many times the usual", above=1)
@@ -138,6 +143,7 @@ class TrainConfig:
 class InitConfig:
     checkpoint: str | None = recipe(None, "A checkpoint to branch from")
     state: Literal["weights", "all"] = recipe("weights", "all also keeps the optimizer, step and data position")
+    continue_data: bool = recipe(False, "Go on from the parent's data position, even with init.state=weights")
     skip_batches: int = recipe(0, "Batches to pass over before the first step", least=0)
 
 
@@ -153,7 +159,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: int = execution(100, "Validate after step 1 and every so many steps; 0 is the last step only", least=0)
-    max_tokens: int = execution(131072, "Most validation tokens to score", least=1)
+    max_tokens: int | Literal["all"] = execution(131072, "Most validation tokens to score, or all", least=1)
     seq_len: int | None = execution(
         None, "codsworth eval: the context; by default the run's, or else the model's", least=1
     )

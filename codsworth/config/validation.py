@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
 from typing import TypeVar
 
-from codsworth.config import limits
-from codsworth.config.coercion import as_number, coerce
+from codsworth.config import limits, mixture
+from codsworth.config.coercion import coerce
 from codsworth.config.keys import KEYS, by_key, unknown_key
 from codsworth.config.schema import Config, DataConfig
+from codsworth.config.stages import check_stages, steps_for, typed_entries
 from codsworth.errors import UserError
 
 __all__ = ["KEYS", "build", "build_section", "corpora", "format_size", "parse_size", "settled"]
@@ -26,6 +27,7 @@ def build(values: Mapping[str, object]) -> Config:
     _check_targets(config)
     for data, _ in corpora(config.data):
         _check_encoding(data.encoding)
+    check_stages(config)
     _check_paths(by_key(values))
     return config
 
@@ -50,9 +52,9 @@ def build_section(section: type[Section], values: object, prefix: str = "") -> S
 
 def settled(config: Config) -> Config:
     """Where two spellings mean one recipe, the one that is saved and hashed."""
-    train = config.train
+    train = replace(config.train, stages=typed_entries(config.train.stages))
     if train.tokens:
-        steps = -(-train.tokens // (train.global_batch * train.seq_len))
+        steps = steps_for(replace(config, train=train), train.tokens)
         limits.check_number("train.steps", steps)
         train = replace(train, steps=steps, tokens=None)
     return replace(
@@ -86,6 +88,8 @@ def _check_training(config: Config) -> None:
         raise UserError("train.bitwise sums gradients as integers. Remove train.reduce_dtype=bf16.")
     if config.init.state == "all" and not config.init.checkpoint:
         raise UserError("init.state=all needs a checkpoint to branch from. Set init.checkpoint.")
+    if config.init.continue_data and not config.init.checkpoint:
+        raise UserError("init.continue_data needs a checkpoint to branch from. Set init.checkpoint.")
     if train.memory_limit:
         parse_size(train.memory_limit, "train.memory_limit")
 
@@ -123,12 +127,10 @@ def corpora(data: DataConfig) -> list[tuple[DataConfig, float]]:
         return [(data, 1.0)]
     shared = asdict(replace(data, source=None, val_source=None, dir=None, mixture=()))
     found = []
-    for entry in data.mixture:
-        own = dict(entry)
-        weight = as_number(own.pop("weight", 1))
-        if weight is None or weight <= 0 or not own.keys() & {"source", "dir"}:
-            raise UserError(f"The data.mixture entry {entry} needs a source or a dir, and a weight above 0.")
-        limits.check_number("A weight in data.mixture", weight)
+    for entry, weight in zip(data.mixture, mixture.weights(data)):
+        own = {name: value for name, value in entry.items() if name not in mixture.OWN_KEYS}
+        if not own.keys() & {"source", "dir"}:
+            raise UserError(f"The data.mixture entry {entry} needs a source or a dir.")
         found.append((build_section(DataConfig, shared | own, "data."), weight))
     return found
 

@@ -1,8 +1,9 @@
-"""Which row is sample number n? A pure function, in constant memory, so a loader's whole state is one integer."""
+"""The two orders of a run, as pure functions in constant memory: a shuffle, and the turns of a mixture's corpora."""
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 
@@ -38,43 +39,36 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-class SampleOrder:
-    """Corpora take turns in a repeating pattern, and each goes through its own rows in a new order every epoch."""
+class Turns:
+    """Corpora take turns in a repeating pattern, in which each is always within one sample of its weight."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        self.sizes, self.seed = sizes, seed
+    def __init__(self, weights: Sequence[float]) -> None:
         self.quotas = _quotas(weights)
         self._corpus, self._nth = _pattern(self.quotas)
 
-    def rows(self, samples: np.ndarray) -> list[tuple[int, int]]:
-        """(corpus, row) for each sample number."""
-        period, slot = np.divmod(samples, len(self._corpus))
+    def at(self, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whose each turn is, and how many that corpus has had before."""
+        period, slot = np.divmod(turns, len(self._corpus))
         corpus = self._corpus[slot]
-        epoch, row = np.divmod(period * np.take(self.quotas, corpus) + self._nth[slot], np.take(self.sizes, corpus))
-        for one, its_epoch in set(zip(corpus.tolist(), epoch.tolist())):
-            chosen = (corpus == one) & (epoch == its_epoch)
-            row[chosen] = permute(row[chosen], self.sizes[one], (self.seed, one, its_epoch))
-        return list(zip(corpus.tolist(), row.tolist()))
+        return corpus, period * np.take(self.quotas, corpus) + self._nth[slot]
 
-    def taken(self, samples: int) -> list[int]:
-        """How many of the first `samples` samples each corpus gave."""
-        periods, slots = divmod(samples, len(self._corpus))
+    def taken(self, turns: int) -> list[int]:
+        """How many of the first so many turns each corpus has."""
+        periods, slots = divmod(turns, len(self._corpus))
         in_last_period = np.bincount(self._corpus[:slots], minlength=len(self.quotas)).tolist()
         return [periods * quota + more for quota, more in zip(self.quotas, in_last_period)]
 
-    def epochs(self, samples: int) -> list[float]:
-        return [samples * quota / sum(self.quotas) / size for quota, size in zip(self.quotas, self.sizes)]
 
-
-def _quotas(weights: Sequence[float]) -> list[int]:
+def _quotas(weights: Sequence[float]) -> tuple[int, ...]:
     """Whole numbers in the weights' proportions: exactly, unless that takes too long a pattern."""
     exact = [Fraction(str(weight)) for weight in weights]
     shares = [weight / sum(exact) for weight in exact]
     period = min(math.lcm(*(share.denominator for share in shares)), LONGEST_PERIOD)
-    return [max(1, round(share * period)) for share in shares]
+    return tuple(max(1, round(share * period)) if share else 0 for share in shares)
 
 
-def _pattern(quotas: list[int]) -> tuple[np.ndarray, np.ndarray]:
+@lru_cache(16)
+def _pattern(quotas: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Of the corpora that are not ahead of their share, serve the one that would soonest fall a whole sample behind."""
     period, served = sum(quotas), [0] * len(quotas)
     corpus, nth = np.empty(period, np.int64), np.empty(period, np.int64)

@@ -1,4 +1,4 @@
-"""A run's data as a dataset: sample n is the nth row that the run trains on, whatever the ranks."""
+"""A run's data as datasets, one for each stage. A step's batch follows from the config, whatever the ranks."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -8,96 +8,164 @@ from typing import Any
 import numpy as np
 
 from codsworth.config.schema import Config
+from codsworth.config.stages import Stage, stage_at, stages
 from codsworth.data.corpus import Corpus
-from codsworth.data.loader import DistributedLoader
-from codsworth.data.order import SampleOrder
-from codsworth.data.packing import cut_rows
+from codsworth.data.packing import Spans
+from codsworth.data.position import Position, Reader, beginning, open_walks
+from codsworth.data.store import Store
+from codsworth.data.walks import has_rows
 from codsworth.errors import UserError
 
 HASH_BITS = 48  # A sum of these over 2**15 ranks still fits a 64-bit integer.
-Span = tuple[int, int, int]  # a corpus, and where a row starts and stops in its stream of tokens
+NO_TARGET = -100
 
 
-def as_sample(tokens: np.ndarray, place: int = 0) -> dict[str, Any]:
+def as_sample(tokens: np.ndarray, place: int = 0, trained: np.ndarray | None = None) -> dict[str, Any]:
     """A row holds one token more than the context: the target of each input is the token after it.
 
     `place` is the row's index in its global batch. The rows' hashes add up to the batch's, in any order.
     """
     digest = hashlib.sha256(place.to_bytes(8) + tokens.tobytes()).digest()
     row_hash = int.from_bytes(digest[:8]) % 2**HASH_BITS
-    return {"input_ids": tokens[:-1], "labels": tokens[1:], "place": place, "hash": row_hash}
+    labels = tokens[1:] if trained is None else np.where(trained[1:], tokens[1:], NO_TARGET)
+    return {"input_ids": tokens[:-1], "labels": labels, "place": place, "hash": row_hash}
 
 
-class Samples:
+def read_sample(store: Store, spans: Spans, place: int = 0) -> dict[str, Any]:
+    return as_sample(read_tokens(store, spans), place, read_trained(store, spans))
+
+
+def read_tokens(store: Store, spans: Spans) -> np.ndarray:
+    return np.concatenate([store.read(*span) for span in spans])
+
+
+def read_trained(store: Store, spans: Spans) -> np.ndarray | None:
+    """Which of a row's tokens are trained on. In chat data that is the assistant's, and in plain text all: None."""
+    return np.concatenate([store.trained(*span) for span in spans]) if store.has_masks else None
+
+
+def count_targets(store: Store, spans: Spans) -> int:
+    trained = read_trained(store, spans)
+    return sum(stop - start for start, stop in spans) - 1 if trained is None else int(trained[1:].sum())
+
+
+@dataclass(frozen=True)
+class StageSamples:
     """Already mixed and shuffled, so a loader reads it in order, a global batch at a time."""
 
-    def __init__(self, corpus: Corpus, config: Config, offset: int = 0) -> None:
-        """`offset` is how many samples a branched run is ahead of a fresh one."""
-        self.seq_len, self.packed = config.train.seq_len, config.data.packing == "packed"
-        self.global_batch, self.steps, self.offset = config.train.global_batch, config.train.steps, offset
-        self.rows = [cut_rows(store, self.seq_len, config.data.packing) for store in corpus.train]
-        for rows in self.rows:
-            if not len(rows):
-                raise UserError(
-                    f"The corpus in {rows.store.path} has {rows.store.tokens} training tokens, too few for one "
-                    f"sequence of train.seq_len={self.seq_len}. Add text, or lower train.seq_len."
-                )
-        self.order = SampleOrder([len(rows) for rows in self.rows], corpus.weights, config.seed)
+    stage: Stage
+    steps: range  # those of the stage that are still to come
+    reader: Reader
 
     def __len__(self) -> int:
-        return self.steps * self.global_batch
+        return len(self.steps) * self.stage.global_batch
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        spans = self._spans_at(indices)
-        return [as_sample(self.read(span), index % self.global_batch) for index, span in zip(indices, spans)]
+        return [
+            read_sample(self.reader.walks[corpus].store, spans, index % self.stage.global_batch)
+            for index, (corpus, spans) in zip(indices, self.reader.rows(indices))
+        ]
 
-    def skip(self, batches: int) -> None:
-        self.offset += batches * self.global_batch
-
-    def position(self, step: int) -> int:
-        """Samples consumed once `step` is done."""
-        return self.offset + step * self.global_batch
-
-    def spans(self, step: int) -> list[Span]:
-        """The rows of a step's global batch. Steps count from 1."""
-        return self._spans_at(range((step - 1) * self.global_batch, step * self.global_batch))
+    def rows(self, step: int) -> list[tuple[int, Spans]]:
+        """For each row of a step's global batch, its corpus and where in that it lies."""
+        first = self.steps.index(step) * self.stage.global_batch
+        return self.reader.rows(range(first, first + self.stage.global_batch))
 
     def targets(self, step: int) -> int:
         """The real targets in a step's global batch. Each rank works this out, so that none has to ask the others."""
-        if self.packed:
-            return self.global_batch * self.seq_len
-        return sum(stop - start - 1 for _, start, stop in self.spans(step))
+        walks = self.reader.walks
+        read = [walk for walk, weight in zip(walks, self.stage.weights) if weight]
+        if all(walk.is_always_full and not walk.store.has_masks for walk in read):
+            return self.stage.global_batch * self.stage.seq_len
+        return sum(count_targets(walks[corpus].store, spans) for corpus, spans in self.rows(step))
 
-    def read(self, span: Span) -> np.ndarray:
-        corpus, start, stop = span
-        return self.rows[corpus].store.read(start, stop)
+    def position(self, step: int) -> Position:
+        """Once `step` is done."""
+        return self.reader.after((step + 1 - self.steps.start) * self.stage.global_batch, step)
 
-    def _spans_at(self, indices: Sequence[int]) -> list[Span]:
-        chosen = self.order.rows(self.offset + np.array(indices, np.int64))
-        return [(corpus, *self.rows[corpus].span(row)) for corpus, row in chosen]
+
+class Samples:
+    """All that a run reads after its `first` position. Each stage goes on from where the one before left off."""
+
+    def __init__(self, corpus: Corpus, config: Config, first: Position | None = None) -> None:
+        self.first, self._config = first or beginning(corpus, config), config
+        self._stages = [stage for stage in stages(config) if stage.steps[-1] > self.first.step]
+        self._walks = open_walks(corpus, self.first, self._stages[0].seq_len)
+        for index, walk in enumerate(self._walks):
+            if not has_rows(walk) and any(stage.weights[index] for stage in self._stages):
+                raise UserError(
+                    f"The corpus in {walk.store.path} has {walk.store.tokens} training tokens, too few for one "
+                    f"sequence of train.seq_len={walk.cursor.block or walk.seq_len}. Add text, or lower train.seq_len."
+                )
+        self._current = self._following(self.first)
+
+    def at(self, step: int) -> StageSamples:
+        """Those of the stage that holds `step`."""
+        if step < self._current.steps.start:
+            self._current = self._following(self.first)
+        while step >= self._current.steps.stop:
+            self._current = self._following(self._current.position(self._current.steps[-1]))
+        return self._current
+
+    def go_to(self, position: Position) -> None:
+        """A shortcut to a position that the run has saved. Working it out could mean packing all that came before."""
+        self._current = self._following(position)
+
+    def position(self, step: int) -> Position:
+        """Once `step` is done."""
+        is_near = step == self._current.steps.start - 1
+        return (self._current if is_near else self.at(step)).position(step)
+
+    def epochs(self) -> list[tuple[float, float]]:
+        """How much of each corpus has been read at the first position, and will have been at the run's end."""
+        before = [walk.epochs() for walk in self._walks]
+        after = list(before)
+        for stage in self._stages:
+            reader = Reader(self.first, self._walks, stage.weights, stage.seq_len)
+            steps = stage.among(range(self.first.step + 1, stage.steps.stop))
+            for index, rows in enumerate(reader.taken(len(steps) * stage.global_batch)):
+                after[index] += rows and reader.walks[index].epochs(rows) - reader.walks[index].epochs()
+        return list(zip(before, after))
+
+    def _following(self, position: Position) -> StageSamples:
+        stage = stage_at(self._config, position.step + 1)
+        reader = Reader(position, self._walks, stage.weights, stage.seq_len)
+        return StageSamples(stage, range(position.step + 1, stage.steps.stop), reader)
+
+    # For a loader that spans the run.
+    def __len__(self) -> int:
+        return self._config.train.steps * self._config.train.global_batch
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        size = self._config.train.global_batch
+        own = self.at(indices[0] // size + 1)
+        return own.__getitems__([index - (own.steps.start - 1) * size for index in indices])
+
+    def targets(self, step: int) -> int:
+        return self.at(step).targets(step)
+
+    def skip(self, batches: int) -> None:
+        """The first position has that in it."""
 
 
 @dataclass(frozen=True)
 class DataPosition:
-    """How far a run has read: the data's part of a checkpoint. It is the same on every rank."""
+    """The data's part of a checkpoint. It is the same on every rank."""
 
     samples: Samples
-    loader: DistributedLoader
+    loader: Any
 
     def state_dict(self) -> dict[str, Any]:
         handed_out = self.loader.state_dict()
         step = handed_out["epoch"] * len(self.loader) + handed_out["batches"]
-        position = self.samples.position(step)
-        corpora = [
-            {"store": rows.store.fingerprint, "rows": taken}
-            for rows, taken in zip(self.samples.rows, self.samples.order.taken(position))
-        ]
-        return {"step": step, "samples": position, "seq_len": self.samples.seq_len, "corpora": corpora}
+        seq_len = stage_at(self.samples._config, step).seq_len
+        return self.samples.position(step).to_dict() | {"seq_len": seq_len}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A branch may have another global batch than the one that took these steps."""
-        self.samples.offset = state["samples"] - state["step"] * self.samples.global_batch
         self.loader.load_state_dict({"epoch": 0, "batches": state["step"]})

@@ -1,9 +1,12 @@
 """Evaluation during training."""
 
+from dataclasses import replace
+
 from loguru import logger
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
+from codsworth.config.stages import stage_at
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.sampling import generate
@@ -33,11 +36,11 @@ class Evaluation:
     ) -> None:
         self._settings, self._last, self._tasks = config.eval, config.train.steps, tasks
         self._loaded, self._objective, self._mode, self._world = loaded, objective, mode, world
-        data, seq_len = config.data, config.train.seq_len
+        self._config, seq_len, weights = config, config.train.seq_len, stage_at(config, 1).weights
         self._validation = Validation(
-            corpus, seq_len, data.packing, data.mask_documents, config.eval.max_tokens, micro_batch, conventions
+            corpus, config.data, weights, seq_len, config.eval.max_tokens, micro_batch, conventions
         )
-        if conventions == 1 and self._validation.is_partial:
+        if conventions == 1 and self._validation.coverage < 1:
             logger.warning(
                 "This run began under a version that scored only the start of the validation split, and goes on so. "
                 "For a score of all of it, run `codsworth eval` with a larger eval.max_tokens."
@@ -52,6 +55,8 @@ class Evaluation:
         return self._tasks_due(step) or self._is_turn(step, every) or (step == 1 and every > 0)
 
     def run(self, step: int) -> dict[str, float]:
+        if (weights := stage_at(self._config, step).weights) != self._validation.weights:
+            self._validation = replace(self._validation, weights=weights)
         with evaluating(self._objective):
             scores = self._validation.run(self._objective, self._mode, self._world)
             del scores["n"]

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from codsworth.cluster import memory
 from codsworth.cluster.world import World
+from codsworth.config.mixture import names
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config, DataConfig, EvalConfig
+from codsworth.config.stages import stage_at
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
@@ -33,13 +36,14 @@ class Text:
     corpus: Corpus
     data: DataConfig
     seq_len: int | None  # None is the model's own context
-    max_tokens: int
+    max_tokens: int | Literal["all"]
     conventions: int
+    weights: tuple[float, ...]  # of the corpora
 
     def identity(self) -> list[object]:
         """All that a score depends on, apart from the model."""
         rows = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens, self.conventions]
-        return [self.corpus.fingerprint, *rows]
+        return [self.corpus.fingerprint, *rows, *filter(None, names(self.data))]
 
 
 def run_of(checkpoint: str) -> RunFolder | None:
@@ -50,18 +54,21 @@ def run_of(checkpoint: str) -> RunFolder | None:
 def validation_text(name: str, config: Config, world: World) -> Text:
     """What the config names, or else what the checkpoint's run was validated on. Every rank must call this."""
     data, max_tokens, run = config.data, config.eval.max_tokens, run_of(name)
-    seq_len = config.eval.seq_len or _trained_context(name)
+    trained = _data_state(name)
+    seq_len = config.eval.seq_len or trained.get("seq_len")
     if run and max_tokens == EvalConfig.max_tokens:
         max_tokens = run.config().eval.max_tokens
     if data.val_source and not data.source:  # A store has both splits, and only the second is read.
         data = replace(data, source=data.val_source)
     if run and not (data.source or data.dir or data.mixture):
         corpus, data = run.corpus(), run.config().data
+        weights = stage_at(run.config(), trained.get("step", 1)).weights
     else:
         corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world, training=False)
+        weights = tuple(corpus.weights)
     # An old run's own score is repeated as it was made. On other text, nothing binds us to its conventions.
     own_text = run and run.provenance()["data"]["fingerprint"] == corpus.fingerprint
-    return Text(corpus, data, seq_len, max_tokens, run.conventions() if run and own_text else CONVENTIONS)
+    return Text(corpus, data, seq_len, max_tokens, run.conventions() if run and own_text else CONVENTIONS, weights)
 
 
 def score_model(
@@ -81,16 +88,15 @@ def score_model(
         if limit and seq_len > limit:
             raise UserError(f"{loaded.config.name} has a context of {limit}. Score it at that eval.seq_len or less.")
         rows = max(1, tokens // seq_len)
-        validation = Validation(
-            text.corpus, seq_len, text.data.packing, text.data.mask_documents, text.max_tokens, rows, text.conventions
-        )
+        validation = Validation(text.corpus, text.data, text.weights, seq_len, text.max_tokens, rows, text.conventions)
         scores["val"] = validation.run(objective, mode, world)
     with mode.autocast():
         return scores | Scorer(loaded, objective, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
 
 
-def _trained_context(name: str) -> int | None:
+def _data_state(name: str) -> dict[str, int]:
+    """The step of a checkpoint of ours, and its context then."""
     path = Path(name).expanduser()
     if not (path / checkpoints.STATE).exists():
-        return None
-    return checkpoints.read_state(path, verify=lambda file: False)["parts"]["data"]["seq_len"]
+        return {}
+    return checkpoints.read_state(path, verify=lambda file: False)["parts"]["data"]

@@ -13,13 +13,14 @@ from codsworth.config.compose import read_config
 from codsworth.config.recipe import differing_keys, value
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
+from codsworth.data.position import Position, by_count
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
 from codsworth.run.metrics import EVALUATIONS, METRICS
 
 FORMAT = 2
-CONVENTIONS = 2  # of a new run; see training/conventions.py
+CONVENTIONS = 3  # of a new run; see training/conventions.py
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
 WRITTEN = (
     *("config.yaml", "code", "checkpoints", METRICS, EVALUATIONS),
@@ -95,6 +96,14 @@ class RunFolder:
             f"{lost} is gone, or is no longer the store that {self.path} was trained on. Restore it there, or put it "
             "beside the run folder."
         )
+
+    def first_position(self, corpus: Corpus) -> Position:
+        """Where in its corpus the run began. An older run says only how many samples it is ahead of a fresh one."""
+        record, config = self.provenance(), self.config()
+        if "first_position" in record["data"]:
+            return Position.from_dict(record["data"]["first_position"])
+        step = record["after_step"]
+        return by_count(corpus, config, step, record["data"]["offset"] + step * config.train.global_batch)
 
     def whereabouts(self, recorded: str) -> list[Path]:
         """Where a recorded path may be now: there, or with its last parts under a folder that holds this run."""

@@ -2,6 +2,7 @@
 
 Under conventions 1, experts were trained as norm gains and without the router's loss, model.rope_theta did nothing to
 a transformers model, and validation took the first rows of the split. Conventions 2 correct all four.
+Until conventions 3, a tokenizer that was learned for a mixture learned from its first corpus alone.
 """
 
 from dataclasses import replace

@@ -13,6 +13,7 @@ from codsworth.config.schema import Config
 from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus
 from codsworth.data.samples import Samples
+from codsworth.errors import UserError
 from codsworth.files import write_json
 from codsworth.model.creation import Loaded
 from codsworth.model.interface import parameter_count
@@ -20,6 +21,7 @@ from codsworth.model.mode import ComputeMode
 from codsworth.run import provenance
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import copy_metrics
+from codsworth.training.first_position import first_position
 from codsworth.training.optimizers import optimizer_name
 from codsworth.training.schedule import decay_start, rate_share
 from codsworth.training.start import Start
@@ -60,6 +62,9 @@ def record_launch(
 ) -> dict[str, Any]:
     """Returns what each of this launch's checkpoints says about it. Every rank must call this."""
     machine = describe_machine(tuned.mode, world)
+    if any(entry.keys() & {"global_batch", "seq_len", "rope_theta"} for entry in config.train.stages):
+        raise UserError("So far train.stages changes only the weights.")
+    samples.__init__(corpus, config, world.on_main(lambda: first_position(config, folder, start, corpus)))  # type: ignore[misc]
 
     def write() -> None:
         stores = [str(path.resolve()) for path in corpus.folders]
@@ -67,14 +72,14 @@ def record_launch(
             "fingerprint": corpus.fingerprint,
             "stores": stores,
             "weights": corpus.weights,
-            "offset": samples.offset,
+            "first_position": samples.first.to_dict(),
         }
         provenance.record_launch(folder, config, data, machine, start.step, start.checkpoint, start.conventions)
         write_json(folder.plan, tuned.record)
         # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
         origin = RunFolder(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else folder
         copy_metrics(origin.metrics, folder.metrics, start.step)
-        _forecast(config, folder, samples, tuned)
+        _forecast(config, folder, corpus, samples, tuned)
 
     world.on_main(write)
     return {
@@ -87,14 +92,11 @@ def record_launch(
     }
 
 
-def _forecast(config: Config, folder: RunFolder, samples: Samples, tuned: Tuned) -> None:
+def _forecast(config: Config, folder: RunFolder, corpus: Corpus, samples: Samples, tuned: Tuned) -> None:
     train, settings, footprint = config.train, config.checkpoint, tuned.workload.footprint
-    for rows, epochs in zip(samples.rows, samples.order.epochs(samples.position(train.steps))):
+    for store, (_, epochs) in zip(corpus.train, samples.epochs()):
         again = ", reshuffled each time" if epochs > 1 else ""
-        logger.info(
-            f"{train.steps:,} steps take {epochs:.3g} epochs of {rows.store.path} "
-            f"({rows.store.tokens:,} tokens){again}."
-        )
+        logger.info(f"{train.steps:,} steps take {epochs:.3g} epochs of {store.path} ({store.tokens:,} tokens){again}.")
     warmup = config.schedule.warmup if config.init.state == "weights" else 0
     if warmup and rate_share(config.schedule, train.steps, min(warmup, train.steps)) < 0.9:
         logger.warning(f"This run is too short for schedule.warmup={warmup}, so it never reaches its peak rate.")

@@ -64,9 +64,5 @@ def _check_branch(parent: Path, state: dict[str, Any], config: Config, fingerpri
             f"{parent} was not trained on the default corpus. Repeat its run's overrides, "
             "or add --config RUN/config.yaml."
         )
-    if (state["data"], state["parts"]["data"]["seq_len"]) != (fingerprint, config.train.seq_len):
-        logger.warning(
-            "The parent had other data or another train.seq_len, so its data position means other text here."
-        )
     if state["decayed"]:
         logger.warning("The parent's rate had begun to decay. To extend a run, branch from before its decay.")

@@ -18,7 +18,7 @@ def test_verify_catches_a_changed_token(small, store):
     shutil.copytree(store, "store")
     run([*small, "data.dir=store", "run.dir=run"]).ok()
     folder = RunFolder(Path("run"))
-    _, start, _ = Samples(folder.corpus(), folder.config()).spans(3)[0]
+    _, [(start, _)] = Samples(folder.corpus(), folder.config()).at(3).rows(3)[0]
     with open("store/train-00000.bin", "r+b") as file:
         file.seek(2 * (start + 5))
         file.write(bytes([Store("store").read(start + 5, start + 6)[0] ^ 1]))

@@ -32,6 +32,7 @@ WORDS = [
     *("${seed}", "${run.tag}", "${train}", "${.name}", "${..x}", "${HOME}", "${oc.env:HOME}", "${oc.env:UNSET_}"),
     *("${now:%Y}", "${now:}", "${now:a,b}", "${hydra:job.name}", "${oc.decode:'[1]'}", "${oc.create:{a:1}}", "\\${a}"),
     *("${", "${}", "[", "]", "{", "}", "[]", "{}", "[1,2]", "{a:1}", "{1:2}", "'", '"', "\\", ",", "=", ":", "#"),
+    *("[{from_step:2,seq_len:8}]", "[{from_share:0.5,weights:[1]}]", "[{dir:a,name:[1]},{dir:b,weight:0}]"),
     *("[{source:a,weight:1}]", "[{dir:a,weight:1e308}]", "[{source:a,mixture:[{dir:b}]}]", "[[1]]", "\n"),
     *("range(3)", "range(0,1e9)", "range(1,2,0)", "range(0,inf)", "range(0,1,1e-9)", "range(3,0)", "range(nan)"),
     *("shuffle(range(0,1000000000))", "sort(range(0,1e12))", "choice(1,2)", "interval(0,1)", "glob(*)", "int(inf)"),

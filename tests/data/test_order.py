@@ -8,7 +8,7 @@ from harness import run
 
 from codsworth import PaddingCollator, TokenStore, create_distributed_dataloader
 from codsworth.data.batches import read_ahead
-from codsworth.data.order import SampleOrder, permute
+from codsworth.data.order import Turns, permute
 from codsworth.data.packing import cut_rows
 from codsworth.data.store import Store
 from codsworth.errors import UserError
@@ -16,9 +16,9 @@ from codsworth.errors import UserError
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
 def test_every_epoch_takes_every_row_once(size):
-    rows = [row for _, row in SampleOrder([size], [1], seed=3).rows(np.arange(2 * size))]
-    assert sorted(rows[:size]) == sorted(rows[size:]) == list(range(size))
-    assert size < 16 or rows[:size] != rows[size:]
+    first, second = (permute(np.arange(size), size, (3, 0, epoch)).tolist() for epoch in range(2))
+    assert sorted(first) == sorted(second) == list(range(size))
+    assert size < 16 or first != second
 
 
 def test_a_huge_permutation_is_spread_out():
@@ -30,7 +30,8 @@ def test_a_huge_permutation_is_spread_out():
 def test_a_mixture_stays_within_one_sample_of_its_weights(seed):
     draw = random.Random(seed)
     weights = [draw.randint(1, 99) / 100 for _ in range(draw.randint(2, 7))]
-    chosen = np.array([corpus for corpus, _ in SampleOrder([500] * len(weights), weights, 0).rows(np.arange(1500))])
+    weights.insert(draw.randint(0, 2), 0)
+    chosen, _ = Turns(weights).at(np.arange(1500))
     for corpus, weight in enumerate(weights):
         assert abs(np.cumsum(chosen == corpus) - np.arange(1, 1501) * weight / sum(weights)).max() < 1
 
