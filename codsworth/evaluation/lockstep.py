@@ -1,0 +1,37 @@
+"""Evaluating a sharded model, whose every forward pass needs all ranks, although they have unequal work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from codsworth.cluster.world import World
+from codsworth.model.loss import Objective
+from codsworth.model.mode import ComputeMode
+from codsworth.model.shards import is_sharded
+
+
+@contextmanager
+def in_lockstep(objective: Objective, mode: ComputeMode, world: World) -> Iterator[None]:
+    """In here, ranks may make any number of forward passes, or none, but no other collective. All must enter.
+
+    Each pass is announced. A rank that has finished goes on with passes over filler until nobody announces one.
+    """
+    if not is_sharded(objective):
+        yield
+        return
+
+    @torch.compiler.disable
+    def announce(*_: object) -> None:
+        world.sum([1])
+
+    root: Any = objective
+    root.unshard()  # The embedding and the head, which are used without a call to the module that holds them.
+    with objective.model.get_blocks()[0].register_forward_pre_hook(announce, prepend=True):
+        yield
+    filler = torch.zeros(1, 2, dtype=torch.long, device=mode.device)
+    while world.sum([0]) != [0]:
+        with mode.eagerly(), mode.autocast():
+            objective.row_losses(filler, filler)
+    root.reshard()
