@@ -8,12 +8,11 @@ import torch
 
 from codsworth.cluster.world import World
 from codsworth.model.loss import Objective
-from codsworth.model.mode import ComputeMode
 from codsworth.model.shards import is_sharded
 
 
 @contextmanager
-def in_lockstep(objective: Objective, mode: ComputeMode, world: World) -> Iterator[None]:
+def in_lockstep(objective: Objective, world: World) -> Iterator[None]:
     """In here, ranks may make any number of forward passes, or none, but no other collective. All must enter.
 
     Each pass is announced. A rank that has finished goes on with passes over filler until nobody announces one.
@@ -28,10 +27,12 @@ def in_lockstep(objective: Objective, mode: ComputeMode, world: World) -> Iterat
 
     root: Any = objective
     root.unshard()  # The embedding and the head, which are used without a call to the module that holds them.
-    with objective.model.get_blocks()[0].register_forward_pre_hook(announce, prepend=True):
-        yield
-    filler = torch.zeros(1, 2, dtype=torch.long, device=mode.device)
-    while world.sum([0]) != [0]:
-        with mode.eagerly(), mode.autocast():
-            objective.row_losses(filler, filler)
+    # The blocks' weights arrive in the precision of the products, so only autocast can run them.
+    with torch.autocast(world.device.type, objective.dtype, enabled=objective.dtype != torch.float32):
+        with objective.model.get_blocks()[0].register_forward_pre_hook(announce, prepend=True):
+            yield
+        filler = torch.zeros(1, 2, dtype=torch.long, device=world.device)
+        while world.sum([0]) != [0]:
+            with torch.compiler.set_stance("force_eager"):
+                objective.row_losses(filler, filler)
     root.reshard()
