@@ -10,6 +10,7 @@ from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.evaluation.sampling import Sampling, answer, generate
 from codsworth.model import storage
+from codsworth.model.cache import lay_out_for_sampling
 from codsworth.model.creation import Loaded
 from codsworth.run import checkpoints
 
@@ -30,6 +31,7 @@ def sample(
     with connect(rank=0, world_size=1) as world:
         loaded = storage.load(name, trust_remote_code)
         loaded.model.to(world.device)
+        lay_out_for_sampling(loaded)
         tokenizer = load_tokenizer(name)
         if not chat:
             print(_checked(prompt), end="", flush=True)

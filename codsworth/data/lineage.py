@@ -65,11 +65,11 @@ def stand_in_tokenizer(config: Config, owner: str | None) -> Tokenizer:
 
 
 def _template_lender(data: DataConfig, owner: str | None, entries: list[DataConfig], earlier: list[Path]) -> str | None:
-    """A store of plain text keeps no template, so one that takes its tokenizer must look further for that."""
+    """Who has the template that goes with a borrowed tokenizer, since a store of plain text keeps none."""
     if data.tokenizer not in UNNAMED or not (owner or len(entries) > 1):
         return None
     if chat := next((folder for folder in earlier if Store(folder).has_masks), None):
-        return str(chat)
+        return None if _has_store(data) else str(chat)
     named = [(entry.tokenizer, entry.end_token) for entry in entries if entry.tokenizer not in UNNAMED]
     lenders = [(owner, "auto")] if owner else named[:1]
     return next((name for name, end in lenders if load_tokenizer(name, end).template), None)

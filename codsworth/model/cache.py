@@ -6,14 +6,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from codsworth.model.checks import has_plain_head
 from codsworth.model.creation import Loaded
 from codsworth.model.interface import LanguageModel, device_of
 from codsworth.model.pretrained import Pretrained
 
-Reader = Callable[[Tensor], Tensor]  # takes the ids (1, T) after those that it has read, and gives the last's logits
+Reader = Callable[[Tensor], Tensor]  # takes a prompt (1, T), and then a token at a time; gives the next's logits
+
+
+def lay_out_for_sampling(loaded: Loaded) -> None:
+    """For a model that will not be trained again. Its values stay, and a tied head gets a matrix of its own.
+
+    A token's time goes into multiplying one vector by each matrix. A CPU does that up to three times as fast when the
+    matrix lies in memory column by column.
+    """
+    is_stock = loaded.identity and loaded.identity.is_qwen3  # Other code may count on the usual layout.
+    for layer in loaded.model.modules() if is_stock else ():
+        if type(layer) is nn.Linear and layer.weight.device.type == "cpu":
+            layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T, requires_grad=False)
 
 
 class Predictor:
@@ -35,7 +47,7 @@ class Predictor:
         return self._reader is not None
 
     def __call__(self, ids: list[int]) -> Tensor:
-        """`ids` begins with those of the last call."""
+        """After the first call, `ids` has one more each time."""
         # Past the context the window slides, and every token in it sees other text before it than it did.
         if self._reader is None or len(ids) > self._context:
             return self._afresh(self._row(ids[-self._context :]))
@@ -89,10 +101,10 @@ class _OurReader:
         self._layer += 1
         keys, values = kept[:, :, :, :stop]
         keys[:, :, start:], values[:, :, start:] = k.transpose(1, 2), v.transpose(1, 2)
-        # A single new token sees all that there is. Several must not see each other's futures.
-        visible = None if stop - start == 1 else q.new_ones(stop - start, stop, dtype=torch.bool).tril(start)
-        shared_heads = q.shape[2] > k.shape[2]
-        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, visible, enable_gqa=shared_heads)
+        # A prompt's tokens must not see each other's futures. A later token sees all that there is.
+        mixed = F.scaled_dot_product_attention(
+            q.transpose(1, 2), keys, values, is_causal=not start, enable_gqa=q.shape[2] > k.shape[2]
+        )
         return mixed.transpose(1, 2)
 
 
@@ -102,9 +114,10 @@ class _TheirReader:
     def __init__(self, model: Pretrained) -> None:
         self._inner = model.inner
         accepted = inspect.signature(model.inner.forward).parameters
+        self._name = "cache" if "cache" in accepted else "past_key_values"  # its name in earlier versions
         self._arguments: dict[str, object] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
 
     def __call__(self, ids: Tensor) -> Tensor:
         output = self._inner(ids, use_cache=True, **self._arguments)
-        self._arguments["past_key_values"] = output.past_key_values
+        self._arguments[self._name] = output[self._name]
         return output.logits[0, -1]

@@ -1,6 +1,7 @@
 """Archives half-done runs as this checkout writes them: `PYTHONPATH=tests python tests/formats/make.py NAME [CASE...]`.
 
 Run it once for each new format version. Never replace an archive: every later release must open them all.
+A new format of the store is archived as `store-N chat`.
 """
 
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 from harness import SMALL, column, edited_copy, read, run, spawn, stories, write_jsonl
 
 from codsworth import TokenStore
+from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 
 HERE = Path(__file__).resolve().parent
@@ -74,15 +76,26 @@ def program_results():
     return read("results.json")
 
 
+def chat_store():
+    """No run, but a store with masks and the conversations that it was made from."""
+    pairs = zip(stories(12, seed=2), stories(12, seed=3))
+    write_jsonl("chat.jsonl", [{"prompt": prompt, "answer": answer} for prompt, answer in pairs])
+    overrides = ["data.source=chat.jsonl", "data.prompt_field=prompt", "data.text_field=answer", "data.vocab_size=300"]
+    run(["prepare", *overrides, "data.dir=store"]).ok()
+    store = Store("store")
+    trained = store.read(0, store.tokens)[store.trained(0, store.tokens)]
+    return {"overrides": overrides, "trained": store.tokenizer.decode(trained)}
+
+
 def archive(name, case):
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(HERE / f"{name}-{case}.tar.xz", "x:xz") as file:
         os.chdir(scratch)
         write_jsonl("stories.jsonl", stories(30))
         write_jsonl("more.jsonl", stories(25, seed=1))
-        expected = program_results() if case == "program" else half_done_run(case)
+        expected = {"program": program_results, "chat": chat_store}.get(case, lambda: half_done_run(case))()
         Path("expected.json").write_text(json.dumps(expected))
         kept = ["program.py", "stories.jsonl"] if case == "program" else ["store", "more", "parent", "base", "runs"]
-        for path in filter(os.path.exists, [*kept, "expected.json"]):
+        for path in filter(os.path.exists, [*kept, "chat.jsonl", "expected.json"]):
             file.add(path)
 
 

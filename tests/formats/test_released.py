@@ -1,13 +1,15 @@
 """What a release wrote, and programs written against it, keep working. make.py makes the archives."""
 
+import shutil
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, column, edited_copy, read, run, spawn
+from harness import ROOT, column, edited_copy, read, run, spawn, stories, write_jsonl
 
 from codsworth import TokenStore
+from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -30,12 +32,31 @@ def assert_goes_on_as_released(expected, launch):
         assert column(expected["run"], name) == pytest.approx(expected[name], abs=1e-4)
 
 
-@each(lambda name: "program" not in name)
+@each(lambda name: name.startswith("format-") and "program" not in name)
 def test_a_released_run_resumes_with_the_same_batches_and_losses(archive):
     expected, store = unpack(archive), TokenStore("store")
     assert [load_tokenizer("store").decode(document[:-1]) for document in store] == expected["documents"]
     launch = edited_copy(*expected["edit"]) if expected.get("edit") else lambda *argv: run(argv)
     assert_goes_on_as_released(expected, launch)
+
+
+@each(lambda name: name == "format-1-mixture.tar.xz")
+def test_a_released_mixture_whose_stores_are_lost_learns_its_tokenizer_as_it_did(archive):
+    expected = unpack(archive)
+    for store, source, texts in (("store", "stories", stories(30)), ("more", "more", stories(25, seed=1))):
+        shutil.rmtree(store)
+        write_jsonl(f"{source}.jsonl", texts)
+    assert_goes_on_as_released(expected, lambda *argv: run(argv))
+
+
+@each(lambda name: name.startswith("store-"))
+def test_a_released_store_of_conversations_opens_and_is_made_again_the_same(archive):
+    expected, store = unpack(archive), Store("store")
+    ids, trained = store.read(0, store.tokens), store.trained(0, store.tokens)
+    assert not store.damaged_files() and store.tokenizer.decode(ids[trained]) == expected["trained"]
+    run(["prepare", *expected["overrides"], "data.dir=again"]).ok()
+    assert Store("again").manifest["files"]["chat_template.jinja"] == store.manifest["files"]["chat_template.jinja"]
+    assert Store("again").fingerprint == store.fingerprint
 
 
 @each(lambda name: "edited" in name)
