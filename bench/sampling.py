@@ -33,7 +33,8 @@ if __name__ == "__main__":
             ids = peer.generate(torch.tensor([PROMPT]), max_new_tokens=TOKENS, do_sample=False, eos_token_id=None)
             return ids[0, len(PROMPT) :].tolist()
 
-        assert (tokens := ours()) == theirs() and len(tokens) == TOKENS
+        tokens = ours()
+        assert tokens == theirs() and len(tokens) == TOKENS
         speeds: dict[object, list[float]] = {ours: [], theirs: []}
         for turn in range(ROUNDS):
             for sample in (ours, theirs) if turn % 2 else (theirs, ours):

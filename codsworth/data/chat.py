@@ -39,10 +39,11 @@ class Chat:
             self._marks["bos_token"] = tokenizer.spelling(tokenizer.start_id)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._special = {index for index, token in added.items() if token.special}
-        longest_first = sorted((token.content for token in added.values()), key=len, reverse=True)
+        ids = {token.content: index for index, token in added.items()}
+        longest_first = sorted(ids, key=len, reverse=True)
         self._turn_end = re.compile(rf"\s*?({'|'.join(map(re.escape, longest_first))})")
         text, spans = self._lay_out(_EXAMPLE)
-        self.turn_end_id: int = tokenizer.backend.token_to_id(self._end_of_turn(text, spans[1][1])[1])
+        self.turn_end_id = ids[self._end_of_turn(text, spans[1][1])[1]]
 
     def encode(self, messages: Sequence[Message], answers: Sequence[int]) -> Encoded:
         """`answers` numbers the messages to train on, each with the token that ends its turn."""

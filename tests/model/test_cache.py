@@ -58,7 +58,8 @@ def test_an_edit_that_looks_back_past_attention_is_not_cached(monkeypatch):
 def test_the_same_maths_in_code_that_ignores_the_cache_is_not_cached(monkeypatch):
     stock = transformer.attend
     monkeypatch.setattr(transformer, "attend", lambda q, k, v, mask, dropout: stock(q, k, v, None, dropout))
-    assert (loaded := ours()).identity.is_qwen3
+    loaded = ours()
+    assert loaded.identity.is_qwen3
     assert_predicts_as_a_whole_pass(loaded, cached=False)
 
 
