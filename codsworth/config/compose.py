@@ -14,7 +14,7 @@ from codsworth.config.groups import CONF, GROUPS, PACKAGE, choices, compose_file
 from codsworth.config.interpolation import Clock
 from codsworth.config.keys import KEYS, Tree, by_key, leaves
 from codsworth.config.overrides import parse, sweep
-from codsworth.config.recipe import changed, run_path, value
+from codsworth.config.recipe import changed, value
 from codsworth.config.saved import read_config, refuse_foreign, to_dict, to_yaml, with_foreign
 from codsworth.config.schema import Config
 from codsworth.config.validation import build
@@ -32,7 +32,6 @@ __all__ = [
     "compose_any",
     "compose_runs",
     "read_config",
-    "separate_folders",
     "sweep",
     "to_dict",
     "to_yaml",
@@ -93,14 +92,6 @@ def compose_runs(
         for config in configs:
             refuse_foreign(config)
     return [Composed(config, draft.typed, draft.groups, draft.warnings) for config, draft in zip(configs, drafts)]
-
-
-def separate_folders(configs: list[Config]) -> list[Config]:
-    """In a sweep, a run.dir that the runs share becomes the parent of their folders."""
-    if len(configs) == 1 or len({config.run.dir for config in configs}) > 1 or not (parent := configs[0].run.dir):
-        return configs
-    names = [run_path(changed(config, run={"dir": None})).name for config in configs]
-    return [changed(config, run={"dir": f"{parent}/{name}"}) for config, name in zip(configs, names)]
 
 
 def _start_from(saved: Path, command: str) -> Config:

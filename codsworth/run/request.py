@@ -8,11 +8,12 @@ from loguru import logger
 
 from codsworth.cluster.launch import detect, slurm_job
 from codsworth.config import effects
-from codsworth.config.compose import Composed, ConfigLike, compose_any, compose_runs, separate_folders, sweep
+from codsworth.config.compose import Composed, ConfigLike, compose_any, compose_runs, sweep
 from codsworth.config.interpolation import Clock
 from codsworth.config.recipe import changed, recipe_hash, run_path
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.files import digest, read_json, write_json
+from codsworth.run.sweeps import in_their_folders
 
 RUNS = Path("runs")
 
@@ -21,16 +22,19 @@ def from_python(given: ConfigLike) -> Config:
     """The config for `codsworth.train`."""
     composed = compose_any(given, _clock())
     _warn([composed], ["train"])
-    return composed.config
+    return in_their_folders([composed], [()])[0]
 
 
 def from_command_line(
     commands: Sequence[str], overrides: list[str], multirun: bool, saved: Path | None, config_dir: Path
 ) -> list[Config]:
     """`commands` is one command, or "submit" and the one that it submits."""
-    runs = compose_runs(commands[-1], sweep(overrides) if multirun else [overrides], saved, config_dir, _clock())
+    words = sweep(overrides) if multirun else [overrides]
+    runs = compose_runs(commands[-1], words, saved, config_dir, _clock())
     _warn(runs, commands)
-    return separate_folders([_with_scoring_context(run) if commands[-1] == "eval" else run.config for run in runs])
+    if commands[-1] == "train":
+        return in_their_folders(runs, words)
+    return [_with_scoring_context(run) if commands[-1] == "eval" else run.config for run in runs]
 
 
 def _with_scoring_context(run: Composed) -> Config:
