@@ -13,10 +13,10 @@ from codsworth import hub
 from codsworth.cluster import memory, requeue, signals
 from codsworth.cluster.session import join
 from codsworth.cluster.world import World
-from codsworth.config.schema import Config, EvalConfig
+from codsworth.config.schema import Config, DataConfig, EvalConfig
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.evaluation.standalone import Scores, Text, run_of, score_model, validation_text
+from codsworth.evaluation.standalone import Scores, Text, score_model, validation_text
 from codsworth.evaluation.tasks import TASKS, VALIDATION, Item, load_tasks
 from codsworth.files import digest, write_json
 from codsworth.model import storage
@@ -24,9 +24,11 @@ from codsworth.model.creation import Loaded
 from codsworth.run import checkpoints
 from codsworth.run.console import table
 from codsworth.run.folder import RunFolder
+from codsworth.run.lineage import run_of
 from codsworth.run.metrics import EVALUATIONS, append_metrics, iter_metrics, read_metrics
 
 T = TypeVar("T")
+VALIDATION_FIGURES = 2  # Their version. Scores that were kept without perplexity and coverage are made again.
 ABANDONED_SECONDS = 30  # A watched run that no job has worked on for this long, and none is queued for, has ended.
 
 
@@ -41,7 +43,7 @@ def evaluate(config: Config) -> None:
         else:
             path = world.on_main(lambda: checkpoints.locate(name))
             scores = _score(path, _text(path, config, world), config, tasks, world)
-            _show(name, scores, world)
+            _show(name, scores, config, world)
         if world.is_main and config.eval.output:
             Path(config.eval.output).parent.mkdir(parents=True, exist_ok=True)
             write_json(Path(config.eval.output), scores)
@@ -85,18 +87,18 @@ def _score_run(run: RunFolder, config: Config, tasks: dict[str, list[Item]], wor
         try:
             read_state = partial(checkpoints.read_state, path, verify=lambda file: False)
             files = _unless_vanished(str(path), read_state, world)["files"]
-            text = text or _text(str(path), config, world)  # It is the same for all of a run's checkpoints.
+            if not text or run.config().train.stages:  # Only a stage changes it from one checkpoint to the next.
+                text = _text(str(path), config, world)
             model = {name: checksum for name, checksum in files.items() if not name.startswith(checkpoints.OPTIMIZER)}
-            asked = world.broadcast(
-                digest([step, model, text and text.identity(), repr(tasks), config.train.precision])
-            )
+            validation = text and [*text.identity(), VALIDATION_FIGURES]
+            asked = world.broadcast(digest([step, model, validation, repr(tasks), config.train.precision]))
             scores = kept.get(asked) or _score(str(path), text, config, tasks, world)
         except _Vanished:
             logger.warning(f"Skipping {path}, which retention has deleted.")
             continue
         except signals.Interrupted as stop:
             raise signals.Interrupted(str(stop), run / "logs", len(kept)) from None
-        _show(str(path), scores, world)
+        _show(str(path), scores, config, world)
         if world.is_main and asked not in kept:
             try:
                 append_metrics(run / EVALUATIONS, {"step": step, "asked": asked, "scores": scores})
@@ -160,14 +162,31 @@ def _unless_vanished(name: str, read: Callable[[], T], world: World) -> T:
     return found[0]
 
 
-def _show(name: str, scores: Scores, world: World) -> None:
+def _show(name: str, scores: Scores, config: Config, world: World) -> None:
     rows = [("task", "n", "metric", "value", "stderr")]
     for task, summary in scores.items():
+        label = f"{task}, {summary['shots']}-shot" if "shots" in summary else task
         for metric, value in summary.items():
-            if metric != "n" and not metric.endswith("_stderr"):
+            if metric not in ("n", "shots", "coverage") and not metric.endswith("_stderr"):
                 error = summary.get(f"{metric}_stderr")
                 rows.append(
-                    (task, f"{summary['n']:,}", metric, f"{value:.4f}", "" if error is None else f"{error:.4f}")
+                    (label, f"{summary['n']:,}", metric, _figure(value), "" if error is None else f"{error:.4f}")
                 )
+    extent = [_extent(scores[VALIDATION], config.data)] if VALIDATION in scores else []
     if world.is_main:
-        print(f"{name}\n{table(rows)}\n", flush=True)
+        print("\n".join([name, table(rows), *extent, ""]), flush=True)
+
+
+def _figure(value: float) -> str:
+    return f"{value:.4f}" if value < 1e6 else f"{value:.4e}"
+
+
+def _extent(summary: dict[str, float], data: DataConfig) -> str:
+    """How much of the text was scored, and how to score the rest."""
+    share, is_held_out = summary["coverage"], data.source and not data.val_source
+    amount = "all" if share == 1 else f"{min(100 * share, 99.9):.3g}%"
+    text = data.val_source or (f"the held-out part of {data.source}" if is_held_out else "the validation split")
+    said = f"Scored {summary['n']:,} tokens: {amount} of {text}."
+    if is_held_out:
+        return f"{said} For the whole of it, give it as data.val_source instead, with eval.max_tokens=all."
+    return said if share == 1 else f"{said} For all of it, set eval.max_tokens=all."

@@ -7,19 +7,27 @@ other. The head runs only where there is something to predict.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
+from loguru import logger
 
 from codsworth.cluster import signals
+from codsworth.cluster.dispatch import Result
 from codsworth.cluster.world import World
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import CodsworthError
+from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.evaluation.tasks import Item, summarize
 from codsworth.model.creation import Loaded
 from codsworth.model.interface import device_of
 from codsworth.model.loss import Objective
 from codsworth.model.pretrained import Pretrained
+from codsworth.model.shards import is_sharded
+
+Scored = tuple[int, int, float, bool]  # an item, a choice, its log-likelihood, and whether it is the greedy one
+_warn_once = cache(logger.warning)  # Training scores the same tasks again and again.
 
 
 @dataclass(frozen=True)
@@ -48,10 +56,11 @@ class Scorer:
         self, tasks: dict[str, list[Item]], world: World, scheduler: bool
     ) -> dict[str, list[list[tuple[float, bool]]]]:
         """On rank 0: for each choice of each item, its log-likelihood and whether it is the greedy continuation."""
-        feed = ((name, self._batches(items)) for name, items in tasks.items())
-        results = world.dispatch(
-            lambda _, rows: [] if signals.received else self._score(rows), feed, main_works=not scheduler
-        )
+        feed = ((name, self._batches(name, items)) for name, items in tasks.items())
+        if is_sharded(self.objective):
+            results = self._deal(feed, world)
+        else:
+            results = world.dispatch(lambda _, rows: self._unless_stopping(rows), feed, main_works=not scheduler)
         if signals.agreed(world):
             raise signals.Interrupted("Evaluation stopped on a signal.")
         scores = {}
@@ -63,18 +72,37 @@ class Scorer:
                 table[item][choice] = (table[item][choice][0] + score, table[item][choice][1] and greedy)
         return scores
 
-    def _batches(self, items: list[Item]) -> list[list[Row]]:
+    def _deal(self, feed: Iterator[tuple[str, list[list[Row]]]], world: World) -> list[Result[str, list[Scored]]]:
+        """In place of dispatch, for a sharded model: its ranks move in lockstep, so none is free before another."""
+        results, ranks = [], world.world_size
+        for name, batches in world.on_main(lambda: list(feed)):
+            with in_lockstep(self.objective, world):
+                own = [self._unless_stopping(rows) for rows in batches[world.rank :: ranks]]
+            shares = world.gather(own)
+            in_order = [shares[index % ranks][index // ranks] for index in range(len(batches))]
+            results.append(Result(name, "done", in_order))
+        return results if world.is_main else []
+
+    def _unless_stopping(self, rows: list[Row]) -> list[Scored]:
+        return [] if signals.received else self._score(rows)
+
+    def _batches(self, name: str, items: list[Item]) -> list[list[Row]]:
         """Rows of like length, longest first. They don't depend on the ranks, and so neither do the scores."""
         batches: list[list[Row]] = []
-        for row in sorted(self._rows(items), key=len, reverse=True):
+        for row in sorted(self._rows(name, items), key=len, reverse=True):
             if not batches or (len(batches[-1]) + 1) * len(batches[-1][0]) > self.batch_tokens:
                 batches.append([])
             batches[-1].append(row)
         return batches
 
-    def _rows(self, items: list[Item]) -> Iterator[Row]:
+    def _rows(self, name: str, items: list[Item]) -> Iterator[Row]:
         window, sharing = self.loaded.context, self._shares_context()
         contexts = self.tokenizer.encode_prompts([item.context.rstrip() for item in items])
+        if items[0].shots and (cut := sum(len(context) > window for context in contexts)):
+            _warn_once(
+                f"{cut:,} of the {len(items):,} prompts of {name} are longer than the model's context of {window:,}, "
+                f"and lose their first examples. A lower eval.shots than {items[0].shots} would fit better."
+            )
         wholes = iter(
             self.tokenizer.encode_prompts([f"{item.context} {text}" for item in items for text in item.choices])
         )
@@ -99,7 +127,7 @@ class Scorer:
         """Only for a model that obeys the mask and the positions, and has no mask of its own for ours to replace."""
         if self.loaded.identity:
             return self.loaded.identity.is_qwen3
-        if not isinstance(self.loaded.model, Pretrained):
+        if not isinstance(self.loaded.model, Pretrained) or is_sharded(self.objective):  # The trial is on one rank.
             return False
         settings = self.loaded.model.settings
         if any(getattr(settings, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")):
@@ -112,7 +140,7 @@ class Scorer:
         apart = self._score([Row(0, [1, 2, 3], {1: choices[1]})], exact=True)
         return abs(together[1][2] - apart[0][2]) < 1e-3
 
-    def _score(self, rows: list[Row], exact: bool = False) -> list[tuple[int, int, float, bool]]:
+    def _score(self, rows: list[Row], exact: bool = False) -> list[Scored]:
         width, device = max(map(len, rows)), device_of(self.objective)
         # A token's branch is 0 in the context, and otherwise tells its choice from the others.
         inputs, positions, branches = np.zeros((3, len(rows), width), np.int64)

@@ -1,5 +1,6 @@
 """Scoring a model that lies on disk or on the hub, outside any training run."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -22,7 +23,8 @@ from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.model.pretrained import Pretrained
 from codsworth.run import checkpoints
-from codsworth.run.folder import CONVENTIONS, RunFolder
+from codsworth.run.folder import CONVENTIONS
+from codsworth.run.lineage import run_of
 
 Scores = dict[str, dict[str, float]]
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -44,11 +46,6 @@ class Text:
         """All that a score depends on, apart from the model."""
         rows = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens, self.conventions]
         return [self.corpus.fingerprint, *rows, *filter(None, names(self.data))]
-
-
-def run_of(checkpoint: str) -> RunFolder | None:
-    run = RunFolder(Path(checkpoint).expanduser().resolve().parent.parent)
-    return run if run.exists() else None
 
 
 def validation_text(name: str, config: Config, world: World) -> Text:
@@ -90,6 +87,8 @@ def score_model(
         rows = max(1, tokens // seq_len)
         validation = Validation(text.corpus, text.data, text.weights, seq_len, text.max_tokens, rows, text.conventions)
         scores["val"] = validation.run(objective, mode, world)
+        perplexity = math.exp(min(scores["val"]["val_loss"], 700))  # A float holds no more.
+        scores["val"] |= {"perplexity": perplexity, "coverage": validation.coverage}
     with mode.autocast():
         return scores | Scorer(loaded, objective, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
 

@@ -1,10 +1,12 @@
-"""Benchmark tasks, zero-shot, with lm-eval's prompts. A new one is a function from a row to an Item, in TASKS."""
+"""Benchmark tasks, with lm-eval's prompts. A new one is a function from a row to an Item, in TASKS."""
 
 import math
+import random
 import re
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from codsworth.errors import UserError, first_line, require, suggest
 
 VALIDATION = "val"
 _TAKEN = (VALIDATION, "val_loss", "val_bpb")  # The validation scores go under these names.
+SHOTS_SEED = 1234  # lm-eval's
 Row = dict[str, Any]  # JSON, as the file has it
 
 
@@ -25,6 +28,16 @@ class Item:
     context: str
     choices: list[str]  # Each follows the context after a space.
     answer: int | None  # None: there is one choice, and it is right if it is the model's own top prediction.
+    shots: int = field(default=0, repr=False)  # the solved examples that the context begins with
+
+    @property
+    def solved(self) -> str:
+        """As an example. lm-eval puts its space before a last word that already has one."""
+        return (
+            f"{self.context}  {self.choices[0]}"
+            if self.answer is None
+            else f"{self.context} {self.choices[self.answer]}"
+        )
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class Task:
     config: str | None
     split: str
     item: Callable[[Row], Item]
+    examples: str = "train"  # the split that solved examples come from
 
 
 def _hellaswag(row: Row) -> Item:
@@ -81,7 +95,7 @@ TASKS = {
     "hellaswag": Task("Rowan/hellaswag", None, "validation", _hellaswag),
     "arc_easy": Task("allenai/ai2_arc", "ARC-Easy", "test", _arc),
     "piqa": Task("baber/piqa", None, "validation", _piqa),
-    "lambada_openai": Task("EleutherAI/lambada_openai", "default", "test", _lambada),
+    "lambada_openai": Task("EleutherAI/lambada_openai", "default", "test", _lambada, examples="test"),
 }
 
 
@@ -89,13 +103,42 @@ def load_tasks(settings: EvalConfig) -> dict[str, list[Item]]:
     """Each task's items. Any that come from the hub are downloaded and pinned on the way."""
     tasks = {}
     for name, label in _labels([name for name in settings.tasks if name != VALIDATION]).items():
-        parse = TASKS[_stem(name)].item if _stem(name) in TASKS else _own
-        files = _files(name, settings.data_dir)
-        items = [_checked(parse, where, row) for file in files for where, row in _rows(*file)]
-        if not items:
-            raise UserError(f"The task {name} has no items. Check its file.")
+        items = _items(name, _files(name, settings.data_dir))
         tasks[label] = items[: settings.limit]
+        if settings.shots:
+            tasks[label] = _with_examples(name, tasks[label], items, settings)
     return tasks
+
+
+def _items(name: str, files: list[tuple[str, int]]) -> list[Item]:
+    parse = TASKS[_stem(name)].item if _stem(name) in TASKS else _own
+    items = [_checked(parse, where, row) for file in files for where, row in _rows(*file)]
+    if not items:
+        raise UserError(f"The task {name} has no items. Check its file{f' {files[0][0]}' if files else ''}.")
+    return items
+
+
+def _with_examples(name: str, items: list[Item], whole: list[Item], settings: EvalConfig) -> list[Item]:
+    """Each item after the very examples that lm-eval draws for it. `whole` is the task before eval.limit."""
+    files, task = _example_files(name, settings.data_dir), TASKS.get(_stem(name))
+    pool = _items(name, files) if files else whole
+    if files:  # For a task that it scores on a validation split, lm-eval draws a spare, in case it draws the item.
+        has_spare = bool(task and task.split != "test" and len(pool) > settings.shots)
+    else:  # For LAMBADA it draws none, although the examples are the task's own items.
+        has_spare = not (task and task.examples == task.split)
+    if (others := len(pool) - has_spare * max(Counter(map(repr, pool)).values())) < settings.shots:
+        raise UserError(
+            f"The task {name} has {others} examples to put before an item, and eval.shots={settings.shots}. "
+            f"Lower it, or put more in {_stem(name)}.train.jsonl beside the task's file."
+        )
+    draw, prompted = random.Random(SHOTS_SEED), []
+    for item in items:
+        examples = draw.sample(pool, settings.shots + has_spare)
+        if has_spare and len(examples := [one for one in examples if one != item]) < settings.shots:
+            examples = draw.sample([one for one in pool if one != item], settings.shots)  # The pool repeats the item.
+        context = "\n\n".join([*(one.solved for one in examples[: settings.shots]), item.context])
+        prompted.append(replace(item, context=context, shots=settings.shots))
+    return prompted
 
 
 def _labels(names: list[str]) -> dict[str, str]:
@@ -133,7 +176,7 @@ def summarize(items: list[Item], scores: list[list[tuple[float, bool]]]) -> dict
                 score / len(text) if text else -math.inf for (score, _), text in zip(choices, item.choices)
             ]
             columns["acc_norm"].append(best(per_character) == item.answer)
-    summary: dict[str, float] = {"n": len(items)}
+    summary: dict[str, float] = {"n": len(items)} | ({"shots": items[0].shots} if items[0].shots else {})
     for name, column in columns.items():
         if column:
             error = statistics.stdev(map(float, column)) / math.sqrt(len(column)) if len(column) > 1 else 0.0
@@ -144,9 +187,7 @@ def summarize(items: list[Item], scores: list[list[tuple[float, bool]]]) -> dict
 
 
 def _files(name: str, data_dir: str | None) -> list[tuple[str, int]]:
-    own = name.lower().endswith(".jsonl")
-    if own or data_dir:
-        path = Path(name if own else f"{data_dir}/{name}.jsonl").expanduser()
+    if path := _local_file(name, data_dir):
         if not path.is_file():
             known = [file.stem for file in path.parent.glob("*.jsonl")]
             raise UserError(
@@ -157,8 +198,24 @@ def _files(name: str, data_dir: str | None) -> list[tuple[str, int]]:
         raise UserError(
             f"There is no task {name}. {suggest(name, [*TASKS, VALIDATION])} For your own, set eval.data_dir."
         )
-    task = TASKS[name]
-    found = remote.resolve(task.dataset, task.config, task.split)
+    return _from_hub(TASKS[name], TASKS[name].split)
+
+
+def _example_files(name: str, data_dir: str | None) -> list[tuple[str, int]]:
+    if not (path := _local_file(name, data_dir)):
+        return _from_hub(TASKS[name], TASKS[name].examples)
+    examples = path.with_name(f"{path.stem}.train{path.suffix}")
+    return [(str(examples), examples.stat().st_size)] if examples.is_file() else []
+
+
+def _local_file(name: str, data_dir: str | None) -> Path | None:
+    if name.lower().endswith(".jsonl"):
+        return Path(name).expanduser()
+    return Path(f"{data_dir}/{name}.jsonl").expanduser() if data_dir else None
+
+
+def _from_hub(task: Task, split: str) -> list[tuple[str, int]]:
+    found = remote.resolve(task.dataset, task.config, split)
     remote.download(found)
     return found
 

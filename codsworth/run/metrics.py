@@ -23,7 +23,8 @@ Record = dict[str, Any]  # One line. It has an integer "step"; callbacks may add
 
 _STEP_FIELDS = frozenset(
     ("step", "loss", "extra_loss", "loss_scale", "lr", "grad_norm", "skipped", "tokens", "batch_hash"),
-) | {"tokens_per_s", "mfu", "data_s", "compute_s", "optimizer_s"}
+) | {"tokens_per_s", "mfu", "data_s", "compute_s", "optimizer_s", "flops"}
+BEFORE = "before/"  # starts the names of the scores from before a run's first step, which that step's record holds
 _VALIDATION_SCORES = ("val_loss", "val_bpb")
 _TASK_SCORES = ("acc", "acc_norm", "perplexity")
 
@@ -47,12 +48,33 @@ def read_history(run: Path, warn: bool = True) -> Iterator[Record]:
         tasks = [(task, summary) for task, summary in scores.items() if task != "val" and isinstance(summary, dict)]
         later.setdefault(entry["step"], []).extend(tasks)
     for record in iter_metrics(run / METRICS, warn):
+        if "val_loss" in record:
+            record = _with_shots_in_names(record)
         for task, summary in later.get(record["step"], ()):
-            items, items_before = summary.get("n"), record.get(f"{task}/n")
+            added = _with_shots_in_names({f"{task}/{name}": value for name, value in summary.items()})
+            count = next((name for name in added if name.endswith("/n")), "")
+            items, items_before = added.get(count), record.get(count)
             # A quick look at a few items must not hide a full score.
             if is_number(items) and not (is_number(items_before) and items < items_before):
-                record |= {f"{task}/{name}": value for name, value in summary.items()}
+                record |= added
         yield record
+
+
+def _with_shots_in_names(record: Record) -> Record:
+    """piqa/acc becomes piqa-5shot/acc, so that it is never ranked or drawn together with the zero-shot score."""
+    shots = {
+        task: record[f"{task}/shots"]
+        for task in (name[:-2] for name in record if name.endswith("/n"))
+        if f"{task}/shots" in record
+    }
+    renamed = {}
+    for name, value in record.items():
+        task, _, score = name.rpartition("/")
+        if task not in shots:
+            renamed[name] = value
+        elif score != "shots":
+            renamed[f"{task}-{shots[task]}shot/{score}"] = value
+    return renamed
 
 
 def last_record(path: Path) -> Record | None:
@@ -105,7 +127,7 @@ def is_item_count(name: str, record: Container[str]) -> bool:
 
 def is_custom(name: str, record: Container[str]) -> bool:
     """Whether somebody's callback added this name, and not Codsworth."""
-    is_ours = name in _STEP_FIELDS or name.startswith(("grad_norm/layer_", "update_norm/layer_"))
+    is_ours = name in _STEP_FIELDS or name.startswith(("grad_norm/layer_", "update_norm/layer_", f"{BEFORE}val_"))
     return not (is_ours or is_score(name.removesuffix("_stderr"), record) or is_item_count(name, record))
 
 

@@ -52,34 +52,42 @@ def scored(name, items):
         return Scorer(loaded, Objective(loaded.model, chunk=16), load_tokenizer(name), 100).score(items, world, False)
 
 
-@pytest.mark.parametrize("model", ["ours", pytest.param("distilbert/distilgpt2", marks=pytest.mark.slow)])
-def test_lm_eval_agrees(finished, tasks, model):
+@pytest.mark.parametrize(
+    ("model", "shots"), [("ours", 0), ("ours", 2), pytest.param("distilbert/distilgpt2", 1, marks=pytest.mark.slow)]
+)
+def test_lm_eval_agrees(finished, tasks, model, shots):
     import datasets
     import lm_eval
     from lm_eval.tasks import TaskManager
 
     name = str(finished / "checkpoints/latest") if model == "ours" else model
     load = datasets.load_dataset
-    files = {task.dataset: f"tasks/{task_name}.jsonl" for task_name, task in TASKS.items()}
+    files = {}
+    for task_name, task in TASKS.items():
+        own = Path(f"tasks/{task_name}.jsonl")
+        files[task.dataset] = dict.fromkeys(("train", "validation", "test"), str(own))
+        if task.examples != task.split:  # in another order, and without one of the items
+            examples = own.with_suffix(".train.jsonl")
+            examples.write_text("".join(own.read_text().splitlines(keepends=True)[:0:-1]))
+            files[task.dataset]["train"] = str(examples)
     folders = [Path(lm_eval.__file__).parent / "tasks" / folder for folder in ("hellaswag", "arc", "piqa", "lambada")]
     with pytest.MonkeyPatch.context() as patch:  # lm-eval's own task definitions, on the local files
         patch.setattr(
-            datasets,
-            "load_dataset",
-            lambda path, *_, **__: load(
-                "json", data_files=dict.fromkeys(("train", "validation", "test"), files[path]), cache_dir="cache"
-            ),
+            datasets, "load_dataset", lambda path, *_, **__: load("json", data_files=files[path], cache_dir="cache")
         )
         manager = TaskManager(include_path=[str(folder) for folder in folders], include_defaults=False)
         theirs = lm_eval.simple_evaluate(
-            "hf", {"pretrained": name}, list(TASKS), device="cpu", bootstrap_iters=2, task_manager=manager
+            "hf", {"pretrained": name}, list(TASKS), shots, device="cpu", bootstrap_iters=2, task_manager=manager
         )
-    run(["eval", f"eval.model={name}", *tasks, "eval.output=scores.json"]).ok()
-    ours, choices = read("scores.json"), scored(name, load_tasks(EvalConfig(tasks=tuple(TASKS), data_dir="tasks")))
+    run(["eval", f"eval.model={name}", "eval.data_dir=tasks", f"eval.shots={shots}", "eval.output=scores.json"]).ok()
+    items = load_tasks(EvalConfig(tasks=tuple(TASKS), data_dir="tasks", shots=shots))
+    ours, choices = read("scores.json"), scored(name, items)
     for task in TASKS:
+        # Our model's context is too short to tell one prompt's beginning from another's.
+        assert [item.context for item in items[task]] == [one["arguments"][0][0] for one in theirs["samples"][task]]
         expected = [float(response[0]) for sample in theirs["samples"][task] for response in sample["filtered_resps"]]
         assert [score for item in choices[task] for score, _ in item] == pytest.approx(expected, abs=1e-3)
-        for metric in ours[task].keys() - {"n"}:
+        for metric in ours[task].keys() - {"n", "shots"}:
             assert ours[task][metric] == pytest.approx(theirs["results"][task][f"{metric},none"], rel=1e-3)
 
 
@@ -127,8 +135,23 @@ def test_validation_of_a_checkpoint_repeats_the_runs_own(finished):
 def test_any_text_can_be_scored_with_one_store_for_all_checkpoints(finished):
     shutil.copytree(finished, "run", symlinks=True)
     Path("other.txt").write_text("x" * 100)
-    run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok()
+    shown = run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok().output
     assert read("val.json")["val"]["n"] == 100 and len(list(Path("data").iterdir())) == 1
+    assert "Scored 100 tokens: all of other.txt.\n" in shown
+
+
+def test_eval_says_how_much_it_scored_and_can_score_all(finished):
+    Path("book.txt").write_text("the otter found a kite. " * 250)
+
+    def evaluate(*overrides):
+        return (
+            run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json", *overrides]).ok().output
+        )
+
+    assert "of the held-out part of book.txt. For the whole of it" in evaluate("data.source=book.txt")
+    assert "2,000 tokens: 33.3% of book.txt. For all of it" in evaluate("data.val_source=book.txt")
+    shown, scores = evaluate("data.val_source=book.txt", "eval.max_tokens=all"), read("val.json")["val"]
+    assert (scores["n"], scores["coverage"]) == (6000, 1) and f"perplexity  {math.exp(scores['val_loss']):.4f}" in shown
 
 
 def test_a_kept_score_is_not_used_for_other_text(finished):
@@ -184,7 +207,9 @@ def test_a_watcher_scores_each_checkpoint_once_and_ends_with_the_run(small, task
     scored_once = Path("run/evaluations.jsonl").read_text()
     run(watch).ok()
     assert Path("run/evaluations.jsonl").read_text() == scored_once and scored_once.count('"step": 8') == 1
-    assert "piqa/acc" in run(["compare", "run"]).ok().output
+    few_shot = run(["eval", "eval.model=run", "eval.tasks=tasks/piqa.jsonl", "eval.shots=3"]).ok().output
+    assert few_shot.count("lose their first examples") == 1
+    assert {"piqa/acc", "piqa-3shot/acc"} <= set(run(["compare", "run"]).ok().output.split())
 
 
 def test_sampling_is_seeded_and_stays_within_the_tokenizer(finished):

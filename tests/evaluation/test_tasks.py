@@ -39,6 +39,18 @@ def test_any_other_answer_is_refused_with_its_line(answer):
         load_tasks(EvalConfig(tasks=("quiz.jsonl",)))
 
 
+def test_an_item_is_never_its_own_example():
+    write_jsonl("quiz.jsonl", [item(name) for name in "aabc"])
+    items = load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=2))["quiz"]
+    for one, name in zip(items, "aabc", strict=True):
+        *examples, question = one.context.split("\n\n")
+        assert question == name and len(examples) == 2 and f"{name} dry" not in examples
+    with pytest.raises(UserError, match=re.escape("put more in quiz.train.jsonl")):
+        load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=3))
+    write_jsonl("quiz.train.jsonl", [item("z", 0)] * 3)
+    assert load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=3))["quiz"][0].context == "z wet\n\n" * 3 + "a"
+
+
 def test_deep_nesting_is_refused_with_the_limit():
     Path("quiz.jsonl").write_text("[" * 100_000)
     with pytest.raises(UserError, match=re.escape("quiz.jsonl:1 is nested above the limit")):
