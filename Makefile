@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: train test test-slow test-cluster test-gpu soak lint wheel-check bench bench-gpu gpu-check oldest-torch-check sweep docs
+.PHONY: train test test-slow test-llama test-cluster test-gpu soak lint wheel-check bench bench-gpu gpu-check oldest-torch-check sweep docs
 
 train: .venv/.runtime
 	$(BIN)/python train.py +experiment=demo $(ARGS)
@@ -14,6 +14,10 @@ test: .venv/.dev
 # Tests that download a model, compile, or need gigabytes of memory.
 test-slow: .venv/.dev
 	$(PYTEST) -n 2 -m slow $(ARGS)
+
+# Runs exported models in the real llama.cpp, which micromamba installs from conda-forge.
+test-llama: .venv/.dev .venv-llama/.ready
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(PYTEST) -n 2 -m llama $(ARGS)
 
 # Starts a private two-node Slurm, and installs it from Debian's packages if need be. Needs root.
 test-cluster: .venv/.dev
@@ -71,4 +75,9 @@ docs: .venv/.runtime
 	cat requirements*.txt | grep == | grep -v ^torch== >.venv-oldest/pins.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/pins.txt \
 	  torch==2.11.0 transformers psutil hydra-core loguru pytest cloudpickle accelerate
+	touch $@
+
+.venv-llama/.ready:
+	@command -v micromamba >/dev/null || { echo "error: Install micromamba, which fetches llama.cpp." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 	touch $@

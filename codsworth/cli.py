@@ -82,9 +82,19 @@ COMMANDS = {
         "commands.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
     ),
     "report": Command(
-        "commands.compare:report", "Draw the curves of one run or several", "runs/sweep/* --output sweep.svg"
+        "commands.compare:report", "Draw the curves of one run or several", "runs/sweep --x optim.lr --output lr.pdf"
     ),
-    "compare": Command("commands.compare:compare", "Rank runs, and show where two of them part", "runs/sweep/*"),
+    "compare": Command(
+        "commands.compare:compare", "Rank runs, and show where two of them part", "runs/sweep --output sweep.csv"
+    ),
+    "average": Command(
+        "commands.average:average",
+        "Merge checkpoints into one, by the mean of their weights",
+        "runs/my-run/checkpoints/step_* --output mean",
+    ),
+    "export": Command(
+        "commands.export:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
+    ),
     "verify": Command("commands.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
     "rerun": Command(
         "commands.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"
@@ -233,9 +243,19 @@ def _parser(name: str) -> argparse.ArgumentParser:
             add("--step", type=int, help="for a run: show the text of this step's batch")
         case "report":
             add("runs", nargs="+", type=Path, metavar="RUN")
-            add("-o", "--output", type=Path, default=Path("report.png"), help=f"a .png or .svg file {default}")
+            add("-o", "--output", type=_path, default=Path("report.png"), help=f"a .png, .svg or .pdf file {default}")
+            add("--x", default="step", help=f"step, tokens, flops, seconds, parameters, or a swept key {default}")
+            add("--y", action="append", metavar="METRIC", help="draw only these; repeat it, or write a,b or 'piqa/*'")
         case "compare":
             add("runs", nargs="+", type=Path, metavar="RUN")
+            add("-o", "--output", type=_path, help="also write the table to a .csv, .json, .md or .tex file")
+        case "average":
+            add("checkpoints", nargs="+", type=_path, metavar="CHECKPOINT", help="a run folder stands for its newest")
+            add("-o", "--output", type=_path, required=True, help="the folder to make")
+        case "export":
+            add("checkpoint", type=_path, help="a checkpoint, or a run folder for its newest")
+            add("-o", "--output", type=_path, required=True, help="the .gguf file, or else the folder, to make")
+            add("--dtype", choices=["fp32", "bf16"], default="fp32", help=f"bf16 is half the size {default}")
         case "verify":
             add("run", type=Path)
             add("--step", type=int, help="the checkpoint to replay up to (default: the newest)")
@@ -255,6 +275,11 @@ def _parser(name: str) -> argparse.ArgumentParser:
             add("--config", type=Path, help="start from a run's config.yaml instead of the defaults")
             parser.epilog = help_text(command.sections)
     return parser
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the ~ of --output=~/x as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def _seed(text: str) -> int:

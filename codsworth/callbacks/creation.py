@@ -2,16 +2,18 @@
 
 from codsworth.callbacks.console import Console
 from codsworth.callbacks.final_report import FinalReport
+from codsworth.callbacks.flops import Flops
 from codsworth.callbacks.interface import Callbacks
 from codsworth.callbacks.layer_norms import LayerNorms
 from codsworth.callbacks.metrics import MetricsFile
+from codsworth.callbacks.tensorboard import TensorBoard
 from codsworth.callbacks.tracing import Tracing
 from codsworth.callbacks.utilization import Utilization
 from codsworth.callbacks.wandb import Wandb
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.evaluation.scheduled import Evaluation
-from codsworth.model.interface import LanguageModel
+from codsworth.model.interface import LanguageModel, parameter_count
 from codsworth.model.mode import ComputeMode
 from codsworth.plugins import instantiate
 from codsworth.run.folder import RunFolder
@@ -31,8 +33,11 @@ def create_callbacks(
 
     writing: list[object] = []
     if world.is_main:
+        writing.append(Flops(model.flops_per_token, folder.metrics))
         writing += [MetricsFile(folder.metrics), Console(config.train.steps, config.log.every)]
-        writing.append(FinalReport(folder, evaluation.samples))
+        writing.append(FinalReport(folder, parameter_count(model), evaluation.samples))
+        if config.log.tensorboard:
+            writing.append(TensorBoard(folder))
         if config.wandb.mode != "disabled":
             writing.append(Wandb(folder))
     return Callbacks(measuring, own, writing)

@@ -10,11 +10,12 @@ from codsworth.run.console import describe_scores, quoted
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import last_record
 from codsworth.run.report import draw
+from codsworth.run.results import read_result
 
 
 class FinalReport:
-    def __init__(self, folder: RunFolder, sample: Callable[[], list[str]]) -> None:
-        self._folder, self._sample = folder, sample
+    def __init__(self, folder: RunFolder, parameters: int, sample: Callable[[], list[str]]) -> None:
+        self._folder, self._parameters, self._sample = folder, parameters, sample
 
     def on_end(self, run: Run) -> None:
         last = last_record(self._folder.metrics) or {}
@@ -27,6 +28,7 @@ class FinalReport:
             draw([self._folder], curves)
         except ModuleNotFoundError as error:  # A bare GPU image trains, and may have no matplotlib.
             logger.warning(f"No picture without {error.name}. `codsworth report` draws it on another machine.")
-        write_json(self._folder / "summary.json", last | {"samples": samples})
+        totals = read_result(self._folder).totals() | {"parameters": self._parameters}
+        write_json(self._folder / "summary.json", last | totals | {"samples": samples})
         lines = [f"Finished: {describe_scores(last)}", f"  model   {self._folder.checkpoints / 'latest'}"]
         logger.info("\n".join([*lines, f"  curves  {curves}"] if curves.exists() else lines))

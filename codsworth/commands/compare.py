@@ -2,43 +2,37 @@
 
 import difflib
 import math
-import statistics
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from codsworth.config.recipe import differing_keys, value
 from codsworth.errors import UserError
-from codsworth.files import digest
-from codsworth.run import provenance
-from codsworth.run.console import table
+from codsworth.run import provenance, tables
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import (
-    METRICS,
-    Record,
-    is_custom,
-    is_item_count,
-    is_number,
-    is_score,
-    iter_metrics,
-    read_history,
-)
+from codsworth.run.metrics import METRICS, Record, iter_metrics
 from codsworth.run.report import draw
+from codsworth.run.results import Result, differing_settings, pool_seeds, read_result
+from codsworth.run.tables import Column, mean_of
 
 DIFF_LINES = 60
+TOTALS = {"parameters": ",.0f", "tokens": ",.0f", "flops": ".2e", "hours": ".3g"}  # with how each is shown
 
 
-def report(runs: list[Path], output: Path) -> None:
-    draw(_find_runs(runs), output)
+def report(runs: list[Path], output: Path, x: str = "step", y: list[str] | None = None) -> None:
+    draw(_find_runs(runs), output, x, [name for names in y or () for name in names.split(",")])
     print(f"Wrote {output}.")
 
 
-def compare(runs: list[Path]) -> None:
+def compare(runs: list[Path], output: Path | None = None) -> None:
+    write = tables.writer_for(output) if output else None
     folders = _find_runs(runs)
-    print(_ranking(folders))
+    columns = _ranking(folders)
+    print(tables.as_plain(columns))
     if len(folders) == 2:
         print("\n" + "\n".join(_contrast(*folders)))
+    if write:
+        write(columns)
+        print(f"\nWrote {output}.")
 
 
 def _find_runs(paths: list[Path]) -> list[RunFolder]:
@@ -80,75 +74,41 @@ def _at_shared_steps(one: Iterable[Record], other: Iterable[Record]) -> Iterator
             yield ours, theirs
 
 
-@dataclass
-class _Result:
-    """The latest value of each thing that a run measured."""
-
-    run: Path
-    scored_at: int = 0
-    scores: dict[str, object] = field(default_factory=dict)  # with each task's count of items
-    custom: dict[str, object] = field(default_factory=dict)  # what callbacks added
-
-
-def _result(run: RunFolder) -> _Result:
-    result = _Result(run.path)
-    kept_in: dict[str, dict[str, object] | None] = {}
-    for record in read_history(run.path):
-        if "val_loss" in record:
-            result.scored_at = record["step"]
-        for name, found in record.items():
-            if name not in kept_in:
-                is_ours = is_score(name, record) or is_item_count(name, record)
-                kept_in[name] = result.scores if is_ours else result.custom if is_custom(name, record) else None
-            if (kept := kept_in[name]) is not None and (found is None or is_number(found)):
-                kept[name] = found
-    return result
-
-
-def _ranking(runs: list[RunFolder]) -> str:
+def _ranking(runs: list[RunFolder]) -> list[Column]:
     """Runs that differ only in their seed share a row, under the first one's name."""
-    configs = [run.config() for run in runs]
-    keys = [key for key in differing_keys(configs) if key != "seed"]
-    codes = [digest(repr(provenance.source_files(run / "code/codsworth")))[:6] for run in runs]
-    code_differs = len(set(codes)) > 1
+    configs, results = [run.config() for run in runs], [read_result(run) for run in runs]
+    settings = differing_settings(runs, configs)
+    groups = pool_seeds([(repr(one), result.scored_at) for one, result in zip(settings, results)], configs)
+    groups.sort(key=lambda group: _rank([results[index] for index in group]))
+    firsts = [group[0] for group in groups]
 
-    groups: dict[tuple[tuple[str, ...], int], list[_Result]] = defaultdict(list)
-    repeats: Counter[tuple[tuple[str, ...], int]] = Counter()
-    for run, config, code in zip(runs, configs, codes):
-        result = _result(run)
-        progress = f"{result.scored_at}/{value(config, 'train.steps')}"
-        alike = (*(str(value(config, key)) for key in keys), *[code] * code_differs, progress)
-        repeats[alike, config.seed] += 1  # A seed that comes again is no new sample, and starts another row.
-        groups[alike, repeats[alike, config.seed]].append(result)
+    def means(found: list[dict[str, float | None]], form: str, varies: bool = True) -> list[Column]:
+        return [
+            (name, [mean_of((found[index].get(name) for index in group), form, varies) for group in groups])
+            for name in dict.fromkeys(name for one in found for name in one)
+        ]
 
-    results = [result for group in groups.values() for result in group]
-    scores = list(dict.fromkeys(name for result in results for name in result.scores))
-    custom = list(dict.fromkeys(name for result in results for name in result.custom))
-    rows: list[list[object]] = [["run", *keys, *["code"] * code_differs, "scored at", "seeds", *scores, *custom]]
-    for (alike, _), group in sorted(groups.items(), key=lambda item: _rank(item[1])):
-        cells = [_score_cell(name, _numbers(result.scores.get(name) for result in group)) for name in scores]
-        cells += [_mean(_numbers(result.custom.get(name) for result in group), ".6g") for name in custom]
-        rows.append([group[0].run, *alike, len(group), *cells])
-    return table(rows)
+    columns: list[Column] = [("run", [str(runs[index].path) for index in firsts])]
+    if any(config.run.tag for config in configs):
+        tags = [dict.fromkeys(filter(None, (configs[index].run.tag for index in group))) for group in groups]
+        columns.append(("tag", [" ".join(found) for found in tags]))
+    columns += [(key, [settings[index][key] for index in firsts]) for key in settings[0]]
+    columns.append(("step", [results[index].scored_at for index in firsts]))
+    if any(result.scored_at != value(config, "train.steps") for result, config in zip(results, configs)):
+        columns.append(("of", [value(configs[index], "train.steps") for index in firsts]))
+    columns.append(("seeds", list(map(len, groups))))
+    totals = [result.totals() for result in results]
+    for name, form in TOTALS.items():
+        columns += means([{name: one[name]} for one in totals], form, varies=False)
+    columns += means([result.scores for result in results], ".4f")
+    columns += means([result.counts for result in results], ",.0f", varies=False)
+    return columns + means([result.custom for result in results], ".6g")
 
 
-def _rank(group: list[_Result]) -> float:
+def _rank(group: list[Result]) -> float:
     """By bits per byte, which unlike the loss compares across tokenizers."""
-    return statistics.fmean(_numbers(result.scores.get("val_bpb") for result in group) or [math.inf])
-
-
-def _numbers(values: Iterable[object]) -> list[float]:
-    return [found for found in values if is_number(found)]
-
-
-def _score_cell(name: str, values: list[float]) -> str:
-    return str(min(values, default="-")) if name.endswith("/n") else _mean(values, ".4f")
-
-
-def _mean(values: list[float], form: str) -> str:
-    if not values:
-        return "-"
-    return f"{statistics.fmean(values):{form}}" + (f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else "")
+    mean = mean_of((result.scores.get("val_bpb") for result in group), "").mean
+    return math.inf if mean is None else mean
 
 
 def _contrast(one: RunFolder, other: RunFolder) -> list[str]:

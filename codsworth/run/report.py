@@ -1,160 +1,153 @@
 """A picture of one run, or of several overlaid."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from loguru import logger
 
-from codsworth.config.recipe import differing_keys, value
-from codsworth.errors import UserError
+from codsworth.config.recipe import differing_keys
+from codsworth.errors import UserError, suggest
+from codsworth.run.curves import TITLES, Curves, matches, read_curves
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import is_custom, is_number, is_score, read_history
+from codsworth.run.lines import Line, Series, over_key, over_training
+from codsworth.run.metrics import is_number
+from codsworth.run.results import Spent
+from codsworth.run.tables import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-PANELS = {
-    "loss": "Training loss",
-    "val_loss": "Validation loss",
-    "val_bpb": "Validation bits per byte",
-    "lr": "Learning rate",
-    "grad_norm": "Gradient norm",
-    "tokens_per_s": "Tokens per second",
-}
-SOME_RUNS_PANELS = {"extra_loss": "Extra loss", "loss_scale": "Loss scale"}
-NOISY = ("loss", "extra_loss", "grad_norm", "tokens_per_s")
+AXES = {"flops": "FLOPs", "seconds": "seconds of training"}
+MARKS: dict[str, Literal[":", "--"]] = {"restart": ":", "stage": "--"}
 MOST_PANELS = 120
-MOST_POINTS = 2048  # of a curve, which is several for each pixel
 
 
-class Curve:
-    """A metric over the steps, in bounded memory: when it has too many points, neighbours merge."""
+def draw(
+    runs: Sequence[RunFolder], output: Path, x: str = "step", metrics: Sequence[str] = (), label: str | None = None
+) -> None:
+    """`x` is a field of Spent, or else what the runs' last values are drawn against.
 
-    def __init__(self) -> None:
-        self._points: list[tuple[float, float, float, float]] = []  # step, mean, lowest, highest
-        self._stride = 1  # the values that each point stands for
-        self._steps: list[int] = []  # with _values, the point that is still filling
-        self._values: list[float] = []
-
-    def add(self, step: int, value: float) -> None:
-        self._steps.append(step)
-        self._values.append(value)
-        if len(self._values) < self._stride:
-            return
-        self._points.append(self._filling())
-        self._steps, self._values = [], []
-        if len(self._points) == MOST_POINTS:
-            pairs = zip(self._points[::2], self._points[1::2])
-            self._points = [((a[0] + b[0]) / 2, (a[1] + b[1]) / 2, min(a[2], b[2]), max(a[3], b[3])) for a, b in pairs]
-            self._stride *= 2
-
-    def columns(self) -> np.ndarray:
-        """(4, points): the step, and the mean, lowest and highest value there."""
-        return np.array([*self._points, *([self._filling()] if self._values else [])], float).reshape(-1, 4).T
-
-    def _filling(self) -> tuple[float, float, float, float]:
-        count = len(self._values)
-        return sum(self._steps) / count, sum(self._values) / count, min(self._values), max(self._values)
-
-
-@dataclass
-class _Drawn:
-    """All that the picture needs of one run."""
-
-    label: str
-    restarts: list[int]
-    last_step: int = 0
-    curves: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
-    scores: set[str] = field(default_factory=set)
-
-
-def labels(runs: Sequence[RunFolder]) -> list[str]:
-    """The keys in which the runs differ, or their folders where those don't tell them apart."""
-    configs = [run.config() for run in runs]
-    keys = differing_keys(configs)
-    found = [", ".join(f"{key}={value(config, key)}" for key in keys) for config in configs]
-    if len(set(found)) < len(runs) or not 0 < len(keys) <= 4:
-        return [str(run.path) for run in runs]
-    return found
-
-
-def draw(runs: Sequence[RunFolder], output: Path) -> None:
-    if output.suffix.lower() not in (".png", ".svg"):
-        raise UserError(f"{output} must end in .png or .svg.")
+    `metrics` may hold wildcards. `label` names a lone run in place of its folder.
+    """
+    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"{output} must end in .png, .svg or .pdf.")
+    import matplotlib
     from matplotlib.figure import Figure
 
-    drawn = sorted(map(_read, runs, labels(runs)), key=lambda run: run.label)
-    names = list(dict.fromkeys([*PANELS, *(name for run in drawn for name in run.curves)]))
+    is_swept = _is_swept(x, runs)
+    curves = [read_curves(run, "step" if is_swept else x, metrics) for run in runs]
+    names = _panels(curves, metrics, only_scores=is_swept)
+    lines, ticks = over_key(curves, x) if is_swept else (over_training(curves), None)
+    lines[0].label = label or lines[0].label
     if left_out := names[MOST_PANELS:]:
         logger.warning(f"{output} is limited to {MOST_PANELS} panels, and leaves out those from {left_out[0]} on.")
         names = names[:MOST_PANELS]
-    rows = -(-len(names) // 3)
-    figure = Figure(figsize=(12, 3.1 * rows + 0.4), dpi=100, layout="constrained")
+
+    columns, rows = min(len(names), 3), -(-len(names) // 3)
+    figure = Figure(figsize=(max(4 * columns, 4.5), 3.1 * rows), dpi=100, layout="constrained")
     for index, name in enumerate(names, 1):
-        _panel(figure.add_subplot(rows, 3, index), name, drawn)
-    _legend(figure, drawn)
+        axes = figure.add_subplot(rows, columns, index)
+        axes.set_xlabel(printable(AXES.get(x, x)), parse_math=False)
+        _panel(axes, name, lines, _place_ticks(axes, ticks) if ticks else None)
+        if not ticks:
+            axes.set_xlim(0, max(run.last_x for run in curves) * 1.02 or None)
+            is_accuracy = "/acc" in name and any(name in run.scores for run in curves)
+            if name in ("lr", "grad_norm", "tokens_per_s") or is_accuracy:
+                axes.set_ylim(bottom=0)
+    _legend(figure, lines, columns)
     output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(output)
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.
+        figure.savefig(output)
 
 
-def _read(folder: RunFolder, label: str) -> _Drawn:
-    run = _Drawn(label, [launch["after_step"] for launch in folder.provenance()["launches"][1:]])
-    has_panel = dict.fromkeys(PANELS | SOME_RUNS_PANELS, True)
-    for record in read_history(folder.path):
-        run.last_step = record["step"]
-        for name, number in record.items():
-            if name not in has_panel:
-                has_panel[name] = is_custom(name, record) or (is_score(name, record) and "/perplexity" not in name)
-            if has_panel[name] and is_number(number):
-                if name not in run.curves and is_score(name, record):
-                    run.scores.add(name)
-                run.curves[name].add(run.last_step, number)
-    if not run.last_step:
-        raise UserError(f"{folder.path} has taken no step yet. Try again when it has.")
-    return run
+def _is_swept(x: str, runs: Sequence[RunFolder]) -> bool:
+    if x in Spent._fields:
+        return False
+    known = ["parameters", *differing_keys([run.config() for run in runs])]
+    if x not in known:
+        raise UserError(
+            f"--x {x} is neither a measure of training nor a key in which these runs differ. "
+            f"Choose from: {', '.join([*Spent._fields, *known])}."
+        )
+    return True
 
 
-def _panel(axes: "Axes", name: str, runs: list[_Drawn]) -> None:
-    axes.set_title(_printable((PANELS | SOME_RUNS_PANELS).get(name, name)), parse_math=False)
-    axes.set_xlabel("step")
+def _panels(runs: list[Curves], patterns: Sequence[str], only_scores: bool) -> list[str]:
+    found = list(dict.fromkeys(name for run in runs for name in run.by_name))
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in found):
+            others = {name for run in runs for name in run.logged} - {pattern}
+            raise UserError(f"--y {pattern} names no number in these runs' metrics. {suggest(pattern, others)}")
+    if patterns:
+        return list(dict.fromkeys(name for pattern in patterns for name in found if matches(name, pattern)))
+    ordered = [*(name for name in TITLES if name in found), *(name for name in found if name not in TITLES)]
+    scores = [name for name in ordered if any(name in run.scores for run in runs)]
+    return (scores if only_scores else ordered) or ["loss"]
+
+
+def _place_ticks(axes: "Axes", ticks: list[Any]) -> np.ndarray:
+    """Returns where each lies. Numbers that span a wide range, as rates and sizes do, go on a log scale."""
+    numeric = all(is_number(tick) and not isinstance(tick, bool) for tick in ticks)
+    places = np.array(ticks, float) if numeric else np.arange(len(ticks))
+    if numeric and 0 < 4 * places[0] <= places[-1]:
+        axes.set_xscale("log")
+    if not numeric or len(ticks) <= 8:  # Otherwise they would overlap.
+        labels = [f"{tick:.4g}" if numeric and isinstance(tick, float) else printable(tick) for tick in ticks]
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 30 else {}
+        axes.set_xticks(places, labels, parse_math=False, **slant)
+        axes.minorticks_off()
+    return places
+
+
+def _panel(axes: "Axes", name: str, lines: list[Line], places: np.ndarray | None) -> None:
+    axes.set_title(printable(TITLES.get(name, name)), parse_math=False)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    for number, run in enumerate(runs):
-        color = f"C{number}"
-        steps, means, lowest, highest = run.curves.get(name, Curve()).columns()
-        if len(steps) >= 100:  # Faintly, every extreme, so that neither merging nor smoothing hides a spike.
-            axes.plot(steps.repeat(2), np.ravel([lowest, highest], "F"), color=color, alpha=0.2, linewidth=0.7)
-        if name in NOISY and (window := len(steps) // 50) > 1:
-            steps, means = (np.convolve(series, np.ones(window) / window, "valid") for series in (steps, means))
-        is_sparse = name in run.scores or len(steps) < run.last_step / 2 < MOST_POINTS or len(steps) == 1
-        axes.plot(steps, means, color=color, marker="o" if is_sparse else None, markersize=3)
-        for step in run.restarts:
-            axes.axvline(step, color=color, linestyle=":", linewidth=1)
-    axes.set_xlim(0, max(run.last_step for run in runs) * 1.02)
-    if name in ("lr", "grad_norm", "tokens_per_s") or ("/acc" in name and any(name in run.scores for run in runs)):
-        axes.set_ylim(bottom=0)
+    for number, line in enumerate(lines):
+        style = _style(number)
+        if series := line.series.get(name):
+            _plot(axes, series.x if places is None else places[series.x], series, style)
+        for kind, positions in line.marks.items():
+            for position in positions:
+                axes.axvline(position, color=style["color"], linestyle=MARKS[kind], linewidth=1)
 
 
-def _legend(figure: "Figure", runs: list[_Drawn]) -> None:
+def _plot(axes: "Axes", x: np.ndarray, series: Series, style: dict[str, Any]) -> None:
+    """The seeds' mean, in a band from their lowest value to their highest."""
+    if series.extremes is not None:
+        axes.plot(*series.extremes, color=style["color"], alpha=0.2, linewidth=0.7)
+    if len(series.seeds) > 1:
+        lowest, highest = np.nanmin(series.seeds, axis=0), np.nanmax(series.seeds, axis=0)
+        if len(x) > 1:
+            axes.fill_between(x, lowest, highest, color=style["color"], alpha=0.25, linewidth=0)
+        else:
+            axes.vlines(x, lowest, highest, color=style["color"], alpha=0.25, linewidth=4)
+    axes.plot(x, np.nanmean(series.seeds, axis=0), marker="o" if series.is_sparse else None, markersize=3, **style)
+
+
+def _style(number: int) -> dict[str, Any]:
+    """There are ten colours."""
+    return {"color": f"C{number}", "linestyle": ("-", "--", "-.", ":")[number // 10 % 4]}
+
+
+def _legend(figure: "Figure", lines: list[Line], columns: int) -> None:
     from matplotlib.lines import Line2D
 
-    entries = [(Line2D([], [], color=f"C{number}"), run.label) for number, run in enumerate(runs)]
-    if any(run.restarts for run in runs):
-        entries.append((Line2D([], [], color="gray", linestyle=":", linewidth=1), "restart"))
-    handles = [handle for handle, _ in entries]
+    entries = [(Line2D([], [], **_style(number)), line.label) for number, line in enumerate(lines) if line.label]
+    for kind, dashes in MARKS.items():
+        if any(len(line.marks.get(kind, ())) for line in lines):
+            entries.append((Line2D([], [], color="gray", linestyle=dashes, linewidth=1), kind))
+    if not entries:
+        return
+    handles, labels = zip(*entries)
+    entry_inches = 0.7 + 0.085 * max(map(len, labels))
+    width, height = figure.get_size_inches()
+    across = max(1, min(len(entries), columns + 1, int(width / entry_inches)))
+    figure.set_size_inches(max(width, min(entry_inches, 24)), height + 0.15 + 0.22 * -(-len(entries) // across))
     # The labels go in afterwards, because matplotlib drops one that starts with _ and reads $...$ as a formula.
-    legend = figure.legend(
-        handles, ["-"] * len(handles), loc="outside upper center", ncols=min(len(handles), 3), frameon=False
-    )
-    for text, (_, label) in zip(legend.get_texts(), entries):
-        text.set(text=_printable(label), parse_math=False)
-
-
-def _printable(name: str) -> str:
-    """A file's name may hold bytes that are not text, and a font cannot draw those."""
-    return "".join(character if character.isprintable() else "?" for character in name)
+    legend = figure.legend(handles, ["-"] * len(handles), loc="outside upper center", ncols=across, frameon=False)
+    for text, label in zip(legend.get_texts(), labels):
+        text.set(text=printable(label), parse_math=False)

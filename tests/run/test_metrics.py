@@ -8,6 +8,7 @@ import torch
 
 from codsworth.commands.compare import compare, report
 from codsworth.commands.inspect import inspect
+from codsworth.run.curves import MOST_POINTS, Curve
 from codsworth.run.metrics import (
     amend_last_record,
     append_metrics,
@@ -16,7 +17,6 @@ from codsworth.run.metrics import (
     read_metrics,
     rewrite_metrics,
 )
-from codsworth.run.report import MOST_POINTS, Curve
 
 FILE = Path("metrics.jsonl")
 DAMAGE = [b"\0\xff", b"7", b"null", b"[1]", b"{}", b'{"step": "x"}', b'{"step": 1e999}', b'{"step": 2', b"[" * 100_000]

@@ -1,0 +1,19 @@
+"""`codsworth export`: a checkpoint as a folder to share, or as a file for llama.cpp."""
+
+from pathlib import Path
+
+from codsworth.config.validation import format_size
+from codsworth.export.folder import write_folder
+from codsworth.export.gguf_file import write_gguf
+from codsworth.export.source import Source
+from codsworth.export.writing import appearing_whole, check_unused
+
+
+def export(checkpoint: Path, output: Path, dtype: str) -> None:
+    check_unused(output)
+    source = Source.open(checkpoint)
+    write = write_gguf if output.suffix.lower() == ".gguf" else write_folder
+    with appearing_whole(output) as made:
+        write(source, made, dtype)
+    size = sum(file.stat().st_size for file in [output, *output.glob("*")] if file.is_file())
+    print(f"Wrote {output} ({format_size(size)}, {dtype}) from {source.path}.")

@@ -1,0 +1,1 @@
+"""Models for use elsewhere: the mean of checkpoints, a folder to share, and GGUF."""
