@@ -68,11 +68,11 @@ class Chat:
         """
         text = self._template.render(messages, self._marks, then_answer)
         # A template may leave out a blank system turn, which markers would keep it from doing.
-        wanted = [n for n, message in enumerate(messages) if message["content"].strip() or _is_answer(message)]
+        wanted = {n for n, message in enumerate(messages) if message["content"].strip() or _is_answer(message)}
         marked = [_marked(message, n) if n in wanted else message for n, message in enumerate(messages)]
         unmarked, places = _without_markers(self._template.render(marked, self._marks, then_answer))
         spans = {}
-        for index in wanted:
+        for index in sorted(wanted):
             role, content = messages[index]["role"], messages[index]["content"]
             if (">", index) not in places:
                 raise Refused(f"leaves out message {index + 1}, of the role {role}")
@@ -95,9 +95,12 @@ class Chat:
     def _tokenize(self, text: str, words: list[Span]) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and the span of each. A special token's string is that token only where the template wrote it."""
         tokens = self.tokenizer.encode_with_spans(text, parse_special=True)
+        in_words = np.zeros(len(text), bool)
+        for start, stop in words:
+            in_words[start:stop] = True
         special = [token for token in tokens if token[0] in self._special]
-        real = [token for token in special if not any(a < token[2] and token[2] <= b for a, b in words)]
-        if len(real) < len(special):
+        real = [token for token in special if not in_words[_last_character(text, *token[1:])]]
+        if len(real) < len(special):  # Then all that lies between the real ones is read again, as mere text.
             tokens, done = [], 0
             for token in [*real, None]:
                 between = self.tokenizer.encode_with_spans(text[done : token[1] if token else None], False)
@@ -107,6 +110,11 @@ class Chat:
                     done = token[2]
         table = np.array(tokens, np.int64)
         return table[:, 0], table[:, 1:]
+
+
+def _last_character(text: str, start: int, stop: int) -> int:
+    """Of a special token itself, which may have swallowed the white space around it."""
+    return start + max(len(text[start:stop].rstrip()), 1) - 1
 
 
 def _is_answer(message: Message) -> bool:

@@ -101,7 +101,8 @@ def test_a_prompts_own_answers_and_those_of_no_weight_are_not_trained_on():
         ({"role": "assistant", "content": "", "tool_calls": [{}]}, "call of a tool in message 2"),
         ({"role": "assistant", "content": "\ud800"}, "undecodable bytes in message 2"),
         ({"role": "user", "content": "x"}, "no message of the assistant's"),
-        (None, "no list of messages"),
+        ({"role": "assistant", "content": "x" * 4_000_000}, "above the limit of 4,000,000 characters"),
+        (None, "does not read as a list of messages"),
     ],
 )
 def test_a_bad_conversation_is_named_or_counted(second, words):
@@ -129,7 +130,7 @@ def test_chat_data_that_is_read_as_text_gets_the_keys_that_it_needs(name, rows, 
 
 
 def test_a_text_that_looks_like_a_conversation_stays_text_among_others():
-    write_jsonl("a.jsonl", [json.dumps(CHATS[0]), *stories(3)])
+    write_jsonl("a.jsonl", [json.dumps(CHATS[0]), *stories(1), *['[{"value": 1}]'] * 3])
     assert not is_chat(find("a.jsonl", DataConfig()).inputs, DataConfig())
 
 

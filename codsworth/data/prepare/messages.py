@@ -25,7 +25,7 @@ ROLES = (
 )
 RECORDS_TO_JUDGE_BY = 16
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.{0,200}?["'](role|content|from|value)["']\s*:""", re.DOTALL)
-_LONGEST_LITERAL = 1 << 20  # characters; Python's parser takes far more memory than JSON's
+LONGEST = 4_000_000  # characters in a conversation, which is tokenized in one piece, at some 100 bytes for each
 
 
 class Conversation(NamedTuple):
@@ -57,7 +57,8 @@ def _kinds(source: Input, data: DataConfig) -> Iterator[str]:
             if isinstance(record.content, list):
                 yield "list"
             elif isinstance(record.content, str) and not _is_empty(record):
-                yield "written out" if _WRITTEN_OUT.match(record.content) else "text"
+                turns = _parse(record.content)
+                yield "written out" if turns and _role(turns[0]) else "text"
 
 
 def conversations(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[Conversation]:
@@ -92,6 +93,8 @@ def _conversation(record: Record) -> Conversation:
     else:
         prompt, turns = [], _as_turns(content, None)
     parsed = [_message(turn, f"message {number}") for number, turn in enumerate(prompt + turns, 1)]
+    if sum(len(message["content"]) for message, _ in parsed) > LONGEST:
+        raise _Malformed(f"is a conversation above the limit of {LONGEST:,} characters. Split it")
     answers = [n for n, (message, counts) in enumerate(parsed) if message["role"] == "assistant" and counts]
     if not (answers := [n for n in answers if n >= len(prompt)]):
         raise _Malformed("has no message of the assistant's to train on. Add one")
@@ -102,23 +105,24 @@ def _as_turns(content: object, role_of_text: str | None) -> list[object]:
     if isinstance(content, list):
         return content
     assert isinstance(content, str)
-    turns = _parse(content) if _WRITTEN_OUT.match(content) else None
+    turns = _parse(content)
     # An answer may well be a list of JSON objects. It is no conversation unless its first item has a role.
     if turns and (not role_of_text or _role(turns[0]) in ROLES):
         return turns
     if not role_of_text:
-        raise _Malformed("holds text that is no list of messages, in a corpus of conversations. Fix that record")
+        raise _Malformed("holds text that does not read as a list of messages, as the others do. Fix that record")
     return [{"role": role_of_text, "content": content}]
 
 
 def _parse(written: str) -> list[object] | None:
     """A table's cell holds JSON, or what pandas writes for a list: Python's form, or numpy's, which has no commas."""
+    if len(written) > LONGEST or not _WRITTEN_OUT.match(written):
+        return None
     with suppress(ValueError, RecursionError):
         return json.loads(written, strict=False)
-    if len(written) <= _LONGEST_LITERAL:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            turns = ast.literal_eval(re.sub(r"\}\n +\{", "}, {", written.strip()))
-            return turns if isinstance(turns, list) else None
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        turns = ast.literal_eval(re.sub(r"\}\n +\{", "}, {", written.strip()))
+        return turns if isinstance(turns, list) else None
     return None
 
 
