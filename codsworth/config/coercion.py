@@ -34,7 +34,7 @@ def coerce(key: str, field: Field, value: object, limit_of: str | None = None) -
             break
     else:
         raise UserError(f"{key}={reprlib.repr(value)} must be {' or '.join(map(_describe, options(field.type)))}.")
-    if isinstance(converted, int | float):
+    if isinstance(converted, int | float) and not isinstance(converted, bool):
         limits.check_number(key, converted, limit_of)
         for bound, (holds, words) in _BOUNDS.items():
             if bound in field.metadata and not holds(converted, field.metadata[bound]):

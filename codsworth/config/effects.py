@@ -10,6 +10,7 @@ from codsworth.config.compose import Composed
 from codsworth.config.keys import KEYS, owner
 from codsworth.config.saved import describe_foreign
 from codsworth.config.schema import Config
+from codsworth.config.stages import without_steps
 
 
 def _keys(section: str, names: str) -> tuple[str, ...]:
@@ -208,6 +209,11 @@ def warnings(runs: Iterable[Composed], commands: Sequence[str]) -> list[str]:
         said += run.warnings
         if foreign := describe_foreign(run.config):
             said.append(f"This Codsworth does not know {foreign}, and goes on without.")
+        if set(commands) & set(READ_BY["train.stages"]):
+            said += [
+                f"train.stages[{index}] gets no step of its own in a run of {run.config.train.steps} steps."
+                for index in without_steps(run.config)
+            ]
         for choice, keys in run.groups.items():
             if choice.startswith("optim=") and not keys:  # The default's file is empty, and still names one.
                 keys = ["optim.name"]

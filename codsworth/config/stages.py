@@ -139,19 +139,18 @@ def _typed(place: str, name: str, value: object) -> object:
 
 def check_stages(config: Config) -> None:
     """Against each other, and against the rest of the config."""
-    steps, corpora, previous = config.train.steps, len(config.data.mixture), 0
-    for index, entry in enumerate(config.train.stages):
-        place, first = f"train.stages[{index}]", _first_step(entry, steps)
-        if first > steps:
+    steps, corpora, entries = config.train.steps, len(config.data.mixture), config.train.stages
+    for index, entry in enumerate(entries):
+        place = f"train.stages[{index}]"
+        if entry.get("from_step", 0) > steps:
             raise UserError(
-                f"{place} begins at step {first:,}, and the run ends at step {steps:,}. "
+                f"{place} begins at step {entry['from_step']:,}, and the run ends at step {steps:,}. "
                 "Begin it earlier, remove it, or raise train.steps or train.tokens."
             )
-        if first <= previous:
-            longer = ", or make the run long enough to part their shares" * ("from_share" in entry)
+        if index and not _follows(entry, entries[index - 1], steps):
             raise UserError(
-                f"{place} begins at step {first:,}, and the stage before it at step {previous:,}. "
-                f"List the stages in order, each with a step of its own{longer}."
+                f"{place} begins at step {_first_step(entry, steps):,}, and the stage before it at step "
+                f"{_first_step(entries[index - 1], steps):,}. List the stages in order, each with its own beginning."
             )
         if "weights" in entry and len(entry["weights"]) != corpora:
             raise UserError(
@@ -160,7 +159,6 @@ def check_stages(config: Config) -> None:
             )
         if "rope_theta" in entry and config.model.factory:
             raise UserError(f"{place}.rope_theta cannot reach into the model of model.factory. Remove it.")
-        previous = first
     run = stages(config)
     contexts = sorted({stage.seq_len for stage in run})
     if config.data.packing == "packed" and block_length(run) > LONGEST_BLOCK * contexts[-1]:
@@ -168,11 +166,22 @@ def check_stages(config: Config) -> None:
             f"The contexts of train.stages ({', '.join(map(str, contexts))}) share no short block to shuffle. "
             "Choose ones that divide the longest, or set data.packing=whole."
         )
+    all_weights = [mixture.weights(config.data), *(entry["weights"] for entry in entries if "weights" in entry)]
     for index, name in enumerate(mixture.names(config.data)):
-        if not name and not any(
-            weights[index] for weights in [mixture.weights(config.data), *(s.weights for s in run)]
-        ):
+        if not name and not any(weights[index] for weights in all_weights):
             raise UserError(
                 f"data.mixture[{index}] would never be read. Give it a weight above 0, there or in train.stages, "
                 "or a name to be scored under."
             )
+
+
+def _follows(entry: Mapping[str, Any], before: Mapping[str, Any], steps: int) -> bool:
+    if "from_share" in entry and "from_share" in before:
+        return entry["from_share"] > before["from_share"]
+    return _first_step(entry, steps) > _first_step(before, steps)
+
+
+def without_steps(config: Config) -> list[int]:
+    """The entries whose share of a short run comes to less than a step."""
+    firsts = [_first_step(entry, config.train.steps) for entry in config.train.stages] + [config.train.steps + 1]
+    return [index for index in range(len(firsts) - 1) if firsts[index] >= firsts[index + 1]]

@@ -76,8 +76,6 @@ def _check_model(config: Config) -> None:
         raise UserError("model.factory and model.name each say which model to train. Remove one of them.")
     if model.weights == "fresh" and not model.name:
         raise UserError("model.weights=fresh needs an architecture. Write model=stock model.name=NAME.")
-    if model.name and config.data.mask_documents:
-        raise UserError("data.mask_documents needs our own model. With a transformers model, use data.packing=padded.")
 
 
 def _check_training(config: Config) -> None:
@@ -86,6 +84,8 @@ def _check_training(config: Config) -> None:
         raise UserError("train.bitwise cannot scale the loss, as fp16 must. Set train.precision to fp32 or bf16.")
     if train.bitwise and train.reduce_dtype != "fp32":
         raise UserError("train.bitwise sums gradients as integers. Remove train.reduce_dtype=bf16.")
+    if train.bitwise and (train.shard is True or train.shard not in ("auto", False, 1)):
+        raise UserError("train.bitwise needs the whole gradient on each rank. Remove train.shard, or train.bitwise.")
     if config.init.state == "all" and not config.init.checkpoint:
         raise UserError("init.state=all needs a checkpoint to branch from. Set init.checkpoint.")
     if config.init.continue_data and not config.init.checkpoint:

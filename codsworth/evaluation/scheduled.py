@@ -9,6 +9,7 @@ from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
+from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
@@ -49,6 +50,7 @@ class Evaluation:
         original = config.model.name if loaded.is_pretrained else None
         self._tokenizer = load_tokenizer(original) if original else corpus.tokenizer
         self._scorer = Scorer(loaded, objective, self._tokenizer, micro_batch * seq_len)
+        self._samples: list[str] = []
 
     def due(self, step: int) -> bool:
         every = self._settings.every
@@ -66,12 +68,17 @@ class Evaluation:
                 scores |= {f"{task}/{name}": x for task, summary in tasks.items() for name, x in summary.items()}
         return scores
 
-    def samples(self) -> list[str]:
-        """Two continuations of the validation text's first words."""
+    def draw_samples(self) -> None:
+        """Two continuations of the validation text's first words. Every rank must call this, and rank 0 gets them."""
         first_ids = self._validation.corpus.val[0].read(0, min(8, self._validation.seq_len))
         opening = self._tokenizer.decode(first_ids)
-        with evaluating(self._objective), self._mode.eagerly():
-            return [opening + "".join(generate(self._loaded, self._tokenizer, opening, 48, seed=n)) for n in range(2)]
+        with evaluating(self._objective), self._mode.eagerly(), in_lockstep(self._objective, self._world):
+            if self._world.is_main:
+                pieces = [generate(self._loaded, self._tokenizer, opening, 48, seed=n) for n in range(2)]
+                self._samples = [opening + "".join(one) for one in pieces]
+
+    def samples(self) -> list[str]:
+        return self._samples
 
     def _tasks_due(self, step: int) -> bool:
         every = self._settings.every if self._settings.tasks_every is None else self._settings.tasks_every

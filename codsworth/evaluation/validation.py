@@ -19,6 +19,7 @@ from codsworth.data.packing import Spans, cut_rows
 from codsworth.data.samples import count_targets, read_sample, read_trained
 from codsworth.data.store import Store
 from codsworth.data.walks import Cursor, DocumentWalk
+from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 
@@ -73,14 +74,17 @@ class Validation:
         if mode.compiled:
             collator = collator.in_fixed_shapes(self.batch_rows, self.seq_len, widths=1)
         own: list[tuple[int, torch.Tensor]] = []  # each batch's corpus, and its rows' losses
-        for corpus, rows in list(self._batches())[world.rank :: world.world_size]:
-            if signals.received:
-                break
-            batch = collator([read_sample(self.corpus.val[corpus], spans) for spans in rows])
-            inputs, targets = mode.on_device(batch.inputs), mode.on_device(batch.targets)
-            with mode.autocast():
-                own.append((corpus, objective.row_losses(inputs, targets, *mode.layout(batch.positions, batch.starts))))
-            world.progress()
+        with in_lockstep(objective, world):
+            for corpus, rows in list(self._batches())[world.rank :: world.world_size]:
+                if signals.received:
+                    break
+                batch = collator([read_sample(self.corpus.val[corpus], spans) for spans in rows])
+                inputs, targets = mode.on_device(batch.inputs), mode.on_device(batch.targets)
+                with mode.autocast():
+                    own.append(
+                        (corpus, objective.row_losses(inputs, targets, *mode.layout(batch.positions, batch.starts)))
+                    )
+                world.progress()
         losses = [(corpus, loss) for corpus, rows in own for loss in rows.tolist()]  # Only now does the host wait.
         if signals.agreed(world):
             raise signals.Interrupted("Validation stopped on a signal.")

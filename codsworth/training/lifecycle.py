@@ -88,6 +88,8 @@ class Supervisor:
             self._callbacks.on_start(run)
             self._saver.check_storable()
             yield
+            if run.step == run.config.train.steps:
+                self._evaluation.draw_samples()
             self._callbacks.on_end(run)
         if self.stopping and not run.world.on_main(self._folder.is_finished):
             raise self._interruption()

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from codsworth.config.compose import as_config, compose, read_config, to_yaml
+from codsworth.config.compose import Composed, as_config, compose, read_config, to_yaml
+from codsworth.config.effects import warnings
 from codsworth.config.recipe import recipe_hash
 from codsworth.config.saved import foreign_values
 from codsworth.config.stages import Stage, stages, total_tokens
@@ -31,6 +32,13 @@ def test_tokens_are_rounded_up_to_a_whole_step_whatever_the_stages(seed):
     assert total_tokens(shorter) < tokens <= total_tokens(config)
 
 
+def test_a_run_that_is_too_short_for_its_shares_says_so():
+    entries = "[{from_share:0.5,seq_len:8},{from_share:0.6,global_batch:4},{from_share:0.9,seq_len:2}]"
+    config = compose(["train.steps=2", f"train.stages={entries}"])
+    assert [(stage.seq_len, stage.global_batch) for stage in stages(config)] == [(128, 16), (8, 4)]
+    assert [line[:15] for line in warnings([Composed(config)], ["train"])] == ["train.stages[0]", "train.stages[2]"]
+
+
 def test_stages_have_one_spelling_and_survive_being_saved():
     typed = compose(["train.stages=[{rope_theta:100000,from_step:1e1}]"])
     assert recipe_hash(typed) == recipe_hash(as_config({"train": {"stages": [{"from_step": 10, "rope_theta": "1e5"}]}}))
@@ -54,7 +62,7 @@ def test_stages_have_one_spelling_and_survive_being_saved():
         ("train.stages=[{from_step:5,global_batch:1e9}]", "limit of 1,048,576"),
         ("train.stages=[{from_step:301,seq_len:8}]", "the run ends at step 300"),
         ("train.stages=[{from_step:9,seq_len:8},{from_step:5,seq_len:4}]", r"stages\[1\] begins at step 5.*in order"),
-        ("train.stages=[{from_share:0.5,seq_len:8},{from_share:0.6,seq_len:4}] train.steps=2", "long enough"),
+        ("train.stages=[{from_share:0.5,seq_len:8},{from_share:0.5,seq_len:4}]", "its own beginning"),
         ("train.stages=[{from_step:5,seq_len:127}]", "divide the longest"),
         ("train.stages=[{from_step:5,weights:[1,2]}]", "2 weights, and data.mixture has 0"),
         (f"train.stages=[{{from_step:5,weights:[1]}}] {MIXTURE}", "1 weights, and data.mixture has 2"),

@@ -71,7 +71,7 @@ def test_a_sweep_over_a_sub_key_differs_in_that_sub_key():
         ("+callbacks.probe=pkg.Thing", r"\+callbacks.probe._target_="),
         ("+model.factory._target_=pkg.Net model.name=gpt2", "Remove one"),
         ("model.weights=fresh", "model=stock"),
-        ("model.name=gpt2 data.mask_documents=true", "needs our own model"),
+        ("train.bitwise=true train.shard=true", "Remove train.shard"),
         ("train.bitwise=true train.precision=fp16", "fp32 or bf16"),
     ],
 )

@@ -165,8 +165,9 @@ def test_distilgpt2_starts_at_its_own_loss_and_lowers_it(store):
             "run.dir=run",
         ]
     ).ok()
-    samples = Samples(RunFolder(Path("run")).corpus(), RunFolder(Path("run")).config())
-    ids = torch.tensor([samples.read(span).tolist() for span in samples.spans(1)])
+    folder = RunFolder(Path("run"))
+    rows = Samples(folder.corpus(), folder.config()).at(1).rows(1)
+    ids = torch.tensor([folder.corpus().train[0].read(*span).tolist() for _, [span] in rows])
     expected = transformers.AutoModelForCausalLM.from_pretrained(name)(ids, labels=ids).loss.item()
     assert column("run", "loss")[0] == pytest.approx(expected, abs=1e-4)
     assert column("run", "val_loss")[-1] < column("run", "val_loss")[0]
