@@ -168,7 +168,7 @@ def test_a_store_is_never_used_with_another_template():
 def test_a_mixtures_tokenizer_learns_from_all_of_it_and_only_chat_adds_to_it(order):
     write_chats(exchanges((f"Where {n}?", "Ouagadougou") for n in range(200)))
     write_jsonl("plain.jsonl", stories(40))
-    mixture = [{"source": "plain.jsonl", "weight": 9}, CHAT | {"weight": 0}]
+    mixture = [{"source": "plain.jsonl", "weight": 9}, CHAT | {"weight": 0, "name": "chat"}]
     corpus = opened(data={"vocab_size": 350, "mixture": mixture[::order]})
     plain, chat = corpus.train[::order]
     assert [len(ids) for ids in corpus.tokenizer.encode(["Ouagadougou", " the"])] == [1, 1]
