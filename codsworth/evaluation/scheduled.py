@@ -49,6 +49,8 @@ class Evaluation:
         # A pretrained model's own tokenizer may add a start token, which the store's copy never does.
         original = config.model.name if loaded.is_pretrained else None
         self._tokenizer = load_tokenizer(original) if original else corpus.tokenizer
+        if corpus.tokenizer.size > self._tokenizer.size:  # This run has added a chat template's tokens.
+            self._tokenizer = corpus.tokenizer
         self._scorer = Scorer(loaded, objective, self._tokenizer, micro_batch * seq_len)
         self._samples: list[str] = []
 
