@@ -2,8 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+FOR_EVERY_PACKAGE := export/test_export.py config/test_compose.py data/test_sources.py \
+  data/test_hub.py::test_streaming_does_not_ask_the_api_about_each_file \
+  model/test_pretrained.py::test_a_model_trains_on_its_authors_loss_and_is_saved_under_their_names \
+  run/test_reports.py::test_a_sweep_becomes_tables_and_a_plot \
+  run/test_reports.py::test_tensorboard_has_each_step_once_after_a_kill \
+  run/test_reports.py::test_wandb_gets_one_run_with_every_step \
+  cluster/test_submit.py::test_any_sbatch_flag_is_passed_on_and_wins \
+  test_cli.py::test_a_terminal_gets_a_bar_and_a_log_gets_lines
 
-.PHONY: train test test-slow test-llama test-cluster test-gpu soak lint wheel-check bench bench-gpu gpu-check oldest-torch-check sweep docs
+.PHONY: train test test-slow test-llama test-cluster test-gpu soak lint wheel-check bench bench-gpu gpu-check oldest-torch-check test-lowest sweep docs
 
 train: .venv/.runtime
 	$(BIN)/python train.py +experiment=demo $(ARGS)
@@ -49,9 +57,17 @@ gpu-check:
 bench-gpu: .venv/.dev
 	$(BIN)/python -m bench.gpu_check --minutes 60 $(ARGS)
 
+# These environments are installed without bytecode, so their many processes must be free to keep what they compile.
+oldest-torch-check test-lowest: export PYTHONDONTWRITEBYTECODE :=
+
 # The same check on the CPU, in an environment like a bare GPU image with the oldest torch that we support.
 oldest-torch-check: .venv-oldest/.ready
 	$(MAKE) gpu-check PYTHON=.venv-oldest/bin/python ARGS="--cpu --minutes 15 $(ARGS)"
+
+# Tests that between them use every package, on the lowest version of each that pyproject.toml allows. For Python 3.11.
+test-lowest: .venv-oldest/.ready .venv-lowest/.ready
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv-lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-oldest/bin/python -m pytest \
+	  $(addprefix tests/,$(FOR_EVERY_PACKAGE)) $(ARGS)
 
 sweep: .venv/.dev
 	$(BIN)/python -m bench.sweep $(ARGS)
@@ -75,6 +91,12 @@ docs: .venv/.runtime
 	cat requirements*.txt | grep == | grep -v ^torch== >.venv-oldest/pins.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/pins.txt \
 	  torch==2.11.0 transformers psutil hydra-core loguru pytest cloudpickle accelerate
+	touch $@
+
+# These are laid over that environment and not put in it, so that it stays as bare as a GPU image.
+.venv-lowest/.ready: pyproject.toml | .venv/.runtime
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(@D) $$($(BIN)/python tests/lowest.py)
 	touch $@
 
 .venv-llama/.ready:

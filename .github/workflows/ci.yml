@@ -19,7 +19,8 @@ jobs:
       - run: sed -i 's/^torch==.*/torch==${{ matrix.torch }}/' requirements.txt
       - run: make lint
         if: matrix.torch == '2.13.0'
-      - run: make test test-slow wheel-check
-      - run: make oldest-torch-check
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make test test-slow test-llama wheel-check
+      - run: make oldest-torch-check test-lowest
         if: matrix.torch == '2.11.0'
       - run: sudo make test-cluster ARGS=--no-skips
