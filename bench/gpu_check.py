@@ -86,10 +86,21 @@ class Check:
                 if "out of memory" not in str(error) or not (micro_batch := micro_batch // 2):
                     raise
 
-    def all_cards(self) -> Figures:
-        return bench(
-            *self.shape, "bench.warmup=2", "bench.steps=4", launcher=[*torchrun(self.cards), "-m", "codsworth"]
-        )
+    def all_cards(self, *keys: str) -> Figures:
+        launcher = [*torchrun(self.cards), "-m", "codsworth"]
+        return bench(*self.shape, *keys, "bench.warmup=2", "bench.steps=4", launcher=launcher)
+
+    def sharded(self) -> Figures:
+        """One rank's part of a run on eight, at a size that only sharding lets it hold."""
+        import torch
+
+        shape = self.shape
+        if self.cards:
+            large = torch.cuda.get_device_properties(0).total_memory > 70 * 2**30
+            shape = [*shape, f"model={'8b' if large else '1b'}", f"train.seq_len={4096 if large else 1024}"]
+        launcher = [sys.executable, "-m", "bench.fake_ranks", 8]
+        figures = bench(*shape, "train.global_batch=64", "train.shard=true", launcher=launcher)
+        return figures | {"passed": figures["peak_bytes"] < 1.1 * figures["predicted_bytes"]}
 
     def alternative(self, name: str) -> Figures:
         launcher = [sys.executable, "-m", "bench.alternatives", name]
@@ -136,16 +147,19 @@ def main() -> None:
     check = Check(torch.cuda.device_count(), options.output.resolve(), {"torch": torch.__version__}, options.only)
     with scratch():
         measure(*CODSWORTH, "prepare", "data.dir=store", *["data.max_tokens=200000"] * options.cpu)
-        with ThreadPoolExecutor(2) as side_by_side:  # These mostly wait for the compiler, and none is timed.
-            side_by_side.submit(check.run, "tests", lambda: check.tests("not memory"))
+        with ThreadPoolExecutor(4 if check.cards else 2) as side_by_side:  # None of these is timed.
+            side_by_side.submit(check.run, "tests", lambda: check.tests("not memory and not sharded"))
+            side_by_side.submit(check.run, "sharded_tests", lambda: check.tests("sharded"))
             side_by_side.submit(check.run, "numerics", check.numerics)
             side_by_side.submit(check.run, "training", check.training)
         check.run("speed", check.speed)
+        check.run("sharded", check.sharded)
         check.run("trainer", check.trainer)
         if check.cards:
             check.run("memory", lambda: check.tests("memory"))  # These fill the card.
         if check.cards > 1:
             check.run("all_cards", check.all_cards, required=False)
+            check.run("all_cards_sharded", lambda: check.all_cards("train.shard=true"), required=False)
         for name in ALTERNATIVES if check.cards else ALTERNATIVES[:2]:  # A CPU has no cuDNN.
             check.run(name, lambda name=name: check.alternative(name), required=False)
     stages = {name: one for name, one in check.results.items() if isinstance(one, dict)}

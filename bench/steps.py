@@ -13,9 +13,8 @@ from codsworth.cluster.world import World
 from codsworth.commands.bench import RandomSamples
 from codsworth.config.compose import compose
 from codsworth.data.batches import Batch, read_ahead
-from codsworth.run.parent import expected_tokenizer_size
-from codsworth.training.loop import make_loader, make_trainer
-from codsworth.training.setup import make_model
+from codsworth.data.lineage import expected_tokenizer_size
+from codsworth.training.loop import make_loader, make_trainer, make_tuned_model
 from codsworth.training.start import Start
 from codsworth.training.step import Trainer
 
@@ -25,7 +24,8 @@ Change = Callable[[Trainer], AbstractContextManager[object]]  # in force during 
 def trainer_and_batches(overrides: list[str], steps: int, world: World) -> tuple[Trainer, Iterator[Batch]]:
     config = compose(overrides)
     size, train = expected_tokenizer_size(config), config.train
-    trainer, tuned = make_trainer(config, make_model(config, size, world), Start(), None, world)
+    loaded, tuned = make_tuned_model(config, size, Start(), None, world)
+    trainer = make_trainer(config, loaded, tuned, Start(), world)
     loader = make_loader(config, RandomSamples(steps * train.global_batch, train.seq_len, size), 0, tuned, world)
     with read_ahead(loader, range(steps), lambda _: train.global_batch * train.seq_len) as batches:
         return trainer, iter(list(batches))

@@ -29,6 +29,7 @@ PRELOADED += [
     "matplotlib.backends.backend_agg",
     "transformers.models.auto.modeling_auto",
     "transformers.modeling_utils",
+    "codsworth.training.sharding",
 ]
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(PRELOADED)
@@ -191,8 +192,14 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def weights_of(folder, checkpoint="latest"):
+    files = Path(folder, "checkpoints", checkpoint).glob("model*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
 def same_weights(one, other):
-    ours, theirs = (load_file(Path(run, "checkpoints/latest/model.safetensors")) for run in (one, other))
+    ours, theirs = weights_of(one), weights_of(other)
+    assert ours
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 

@@ -58,6 +58,37 @@ class Penalised(nn.Module):
         return self.penalty * (self.states.square().mean(-1) * real).sum(1) / real.sum(1)
 
 
+class Choosy(nn.Module):
+    """Its blocks use a layer only for some batches, so that ranks differ in which gradients exist."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.always, self.seldom = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x, rare):
+            return x + self.always(x) + (self.seldom(x) * rare[..., None] if rare.any() else 0)
+
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        self.blocks = nn.ModuleList([self.Block(), self.Block()])
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = block(x, ids == ord("Z"))
+        return self.out(x)
+
+
+class Peeker:
+    """Calls the model between steps."""
+
+    def on_step(self, run, record):
+        with torch.no_grad():
+            record["logit"] = run.model(torch.tensor([[5, 6, 7]]))[0, -1, 8]
+
+
 class CountingSGD(torch.optim.SGD):
     """Counts in its groups, as Prodigy and the schedule-free optimizers do, and lets go of the gradients."""
 

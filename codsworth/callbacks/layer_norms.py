@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import get_total_norm
 
 from codsworth.callbacks.interface import Run
+from codsworth.model.shards import local, over_all_shards
 from codsworth.run.metrics import Record
 
 
@@ -15,7 +16,7 @@ class LayerNorms:
         self._layers, self._clip = [list(block.parameters()) for block in blocks], clip
 
     def on_start(self, run: Run) -> None:
-        self._before = [[parameter.detach().clone() for parameter in layer] for layer in self._layers]
+        self._before = [[local(parameter).detach().clone() for parameter in layer] for layer in self._layers]
 
     @torch.no_grad()
     def on_step(self, run: Run, record: Record) -> None:
@@ -25,9 +26,10 @@ class LayerNorms:
         unclipping = max(1.0, record["grad_norm"] / self._clip) if self._clip else 1.0
         norms = {}
         for index, (layer, before) in enumerate(zip(self._layers, self._before)):
-            grads = [parameter.grad for parameter in layer if parameter.grad is not None]
+            grads = [local(parameter.grad) for parameter in layer if parameter.grad is not None]
+            weights = [local(parameter) for parameter in layer]
             norms[f"grad_norm/layer_{index}"] = get_total_norm(grads) * unclipping
-            norms[f"update_norm/layer_{index}"] = get_total_norm([old.sub_(new) for old, new in zip(before, layer)])
-            for old, new in zip(before, layer):
-                old.copy_(new)
-        record.update({name: norm.item() for name, norm in norms.items()})
+            norms[f"update_norm/layer_{index}"] = get_total_norm([old.sub_(new) for old, new in zip(before, weights)])
+            torch._foreach_copy_(before, weights)
+        whole = over_all_shards(torch.stack(list(norms.values())), like=self._layers[0][0])
+        record.update(zip(norms, whole.tolist()))

@@ -1,5 +1,7 @@
 """Who is in the job: what each rank says of itself on arrival, and the node and device that follow from it."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,6 +61,11 @@ def make_roster(arrivals: Sequence[Arrival]) -> list[Member]:
         without = next(member for member in roster if member.device == "cpu")
         raise UserError(f"rank {without.rank} on {without.host} sees no GPU, and others do. Check that node's driver.")
     return roster
+
+
+def neighbours_on_a_node(roster: Sequence[Member]) -> int:
+    """The largest n such that each n ranks in a row, counted from rank 0, share a node."""
+    return math.gcd(*(len(list(run)) for _, run in itertools.groupby(member.node_rank for member in roster)))
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

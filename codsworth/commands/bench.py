@@ -21,16 +21,16 @@ from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
 from codsworth.config.validation import format_size
 from codsworth.data.batches import Batch, read_ahead
+from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.data.samples import as_sample
 from codsworth.errors import CodsworthError
 from codsworth.files import write_json
 from codsworth.model.interface import parameter_count
 from codsworth.run.console import table
-from codsworth.run.parent import expected_tokenizer_size
 from codsworth.training.launch_record import describe_machine
-from codsworth.training.loop import make_loader, make_trainer
+from codsworth.training.loop import make_loader, make_trainer, make_tuned_model
 from codsworth.training.optimizers import check_optimizer
-from codsworth.training.setup import check_batch_is_shareable, make_model
+from codsworth.training.setup import check_batch_is_shareable
 from codsworth.training.start import Start
 from codsworth.training.step import Trainer
 
@@ -73,8 +73,8 @@ def bench(config: Config) -> None:
 def _measure(config: Config, world: World) -> dict[str, Any]:
     train, settings = config.train, config.bench
     tokenizer_size = world.on_main(lambda: expected_tokenizer_size(config))
-    loaded = make_model(config, tokenizer_size, world)
-    trainer, tuned = make_trainer(config, loaded, Start(), None, world)
+    loaded, tuned = make_tuned_model(config, tokenizer_size, Start(any_weights=True), None, world)
+    trainer = make_trainer(config, loaded, tuned, Start(), world)
     flops, tokens = loaded.model.flops_per_token(train.seq_len), train.global_batch * train.seq_len
     steps = range(1, settings.warmup + settings.steps + 2 + bool(settings.trace))
     samples = RandomSamples(len(steps) * train.global_batch, train.seq_len, tokenizer_size)
@@ -102,6 +102,7 @@ def _measure(config: Config, world: World) -> dict[str, Any]:
         "mfu_basis": utilization.basis,
         "peak_bytes": peak,
         "predicted_bytes": max(world.gather(tuned.predicted_bytes)),
+        "traffic_bytes": tuned.traffic_bytes,
         "hours": train.steps * statistics.median(seconds) / 3600,
         "step_seconds": seconds,
         "warmup_seconds": warmup_seconds,
@@ -188,7 +189,7 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def _summary(figures: dict[str, Any]) -> str:
-    seconds, parts = figures["step_seconds"], figures["seconds_by_part"]
+    seconds, parts, sent = figures["step_seconds"], figures["seconds_by_part"], figures["traffic_bytes"]
     rows = [
         ("Speed", f"{figures['tokens_per_s']:,.0f} tokens/s, MFU {figures['mfu']:.1%} of {figures['mfu_basis']}"),
         ("Step", f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f} in {len(seconds)})"),
@@ -197,6 +198,7 @@ def _summary(figures: dict[str, Any]) -> str:
             "Memory",
             f"{format_size(figures['peak_bytes'])} at most, {format_size(figures['predicted_bytes'])} predicted",
         ),
+        *[("Traffic", f"{format_size(sent)} from each rank in a step, by the plan")] * bool(sent),
         ("Whole run", f"{figures['hours']:,.2f} hours for {figures['steps_in_run']:,} steps, without evaluation"),
     ]
     return table(rows)

@@ -12,20 +12,21 @@ from codsworth.cluster import memory
 from codsworth.cluster.chips import CARDS, Card
 from codsworth.config.schema import Config, ModelConfig
 from codsworth.config.validation import format_size, parse_size
+from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError, first_line, suggest
 from codsworth.model.creation import build_model, describe_model
 from codsworth.model.interface import parameter_count
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
-from codsworth.run.parent import expected_tokenizer_size
 from codsworth.training.auto import choose_precision
 from codsworth.training.optimizers import check_optimizer, create_optimizers
-from codsworth.training.setup import check_batch_is_shareable
+from codsworth.training.setup import check_batch_is_shareable, shard_groups
 from codsworth.tuning.estimate import choose
 from codsworth.tuning.saved_plan import explain
 from codsworth.tuning.training_step import TrainingStep
 
 CUDA_CONTEXT = 700 * memory.MIB
+CARDS_IN_A_NODE = 8
 UNKNOWN_PEAK = 100e12  # FLOP/s of a card that is given only by its size
 
 
@@ -52,9 +53,10 @@ def estimate(config: Config) -> None:
     with _shapes_only(config.model):
         model, vocab_size = build_model(config.model, tokenizer_size, train.seq_len, shape_only=True)
         optimizers = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, _FirstRank(gpus))
-        workload = TrainingStep(Objective(model, mode.dtype), vocab_size, optimizers.memory(), mode, config)
+        groups = shard_groups(config, model, True, gpus, min(gpus, CARDS_IN_A_NODE))
+        workload = TrainingStep(Objective(model, mode.dtype), vocab_size, optimizers.memory(), mode, config, groups)
         workload.footprint = workload.measure(train.seq_len, gpus)
-    free = memory.usable_on_card(size - CUDA_CONTEXT) - workload.weight_bytes
+    free = memory.usable_on_card(size - CUDA_CONTEXT) - workload.held_bytes
     choice = choose([workload.estimate(gpus, memory.Budget(free, f"the card ({name})"))])
 
     tokens, flops = train.steps * train.global_batch * train.seq_len, model.flops_per_token(train.seq_len)
@@ -63,7 +65,7 @@ def estimate(config: Config) -> None:
         f"{parameter_count(model):,} parameters, {flops / 1e9:.3g} GFLOP a token, "
         f"{tokens:,} tokens in {train.steps:,} steps."
     )
-    print(explain(choice))
+    print(explain(choice, workload.traffic(choice.plan, gpus)))
     print(f"Checkpoint size: {format_size(workload.footprint.whole_state)}")
     rate = gpus * card.peak_flops * config.plan.mfu / flops
     assumed = "" if name in CARDS else f", if a card peaks at {UNKNOWN_PEAK / 1e12:.0f} TFLOP/s"

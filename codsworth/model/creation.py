@@ -1,7 +1,9 @@
 """From the `model` keys to a model: our own, a transformers one, or the user's."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,11 +11,12 @@ from loguru import logger
 from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
-from codsworth.errors import UserError
-from codsworth.model import pretrained
+from codsworth.errors import UserError, first_line
+from codsworth.model import hollow, pretrained
 from codsworth.model.checks import check_predicts_next_token
 from codsworth.model.identity import Identity, identify
-from codsworth.model.interface import LanguageModel
+from codsworth.model.interface import LanguageModel, device_of
+from codsworth.model.shards import Share, local
 from codsworth.model.transformer import Transformer
 from codsworth.model.wrapped import as_language_model, as_written, unwrapped
 from codsworth.plugins import instantiate
@@ -31,10 +34,17 @@ class Loaded:
     vocab_size: int
     context: int
     identity: Identity | None = None  # only our own model has one
+    is_stand_in: bool = False  # Its matrices have the right shapes, and values that mean nothing.
+    own_rows: dict[str, Tensor] = field(default_factory=dict)  # this rank's real values, until the model is sharded
 
     @property
     def is_pretrained(self) -> bool:
         return bool(self.config.name) and self.config.weights == "trained"
+
+    def place_own_rows(self) -> None:
+        """Once the model is sharded."""
+        for name in list(self.own_rows):
+            local(unwrapped(self.model).get_parameter(name)).copy_(self.own_rows.pop(name))
 
     def state_dict(self) -> dict[str, Tensor]:
         """A tied matrix stands once, under its first name."""
@@ -44,17 +54,72 @@ class Loaded:
         return dict(named.values())
 
 
-def create_model(config: ModelConfig, tokenizer_size: int, context: int, device: torch.device | str = "cpu") -> Loaded:
-    """Made on the CPU from torch's global seed, moved to the device, and checked for being a language model."""
-    model, vocab_size = build_model(config, tokenizer_size, context)
-    model.to(device)
+def create_model(
+    config: ModelConfig, tokenizer_size: int, context: int, device: torch.device | str = "cpu", stand_in: bool = False
+) -> Loaded:
+    """Made on the CPU from torch's global seed, moved to the device, and checked for being a language model.
+
+    A `stand_in` serves to plan a run whose model may not fit on one rank. `with_weights` then gives the real one.
+    """
+    built = _build_stand_in(config, tokenizer_size, context) if stand_in else None
+    model, vocab_size = built or build_model(config, tokenizer_size, context)
+    hollow.move(model, torch.device(device))
     if isinstance(model, pretrained.Pretrained):
         pretrained.check_balancing(model, config)
     ours = not config.name and not config.factory
     identity = identify(config, context) if ours else None
     if not (identity and identity.is_qwen3):
-        check_predicts_next_token(model, describe_model(config), tokenizer_size, context)
-    return Loaded(model, config, vocab_size, context, identity)
+        check_predicts_next_token(model, describe_model(config), min(tokenizer_size, vocab_size), context)
+    return Loaded(model, config, vocab_size, context, identity, is_stand_in=bool(built))
+
+
+def with_weights(stand_in: Loaded, tokenizer_size: int, share: Share) -> Loaded:
+    """The model itself, from torch's global seed, in place of its stand-in. Of a sharded one, this rank's rows."""
+    device = device_of(stand_in.model)
+    stand_in.model.to("meta")
+    model, rows = build_own_rows(
+        lambda: build_model(stand_in.config, tokenizer_size, stand_in.context)[0], stand_in, share
+    )
+    hollow.move(model, device)
+    vocab_size = model.vocab_size if isinstance(model, pretrained.Pretrained) else stand_in.vocab_size
+    return replace(stand_in, model=model, vocab_size=vocab_size, is_stand_in=False, own_rows=rows)
+
+
+def build_own_rows(
+    build: Callable[[], LanguageModel], like: Loaded, share: Share
+) -> tuple[LanguageModel, dict[str, Tensor]]:
+    """A model whose blocks' matrices have no values, and this rank's rows of them. All else is whole, as in a step."""
+    if share.ranks == 1:
+        return build(), {}
+    in_blocks = {weight for block in like.model.get_blocks() for weight in block.parameters()}
+    shapes = {weight.shape for weight in in_blocks if weight.ndim > 1}
+    keeper = hollow.OwnRows(shapes - {w.shape for w in like.model.parameters() if w not in in_blocks}, share)
+    with hollow.loading_tensor_by_tensor() if like.config.name else nullcontext(), keeper.building():
+        model = build()
+    rows = keeper.take(unwrapped(model))
+    for name, values in (rows | {n: w for n, w in unwrapped(model).named_parameters() if not w.is_meta}).items():
+        if values.isnan().any():
+            raise UserError(
+                f"The first values of {name} in {describe_model(like.config)} are not numbers. A sharded run needs an "
+                "init that finishes one matrix before it turns to the next. Change it, or set train.shard=false."
+            )
+    return model, rows
+
+
+def _build_stand_in(config: ModelConfig, tokenizer_size: int, context: int) -> tuple[LanguageModel, int] | None:
+    """None for a model that cannot be built without values, which is then built whole, as a user's own always is."""
+    if config.factory:
+        return None
+    logger.disable(__name__)  # The real one gives the same warnings.
+    try:
+        with hollow.without_matrices():
+            return build_model(config, tokenizer_size, context, shape_only=True)
+    except (RuntimeError, TypeError) as error:
+        logger.enable(__name__)
+        logger.warning(f"Each rank builds the whole model, since its constructor needs values: {first_line(error)}")
+        return None
+    finally:
+        logger.enable(__name__)
 
 
 def build_model(
@@ -98,6 +163,8 @@ def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
 
 
 def check_takes_masks(loaded: Loaded) -> None:
+    if isinstance(loaded.model, pretrained.Pretrained):
+        return pretrained.check_masking(loaded.model, describe_model(loaded.config), loaded.context)
     module = as_written(loaded.model)
     entry = module.hidden if type(module).forward is LanguageModel.forward else module.forward
     try:

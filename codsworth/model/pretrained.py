@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError, first_line
-from codsworth.model.checks import rehearsing
+from codsworth.model.checks import evaluating, rehearsing
 from codsworth.model.experts import balancing_loss
 from codsworth.model.interface import device_of
+from codsworth.model.kernels import document_mask
 from codsworth.model.wrapped import Wrapped
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 USUAL_CONTEXT = 2048  # for scoring a model that has no limit, such as one with ALiBi or no attention
 _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len", "max_target_positions")
+WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_k", "moe_topk")
 _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
 
@@ -63,7 +65,7 @@ class Pretrained(Wrapped):
     def flops_per_token(self, context: int) -> int:
         """A token passes only through the experts that it chose."""
         experts = [p for p, role in self.roles().items() if role == "hidden" and p.ndim == 3]
-        passed_over = sum(p[0].numel() * (len(p) - (self.experts_chosen or len(p))) for p in experts)
+        passed_over = sum(p.shape[1:].numel() * (len(p) - (self.experts_chosen or len(p))) for p in experts)
         return super().flops_per_token(context) - 6 * passed_over
 
     def _run(self, module: nn.Module, input_ids: Tensor, positions: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -152,6 +154,24 @@ def check_balancing(model: Pretrained, config: ModelConfig) -> None:
     if model.extra_loss(ids == 0) is None:
         cause = "it shows no router's logits" if model.router_loss else "its config gives none, or it has no router"
         logger.warning(f"{config.name or 'The model'} trains with no balancing loss: {cause}. See model.router_loss.")
+
+
+@torch.no_grad()
+def check_masking(model: Pretrained, name: str, context: int) -> None:
+    """Our mask takes the place of the model's own, so it must have no window of its own, and no other path in time."""
+    windowed = any("full" not in kind for kind in getattr(model.settings, "layer_types", None) or ["unknown"])
+    window = _first_of(model.settings, WINDOW_NAMES) if windowed else None
+    ids = 1 + torch.arange(8, device=device_of(model))[None] % (model.vocab_size - 1)
+    positions = torch.arange(8, device=ids.device)[None] % 4
+    try:
+        with evaluating(model):
+            second, alone = model(ids, positions, document_mask(positions))[:, 4:], model(ids[:, 4:])
+        obeys = bool((second - alone).abs().max() <= 1e-4 * alone.abs().max())
+    except (RuntimeError, TypeError, ValueError):
+        obeys = False
+    if not obeys or (window and window < context):
+        cause = f"has a sliding window of {window}, which a mask would replace" if obeys else "does not follow a mask"
+        raise UserError(f"data.mask_documents cannot work: {name} {cause}. Use data.packing=padded instead.")
 
 
 def side_files(name: str) -> dict[str, bytes]:

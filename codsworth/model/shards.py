@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 
@@ -47,6 +48,19 @@ def sharded_like(parameter: Tensor, rows: Tensor) -> Tensor:
     result = parameter.detach().clone()
     local(result).copy_(rows)
     return result
+
+
+def group_of(tensor: Any) -> dist.ProcessGroup:
+    return tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1)
+
+
+def over_all_shards(norms: Tensor, like: Tensor) -> Tensor:
+    """From norms of this rank's rows to those of the whole tensors, which are sharded as `like` is."""
+    if not is_sharded(like):
+        return norms
+    squares = norms.square()
+    dist.all_reduce(squares, group=group_of(like))
+    return squares.sqrt()
 
 
 def padded(rows: Tensor, height: int) -> Tensor:

@@ -1,62 +1,100 @@
 """A model on disk is a transformers folder. Ours calls itself Qwen3 only while it is."""
 
 import copy
+import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from codsworth.config.schema import ModelConfig
-from codsworth.errors import UserError
+from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json
 from codsworth.model import carried, tensor_files
 from codsworth.model.checks import check_predicts_next_token
-from codsworth.model.creation import Loaded, describe_model, from_factory
+from codsworth.model.creation import Loaded, build_own_rows, describe_model, from_factory
 from codsworth.model.identity import Identity, identify
 from codsworth.model.pretrained import Pretrained, load_pretrained
-from codsworth.model.tensor_files import TensorFiles
+from codsworth.model.shards import local, share_of
+from codsworth.model.tensor_files import Grown, TensorFiles, read_like
 from codsworth.model.transformer import Transformer
-from codsworth.model.wrapped import as_language_model
+from codsworth.model.wrapped import as_language_model, unwrapped
 
 WEIGHTS = "model"
 
 
 def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: int, start_id: int | None = None) -> None:
+    """With no `weights`, their files are in the folder already."""
     marks = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
-        loaded.model.inner.save_pretrained(folder, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
+        with tempfile.TemporaryDirectory(dir=folder) as own:  # It deletes the weights that it finds.
+            loaded.model.inner.save_pretrained(own, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
+            for file in Path(own).iterdir():
+                if weights or file.suffix != ".safetensors":
+                    file.replace(folder / file.name)
         if not loaded.is_pretrained:
             _name_marks(folder, marks)
     else:
         write_json(folder / "config.json", _description(folder, loaded) | marks)
-        tensor_files.write_tensors(folder, WEIGHTS, weights)
+        if weights:
+            tensor_files.write_tensors(folder, WEIGHTS, weights)
     # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
     tensor_files.write_index(folder, WEIGHTS)
 
 
-def restore(folder: Path, loaded: Loaded) -> None:
-    """Load a checkpoint's weights into a model that must compute the same maths."""
+def as_on_disk(loaded: Loaded, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the weights, named and merged as `save` writes them. A block's must come together."""
+    if not isinstance(loaded.model, Pretrained):
+        return weights
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return {name: one.contiguous() for name, one in revert_weight_conversion(loaded.model.inner, weights).items()}
+
+
+def check_finite(loaded: Loaded, weights: Mapping[str, Tensor], step: int) -> None:
+    """Only the parameters, since a buffer may hold -inf as a mask."""
+    names = dict(unwrapped(loaded.model).named_parameters()).keys() & weights.keys()
+    # numpy, because torch would start a second pool of threads from the writer's.
+    if not all(np.isfinite(weights[name].numpy().sum(dtype="f8")) for name in names):
+        raise CodsworthError(f"The weights are not finite after step {step}, so they were not saved. Lower optim.lr.")
+
+
+def restore(folder: Path, loaded: Loaded) -> dict[str, tuple[int, int]]:
+    """Load a checkpoint's weights into a model that must compute the same maths, and may know more ids.
+
+    Returns the old and new number of rows of the weights that grew with the vocabulary.
+    """
     own, files = loaded.state_dict(), TensorFiles(folder, WEIGHTS)
     stored: Mapping[str, Tensor] = files
-    shapes = files.shapes
+    shapes, rows = files.shapes, dict[str, Tensor]()
     if isinstance(loaded.model, Pretrained) and shapes.keys() != own.keys():
         # transformers renames and merges some tensors as it loads them, and alone knows how.
-        again = load_pretrained(str(folder), loaded.config.trust_remote_code)
-        stored = Loaded(again, loaded.config, again.vocab_size, loaded.context).state_dict()
+        read = partial(load_pretrained, str(folder), loaded.config.trust_remote_code)
+        again, rows = build_own_rows(read, loaded, share_of(next(loaded.model.parameters())))
+        stored = replace(loaded, model=again).state_dict()
         shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
+    grown = {
+        name: (shapes[name][0], len(tensor))
+        for name, tensor in own.items()
+        if tensor.shape[:1] == (loaded.vocab_size,) and () < shapes.get(name, ())[:1] < (loaded.vocab_size,)
+    }
+    shapes = shapes | {name: (new, *shapes[name][1:]) for name, (_, new) in grown.items()}
     saved = read_json(folder / "config.json").get("codsworth", {})
     if differing := shapes.items() ^ {name: tuple(tensor.shape) for name, tensor in own.items()}.items():
         problem = f"its parameters differ from this model's, starting at {min(differing)[0]}"
     elif loaded.identity and not (saved and identify(loaded.config, saved["context"]).matches(saved["probe"])):
         problem = "this model's maths gives another output on its probe"
     else:
+        stored = Grown(stored, grown) if grown else stored
         for name, tensor in own.items():
-            tensor.copy_(stored[name])
-        return
+            local(tensor).copy_(rows.pop(name) if name in rows else local(read_like(tensor, stored, name)))
+        return grown
     raise UserError(
         f"{folder} holds a different model: {problem}. Go back to its model config and code "
         "(its run folder has both), or start afresh, with a new run.tag and no init.checkpoint."

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from codsworth.files import write_json
+from codsworth.model.shards import is_sharded, own_rows, sharded_like
 
 SHARD_BYTES = 5 * 10**9
 
@@ -22,10 +25,15 @@ def write_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Non
         shards[-1][key] = tensor
         filled += tensor.nbytes
     for number, shard in enumerate(shards, 1):
-        stem = name if len(shards) == 1 else f"{name}-{number:05d}-of-{len(shards):05d}"
-        save_file(shard, folder / f"{stem}.safetensors", metadata={"format": "pt"})
+        write_shard(folder, name, number, len(shards), shard)
     if len(shards) > 1:
         write_index(folder, name)
+
+
+def write_shard(folder: Path, name: str, number: int, count: int, tensors: dict[str, Tensor]) -> Path:
+    path = folder / (f"{name}.safetensors" if count == 1 else f"{name}-{number:05d}-of-{count:05d}.safetensors")
+    save_file(tensors, path, metadata={"format": "pt"})
+    return path
 
 
 def write_index(folder: Path, name: str) -> None:
@@ -52,8 +60,49 @@ class TensorFiles(Mapping[str, Tensor]):
         # A copy, for torch's own alignment: kernels may round differently on another.
         return self._open[self.files[key]].get_tensor(key).clone()
 
+    def rows(self, key: str, rows: slice) -> Tensor:
+        if rows.start == rows.stop:  # safetensors refuses an empty slice.
+            return torch.empty(0, *self.shapes[key][1:])
+        return self._open[self.files[key]].get_slice(key)[rows]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.files)
 
     def __len__(self) -> int:
         return len(self.files)
+
+
+def read_like(like: Tensor, stored: Mapping[str, Any], key: str) -> Any:
+    """The stored value. If it has the shape of a sharded `like`, it is sharded so too, and no more of it is read."""
+    if not is_sharded(like):
+        return stored[key]
+    files = getattr(stored, "tensors", stored)  # A part's state has its files under that name.
+    if isinstance(files, TensorFiles) and files.shapes.get(key) == like.shape:
+        return sharded_like(like, files.rows(key, own_rows(like)))
+    value = stored[key]
+    return sharded_like(like, value[own_rows(like)]) if getattr(value, "shape", None) == like.shape else value
+
+
+class Grown(Mapping[str, Any]):
+    """What was stored for a smaller vocabulary, with rows for the new ids.
+
+    Those of a weight are the mean of its others, which keeps the new logits ordinary. Those of its state are zero.
+    """
+
+    def __init__(self, stored: Mapping[str, Any], rows: Mapping[str, tuple[int, int]]) -> None:
+        """`rows` has their old and new number, by parameter. Its state goes by "NAME/KEY"."""
+        self._stored, self._rows = stored, rows
+
+    def __getitem__(self, key: str) -> Any:
+        name, _, of_state = key.partition("/")
+        value, (old, new) = self._stored[key], self._rows.get(name, (None, 0))
+        if not isinstance(value, Tensor) or value.shape[:1] != (old,):
+            return value
+        row = torch.zeros_like(value[0]) if of_state else value.mean(0)
+        return torch.cat([value, row.expand(new - len(value), *row.shape)])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)

@@ -107,17 +107,20 @@ def newest_sound(root: Path) -> dict[str, Any] | None:
     return None
 
 
-def write(path: Path, state: dict[str, Any], fill: Callable[[Path], None]) -> None:
-    """Written aside, synced, then renamed: a checkpoint exists whole or not at all."""
-    partial = aside(path)
+def write(
+    path: Path, state: dict[str, Any], fill: Callable[[Path], Mapping[str, str] | None], partial: Path | None = None
+) -> None:
+    """Written aside, in `partial`, synced, then renamed: a checkpoint exists whole or not at all.
+
+    `fill` may return the checksums of files that other ranks have written there, and synced.
+    """
+    partial = partial or aside(path)
     try:
-        partial.mkdir(parents=True)
-        fill(partial)
-        files = sorted(partial.iterdir())
-        for file in files:
-            file.chmod(partial.stat().st_mode & 0o666)  # safetensors leaves its files private
-            sync(file)
-        _write_state(partial, state | {"files": {file.name: sha256(file) for file in files}})
+        partial.mkdir(parents=True, exist_ok=True)
+        checksums = dict(fill(partial) or {})
+        for file in partial.iterdir():
+            checksums[file.name] = checksums.get(file.name) or seal(file)
+        _write_state(partial, state | {"files": dict(sorted(checksums.items()))})
         sync(partial)
         if path.exists():
             _remove(path)
@@ -129,6 +132,13 @@ def write(path: Path, state: dict[str, Any], fill: Callable[[Path], None]) -> No
         found = re.search(r"os error (\d+)", str(error))
         number = getattr(error, "errno", None) or (int(found[1]) if found else errno.EIO)
         raise OSError(number, os.strerror(number), str(path)) from error
+
+
+def seal(file: Path) -> str:
+    """Make a file of a checkpoint last. Returns its checksum."""
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves its files private
+    sync(file)
+    return sha256(file)
 
 
 def retention(steps: list[int], settings: CheckpointConfig, decay_start: int | None) -> tuple[set[int], set[int]]:

@@ -4,12 +4,10 @@ from pathlib import Path
 
 from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config
-from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError
 from codsworth.run import checkpoints
 from codsworth.run.folder import RunFolder
 
-__all__ = ["expected_tokenizer_size", "with_parent_located"]
 LEARNS_FROM_ALL = 3  # the conventions since which a mixture's tokenizer is learned from all of its corpora
 
 

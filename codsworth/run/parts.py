@@ -58,11 +58,11 @@ class Unpacked(Mapping[str, Any]):
         self, values: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device | str = "cpu"
     ) -> None:
         """A tensor inside a value goes to `device` if it was on an accelerator."""
-        self._values, self._tensors, self._device = values, tensors, device
+        self._values, self.tensors, self._device = values, tensors, device
         self._keys = [*values, *(name for name in tensors if not name.startswith(NESTED))]
 
     def __getitem__(self, key: str) -> Any:
-        return self._decode(self._values[key]) if key in self._values else self._tensors[key]
+        return self._decode(self._values[key]) if key in self._values else self.tensors[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
@@ -75,11 +75,11 @@ class Unpacked(Mapping[str, Any]):
             case list():
                 return [self._decode(item) for item in value]
             case {"$tensor": name}:
-                return self._tensors[name]
+                return self.tensors[name]
             case {"$on_device": name}:
-                return self._tensors[name].to(self._device)
+                return self.tensors[name].to(self._device)
             case {"$numpy": name}:
-                return self._tensors[name].numpy()[()]
+                return self.tensors[name].numpy()[()]
             case {"$float": text}:
                 return float(text)
             case {"$tuple": items}:

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
 from codsworth.cluster.world import World
+from codsworth.data.batches import MicroBatch
 from codsworth.tuning.plan import BITWISE_SLICE
 
 UNIT = 2.0**44  # resolves 6e-14, and leaves room for sums up to 5e5
@@ -32,10 +34,11 @@ class ExactSum:
         size = BITWISE_SLICE["cuda" if gpu else "cpu"]
         self._slices = list(zip(self._floats.split(size), self._integers.split(size)))
 
-    def begin(self) -> None:
+    def begin(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         self._floats.zero_()
         for parameter, grad in zip(self._parameters, self._grads):
             parameter.grad = grad
+        return micro_batches
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
@@ -54,3 +57,6 @@ class ExactSum:
             dist.all_reduce(self._total)
         self._floats.copy_(self._integers).mul_(torch.where(self._overflows == 0, 1 / UNIT, torch.nan))
         self._total.zero_()
+
+    def norm(self, grads: list[Tensor]) -> Tensor:
+        return get_total_norm(grads)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from codsworth.callbacks.creation import create_callbacks
 from codsworth.callbacks.interface import Run
+from codsworth.cluster.roster import neighbours_on_a_node
 from codsworth.cluster.world import World
 from codsworth.config.compose import ConfigLike
 from codsworth.config.recipe import run_path
@@ -16,18 +17,19 @@ from codsworth.evaluation.scheduled import Evaluation
 from codsworth.evaluation.tasks import Item
 from codsworth.model.creation import Loaded
 from codsworth.model.loss import Objective
-from codsworth.model.wrapped import as_written
+from codsworth.model.wrapped import as_written, unwrapped
 from codsworth.run.folder import RunFolder
 from codsworth.run.parts import Stateful
 from codsworth.run.request import from_python
 from codsworth.training import conventions, lifecycle
 from codsworth.training.auto import choose_mode
+from codsworth.training.averaging import WeightAverage
 from codsworth.training.launch_record import introduce, record_launch
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.parallelize import parallelize
 from codsworth.training.saving import Saver, restore
 from codsworth.training.schedule import rate_share
-from codsworth.training.setup import make_model, open_data
+from codsworth.training.setup import give_weights, make_model, open_data, shard_groups
 from codsworth.training.start import Start, find_start
 from codsworth.training.step import Trainer
 from codsworth.tuning.saved_plan import Tuned, read_plan
@@ -53,8 +55,8 @@ def train(config: ConfigLike) -> Path:
 def _train(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, list[Item]], world: World) -> None:
     samples = Samples(corpus, config)
     start = world.on_main(lambda: find_start(config, folder, corpus.fingerprint))
-    loaded = make_model(config, corpus.tokenizer.size, world, start.conventions)
-    trainer, tuned = make_trainer(config, loaded, start, folder.plan, world)
+    loaded, tuned = make_tuned_model(config, corpus.tokenizer.size, start, folder.plan, world)
+    trainer = make_trainer(config, loaded, tuned, start, world)
     loader = make_loader(config, samples, corpus.tokenizer.end_id, tuned, world)
     evaluation = Evaluation(
         config, corpus, tasks, loaded, trainer.objective, tuned.mode, tuned.plan.micro_batch, start.conventions, world
@@ -69,6 +71,9 @@ def _train(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
         "data": position,
         "callbacks": callbacks,
     }
+    average = WeightAverage(unwrapped(loaded.model), config.train)
+    if config.train.average:
+        parts["average"] = average
     restore(start, loaded, parts)
     if not start.resuming:
         samples.skip(config.init.skip_batches)
@@ -81,6 +86,7 @@ def _train(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
         for step in supervisor.steps:
             share = rate_share(config.schedule, config.train.steps, step, warm=config.init.state == "all")
             record, flags = trainer.step(step, batches, share, supervisor.poll)
+            average.add(step)
             run.step = step
             if evaluation.due(step):
                 record |= supervisor.evaluate(step)
@@ -90,24 +96,34 @@ def _train(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
                 break
 
 
-def make_trainer(
-    config: Config, loaded: Loaded, start: Start, plan_file: Path | None, world: World
-) -> tuple[Trainer, Tuned]:
-    """Choose the precision, tune the batch size to the memory, and parallelize."""
-    train = config.train
+def make_tuned_model(
+    config: Config, tokenizer_size: int, start: Start, plan_file: Path | None, world: World
+) -> tuple[Loaded, Tuned]:
+    """Make the model, choose the precision, and fit the batch size and the sharding to the memory."""
+    train, ranks = config.train, world.world_size
+    loaded = make_model(config, tokenizer_size, world, start.conventions)
     mode = choose_mode(train, loaded, start.precision, world)
     objective = Objective(loaded.model, mode.dtype)
-    roles = conventions.roles(loaded.model, start.conventions)
-    optimizers = create_optimizers(loaded.model, roles, config.optim, loaded.is_pretrained, mode.dtype, world)
     introduce(loaded, objective.chunked, mode, world)
 
-    workload = TrainingStep(objective, loaded.vocab_size, optimizers.memory(), mode, config)
-    workload.saved = world.on_main(lambda: read_plan(plan_file, workload, world.world_size))
+    optimizer = create_optimizers(loaded.model, loaded.model.roles(), config.optim, False, mode.dtype, world).memory()
+    groups = shard_groups(config, loaded.model, mode.gpu, ranks, neighbours_on_a_node(world.roster))
+    workload = TrainingStep(objective, loaded.vocab_size, optimizer, mode, config, groups)
+    workload.saved = world.on_main(lambda: read_plan(plan_file, workload, ranks))
     size = tune_batch_size(objective, workload, train.global_batch, memory_limit=train.memory_limit)
-    tuned = Tuned(size.choice, workload, world.world_size)
+    tuned = Tuned(size.choice, workload, ranks)
+    return give_weights(loaded, tokenizer_size, config.seed, tuned.plan.shard, start, world), tuned
 
-    gradient_sum = parallelize(objective, mode, tuned.plan, train, world)
-    return Trainer(objective, gradient_sum, optimizers, mode, config, world), tuned
+
+def make_trainer(config: Config, loaded: Loaded, tuned: Tuned, start: Start, world: World) -> Trainer:
+    """Parallelize the model as planned, and give it its optimizers."""
+    model, mode = loaded.model, tuned.mode
+    objective = Objective(model, mode.dtype)
+    gradient_sum = parallelize(objective, mode, tuned.plan, config.train, world)
+    loaded.place_own_rows()
+    roles = conventions.roles(model, start.conventions)
+    optimizers = create_optimizers(model, roles, config.optim, loaded.is_pretrained, mode.dtype, world)
+    return Trainer(objective, gradient_sum, optimizers, mode, config, world)
 
 
 def make_loader(config: Config, samples: MapDataset, end_id: int, tuned: Tuned, world: World) -> DistributedLoader:

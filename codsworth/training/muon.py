@@ -5,12 +5,14 @@ singular value to about 1 moves all directions equally far.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from codsworth.model.shards import local
 
 ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
@@ -51,9 +53,9 @@ def _factor(gram: Tensor) -> Tensor:
     return factor
 
 
-class _Transfer(NamedTuple):
+class Transfer(NamedTuple):
     stacks: list[Stack]
-    updates: Tensor  # (ranks, elements of the largest stack)
+    updates: Iterable[Tensor]  # one for each stack, once the work is done
     work: dist.Work
 
 
@@ -103,30 +105,34 @@ class Muon(torch.optim.Optimizer):
             self._receive(travelling)
 
     def _update(self, stack: Stack) -> Tensor:
+        return orthogonalize(torch.stack(self._directions(stack)).flatten(0, -3).to(self.dtype))
+
+    def _directions(self, stack: Stack) -> list[Tensor]:
+        """Fold the gradients into their running means, and look one step ahead (Nesterov)."""
         momentum = self.param_groups[0]["momentum"]
-        grads = [matrix.grad for matrix in stack if matrix.grad is not None]
-        means = [self._running_mean(matrix) for matrix in stack]
+        grads = [local(matrix.grad) for matrix in stack]
+        means = [local(self._running_mean(matrix)) for matrix in stack]
         torch._foreach_lerp_(means, grads, 1 - momentum)
-        nesterov = torch._foreach_lerp(grads, means, momentum)  # the mean as it would be after one more such gradient
-        return orthogonalize(torch.stack(nesterov).flatten(0, -3).to(self.dtype))
+        return list(torch._foreach_lerp(grads, means, momentum))  # the mean after one more such gradient
 
     def _apply(self, stack: Stack, update: Tensor) -> None:
         lr, weight_decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
         rows, columns = stack[0].shape[-2:]
         # An orthogonal matrix that is tall has smaller entries. This gives each output the same change at any shape.
         size = lr * max(1, rows / columns) ** 0.5
-        torch._foreach_mul_(stack, 1 - lr * weight_decay)
-        torch._foreach_add_(stack, update.float().reshape(-1, *stack[0].shape).unbind(), alpha=-size)
+        weights = [local(matrix) for matrix in stack]
+        torch._foreach_mul_(weights, 1 - lr * weight_decay)
+        torch._foreach_add_(weights, update.float().reshape(len(stack), *weights[0].shape).unbind(), alpha=-size)
 
-    def _send(self, stacks: list[Stack]) -> _Transfer:
+    def _send(self, stacks: list[Stack]) -> Transfer:
         updates = stacks[0][0].new_empty(self.world_size, max(map(_elements, stacks)), dtype=self.dtype)
         if self.rank < len(stacks):  # The last round may have fewer stacks than ranks.
             own = stacks[self.rank]
             updates[self.rank, : _elements(own)] = self._update(own).flatten()
         work = _all_gather(updates.view(-1), updates[self.rank], async_op=True)
-        return _Transfer(stacks, updates, work)
+        return Transfer(stacks, updates, work)
 
-    def _receive(self, transfer: _Transfer) -> None:
+    def _receive(self, transfer: Transfer) -> None:
         transfer.work.wait()  # On a GPU this holds up the stream, and not the host.
         for stack, update in zip(transfer.stacks, transfer.updates):
             self._apply(stack, update[: _elements(stack)])
@@ -149,12 +155,12 @@ class Muon(torch.optim.Optimizer):
                 if self.rank == 0:
                     yield matrix, {"momentum": mean if self.owns(matrix) else mean.cpu()}
 
-    def memory(self) -> tuple[int, int, int]:
-        """Bytes of state on the fullest rank, of state in all, and of scratch."""
+    def memory(self) -> tuple[int, ...]:
+        """The fields of OptimizerMemory."""
         sizes = [sum(matrix.nbytes for matrix in stack) for stack in self.stacks]
         fullest = max(sum(sizes[rank :: self.world_size]) for rank in range(self.world_size))
         rounds_under_way = min(2, -(-len(sizes) // self.world_size)) if self.world_size > 1 else 1
-        return fullest, sum(sizes), max(sizes) * (6 + rounds_under_way * self.world_size)
+        return fullest, sum(sizes), max(sizes) * (6 + rounds_under_way * self.world_size), sum(sizes), max(sizes)
 
 
 def _elements(stack: Stack) -> int:

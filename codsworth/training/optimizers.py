@@ -12,13 +12,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from codsworth.config.schema import OptimConfig
 from codsworth.errors import UserError, first_line, suggest
 from codsworth.model.interface import LanguageModel, Role, stream_width
+from codsworth.model.shards import is_sharded
+from codsworth.model.tensor_files import read_like
 from codsworth.model.wrapped import unwrapped
 from codsworth.plugins import instantiate
 from codsworth.training.muon import Muon
+from codsworth.training.sharded_muon import ShardedMuon
 from codsworth.tuning.plan import OptimizerMemory
 
 Group = dict[str, Any]  # a torch parameter group: params, lr, weight_decay, and the params' role
@@ -41,7 +45,8 @@ def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Pla
     hidden, *others = groups
     dtype = torch.float32 if dtype == torch.float16 else dtype  # The iteration needs bf16's range.
     settings = hidden["lr"], hidden["weight_decay"], optim.momentum, dtype, world.rank, world.world_size
-    return [Muon(hidden["params"], *settings), *adamw(others, optim, dtype, world)]
+    kind = ShardedMuon if is_sharded(hidden["params"][0]) else Muon
+    return [kind(hidden["params"], *settings), *adamw(others, optim, dtype, world)]
 
 
 OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
@@ -129,10 +134,10 @@ class Optimizers:
             optimizer.step()
 
     def memory(self) -> OptimizerMemory:
-        return OptimizerMemory(*map(sum, zip(*map(_memory, self.optimizers))))
+        return OptimizerMemory(*map(sum, zip(*(OptimizerMemory(*_memory(one)) for one in self.optimizers))))
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole on rank 0, with keys such as "lm_head.weight/exp_avg". Every rank must call this."""
+        """Whole on rank 0, or sharded as the weights are, with keys such as "lm_head.weight/exp_avg". All must call."""
         state: dict[str, Any] = {}
         for number, optimizer in enumerate(self.optimizers):
             if isinstance(optimizer, Muon):
@@ -143,6 +148,7 @@ class Optimizers:
                 own["state"] = {key: values for key, values in own["state"].items() if not isinstance(key, int)}
                 state[f"optimizer {number}"] = {key: value for key, value in own.items() if key != "param_groups"}
             for parameter, values in by_parameter.items():
+                _check_shards(optimizer, parameter, values)
                 state |= {f"{self._names[parameter]}/{key}": value for key, value in values.items()}
         # Some optimizers count in their groups. What came from the config stays out, since a branch may change it.
         state["groups"] = [
@@ -162,13 +168,24 @@ class Optimizers:
             for index, parameter in enumerate(_parameters(optimizer)):
                 name = self._names[parameter]
                 if keys[name] and (not isinstance(optimizer, Muon) or optimizer.owns(parameter)):
-                    own["state"][index] = {key: state[f"{name}/{key}"] for key in keys[name]}
+                    own["state"][index] = {key: read_like(parameter, state, f"{name}/{key}") for key in keys[name]}
             optimizer.load_state_dict(own)
         self._groups = [
             group for optimizer in self.optimizers for group in optimizer.param_groups
         ]  # torch made new ones
         for group, counted in zip(self._groups, state.get("groups", ())):
             group.update(counted)
+
+
+def _check_shards(optimizer: Optimizer, parameter: Any, values: dict[str, Any]) -> None:
+    """A checkpoint records no layouts, so a sharded tensor can only come back in its parameter's."""
+    for key, value in values.items() if is_sharded(parameter) else ():
+        alike = is_sharded(value) and (value.shape, value.placements) == (parameter.shape, parameter.placements)
+        if not alike and any(map(is_sharded, tree_leaves(value))):
+            raise UserError(
+                f"{type(optimizer).__name__} keeps {key!r} in another shape than its parameter's, which a sharded run "
+                "cannot save. Set train.shard=false, or use an optimizer whose state is elementwise."
+            )
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -184,7 +201,7 @@ def _same(value: object, configured: object) -> bool:
     return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(configured))
 
 
-def _memory(optimizer: Optimizer) -> tuple[int, int, int]:
+def _memory(optimizer: Optimizer) -> tuple[int, ...]:
     """One that doesn't say is taken to be like Adam, with a copy for scratch unless it is fused."""
     if hasattr(optimizer, "memory"):
         return optimizer.memory()

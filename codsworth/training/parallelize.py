@@ -1,7 +1,6 @@
 """Everything that changes how a model runs and not what it computes: recomputation, compilation, data parallelism.
 
-Each is applied to whole modules, from the inside out. Parameters keep their names, and no `forward` is replaced. That
-is the order and the form in which torch's `fully_shard` can take DDP's place.
+Each is applied to whole modules, from the inside out. Parameters keep their names, and no `forward` is replaced.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import TrainConfig
+from codsworth.data.batches import MicroBatch
 from codsworth.model.checks import rehearsing
 from codsworth.model.logits import fusable_logit_gradient, fusable_target_losses
 from codsworth.model.loss import Objective
@@ -31,12 +32,16 @@ class GradientSum(Protocol):
     forward: nn.Module  # the objective, wrapped as this sum needs it
     divisor: float  # The sum comes out divided by this, so each loss is multiplied by it first.
 
-    def begin(self) -> None: ...
+    def begin(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Clear the gradients. Returns the micro-batches to run."""
 
     def micro_batch(self, last: bool) -> AbstractContextManager[None]:
         """Around a forward and a backward pass."""
 
     def finish(self) -> None: ...
+
+    def norm(self, grads: list[Tensor]) -> Tensor:
+        """Of the whole gradient, given what this rank holds of it."""
 
 
 def parallelize(objective: Objective, mode: ComputeMode, plan: Plan, train: TrainConfig, world: World) -> GradientSum:
@@ -45,6 +50,10 @@ def parallelize(objective: Objective, mode: ComputeMode, plan: Plan, train: Trai
     recompute(blocks, plan.activation_checkpointing)
     if mode.compiled:
         compile_blocks(objective, mode)
+    if plan.shard > 1:
+        from codsworth.training.sharding import ShardedSum  # FSDP takes a while to import.
+
+        return ShardedSum(objective, mode, plan.shard, train.reduce_dtype, world)
     if not mode.gpu and (train.bitwise or world.world_size == 1):  # DDP would take such gradients to be sparse too.
         add_only_used_rows(objective, blocks)
     if train.bitwise:
@@ -118,12 +127,13 @@ class FloatSum:
                 outputs = self.forward(ids, ids)
             objective.backward(outputs, ids, 1.0)
 
-    def begin(self) -> None:
+    def begin(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Zeroed and never freed, because under DDP they are views of its buckets."""
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
         torch._foreach_zero_([parameter.grad for parameter in self._parameters])  # type: ignore[misc]
+        return micro_batches
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
@@ -133,6 +143,9 @@ class FloatSum:
 
     def finish(self) -> None:
         """DDP has already reduced them."""
+
+    def norm(self, grads: list[Tensor]) -> Tensor:
+        return get_total_norm(grads)
 
 
 def _reduce_in_bf16(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

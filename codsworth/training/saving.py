@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from loguru import logger
 from torch import Tensor
 
@@ -14,18 +13,18 @@ from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.data.chat import equip_for_chat
 from codsworth.data.tokenizer import Tokenizer, tokenizer_files
-from codsworth.errors import CodsworthError
-from codsworth.files import sync
+from codsworth.files import aside, sync
 from codsworth.model import storage
 from codsworth.model.creation import Loaded
 from codsworth.model.interface import device_of
 from codsworth.model.pretrained import side_files
-from codsworth.model.tensor_files import write_tensors
-from codsworth.model.wrapped import unwrapped
+from codsworth.model.shards import is_sharded
+from codsworth.model.tensor_files import Grown, write_tensors
 from codsworth.run import checkpoints
 from codsworth.run.folder import RunFolder
 from codsworth.run.parts import Stateful, pack
 from codsworth.training.schedule import decay_start
+from codsworth.training.sharded_saving import ShardWriter
 from codsworth.training.start import Start
 
 Tensors = dict[str, Tensor]
@@ -34,10 +33,11 @@ Tensors = dict[str, Tensor]
 def restore(start: Start, loaded: Loaded, parts: Mapping[str, Stateful]) -> None:
     if not start.checkpoint:
         return
-    storage.restore(start.checkpoint, loaded)
-    if start.state:
-        for name, part in parts.items():
-            part.load_state_dict(checkpoints.read_part(start.checkpoint, start.state, name, device_of(loaded.model)))
+    grown = storage.restore(start.checkpoint, loaded)
+    for name, part in parts.items():
+        if start.state and name in start.state["parts"]:  # A branch may have a part that its parent lacked.
+            stored = checkpoints.read_part(start.checkpoint, start.state, name, device_of(loaded.model))
+            part.load_state_dict(Grown(stored, grown) if grown else stored)
     logger.info(f"{'Resuming' if start.resuming else 'Branching'} from {start.checkpoint}.")
 
 
@@ -59,8 +59,9 @@ class Saver:
         self._decay_start, self._warmup = decay_start(config.schedule, config.train.steps), config.schedule.warmup
         original = config.model.name if loaded.is_pretrained else None
         self._inherited = tokenizer_files(original) | side_files(original) if original else {}
+        self._shards = ShardWriter(loaded, world) if is_sharded(loaded.model) else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._writing: Future[Any] | None = None
         self._saved_at = time.monotonic()
 
     def check_storable(self) -> None:
@@ -85,20 +86,26 @@ class Saver:
         """
         self.wait()
         began, copy = time.monotonic(), self._background and not wait
-        states = {name: part.state_dict() for name, part in self._parts.items()}
+        values, tensors = {}, {storage.WEIGHTS: self._loaded.state_dict()}
+        for name, part in self._parts.items():
+            values[name], tensors[name] = pack(name, part.state_dict())
+        path = checkpoints.path_of(self._folder.checkpoints, step)
+        partial = aside(path)
+        if self._shards:
+            partial = self._world.broadcast(partial)
+            self._write_shards(self._shards, partial, tensors, step, copy)
         if self._world.is_main:
-            values, tensors = {}, {storage.WEIGHTS: _on_host(self._loaded.state_dict(), copy)}
-            for name, state in states.items():
-                values[name], own = pack(name, state)
-                tensors[name] = _on_host(own, copy)
-            self._writing = self._writer.submit(self._write, step, values, tensors, healthy)
-            if not copy:
-                self.wait()
+            tensors = {name: _on_host(own, copy) for name, own in tensors.items()}
+            self._writing = self._writer.submit(self._write, partial, step, values, tensors, healthy)
+        elif self._shards:
+            self._writing = self._writer.submit(self._shards.finish)
+        if not copy:
+            self.wait()
         if wait:
             self._world.barrier()
         self._saved_at = time.monotonic()
         logger.debug(f"The save of step {step} held up training for {self._saved_at - began:.2f} s.")
-        return checkpoints.path_of(self._folder.checkpoints, step)
+        return path
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -108,13 +115,26 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, step: int, values: dict[str, Any], tensors: dict[str, Tensors], healthy: bool) -> None:
-        began, path = time.monotonic(), checkpoints.path_of(self._folder.checkpoints, step)
-        _check_finite(tensors[storage.WEIGHTS], set(dict(unwrapped(self._loaded.model).named_parameters())), step)
+    def _write_shards(
+        self, shards: ShardWriter, partial: Path, tensors: dict[str, Tensors], step: int, copy: bool
+    ) -> None:
+        """Takes the sharded parts out of `tensors`. Unless a `copy` fits, a rank holds one file's worth at a time."""
+        sharded = {name: tensors.pop(name) for name in list(tensors) if any(map(is_sharded, tensors[name].values()))}
+        for file in shards.own_files(sharded):
+            written = self._writer.submit(shards.write, partial, file, step)
+            if not copy:
+                written.result()
 
-        def fill(folder: Path) -> None:
+    def _write(
+        self, partial: Path, step: int, values: dict[str, Any], tensors: dict[str, Tensors], healthy: bool
+    ) -> None:
+        began, path = time.monotonic(), checkpoints.path_of(self._folder.checkpoints, step)
+        storage.check_finite(self._loaded, tensors.get(storage.WEIGHTS, {}), step)
+
+        def fill(folder: Path) -> dict[str, str]:
+            checksums = self._shards.finish() if self._shards else {}
             marks = self._tokenizer.end_id, self._tokenizer.start_id
-            storage.save(folder, self._loaded, tensors.pop(storage.WEIGHTS), *marks)
+            storage.save(folder, self._loaded, tensors.pop(storage.WEIGHTS, {}), *marks)
             if not self._inherited:
                 self._tokenizer.save(folder)
             for name, content in self._inherited.items():
@@ -124,10 +144,11 @@ class Saver:
                 if own or name == checkpoints.OPTIMIZER:  # Its file marks a checkpoint as whole, even with no tensors.
                     write_tensors(folder, name, own)
             tensors.clear()
+            return checksums
 
         decayed = step > (self._warmup if self._decay_start is None else self._decay_start)
         sync(self._folder.metrics)  # No checkpoint may be ahead of the metrics.
-        checkpoints.write(path, {"step": step, "decayed": decayed, **self._about, "parts": values}, fill)
+        checkpoints.write(path, {"step": step, "decayed": decayed, **self._about, "parts": values}, fill, partial)
         if healthy:
             checkpoints.prune(path.parent, step, self._settings, self._decay_start)
         logger.info(f"Saved {path} in {time.monotonic() - began:.1f} s.")
@@ -141,10 +162,3 @@ def _on_host(tensors: Mapping[str, Tensor], copy: bool) -> Tensors:
         moved[name] = tensor.detach().to("cpu", copy=copy or address in seen).contiguous()
         seen.add(address)
     return moved
-
-
-def _check_finite(weights: Tensors, names: set[str], step: int) -> None:
-    """Only of the parameters' `names`, since a buffer may hold -inf as a mask."""
-    # numpy, because torch would start a second pool of threads from this one.
-    if not all(np.isfinite(weights[name].numpy().sum(dtype="f8")) for name in names & weights.keys()):
-        raise CodsworthError(f"The weights are not finite after step {step}, so they were not saved. Lower optim.lr.")

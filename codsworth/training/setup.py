@@ -12,12 +12,15 @@ from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.errors import UserError
 from codsworth.evaluation.tasks import Item, load_tasks
-from codsworth.model.creation import Loaded, check_takes_masks, create_model, padded_vocab
-from codsworth.model.interface import parameter_count
+from codsworth.model.creation import Loaded, check_takes_masks, create_model, describe_model, padded_vocab, with_weights
+from codsworth.model.interface import LanguageModel, parameter_count
+from codsworth.model.shards import Share
 from codsworth.run.folder import CONVENTIONS, RunFolder
 from codsworth.run.parent import with_parent_located
 from codsworth.training import conventions
 from codsworth.training.auto import configure_torch
+from codsworth.training.start import Start
+from codsworth.tuning.sharding import Groups, possible_groups
 
 MOST_IN_GAINS = 0.2  # of the weights. Even a model of a few thousand parameters has far fewer gains and biases.
 
@@ -31,17 +34,45 @@ def open_data(config: Config, folder: RunFolder, world: World) -> tuple[Corpus, 
 
 
 def make_model(config: Config, tokenizer_size: int, world: World, under: int = CONVENTIONS) -> Loaded:
-    """On this rank's device. `under` is the version of the run's conventions."""
+    """On this rank's device. `under` is the version of the run's conventions.
+
+    If the run may be sharded, this is only a stand-in for the tuner, and `give_weights` makes the real one.
+    """
     configure_torch(config.train, world.device)
-    _check_weights_fit(config.model, tokenizer_size, memory.tightest_budget(world, config.train.memory_limit))
+    widest = max(possible_groups(config.train, world.world_size, 1).sizes)
+    _check_weights_fit(config.model, tokenizer_size, widest, memory.tightest_budget(world, config.train.memory_limit))
     torch.default_generator.manual_seed(config.seed)  # On the CPU, so that a seed means the same weights anywhere.
-    loaded = create_model(
-        conventions.model_config(config.model, under), tokenizer_size, config.train.seq_len, world.device
-    )
+    shape = conventions.model_config(config.model, under)
+    loaded = create_model(shape, tokenizer_size, config.train.seq_len, world.device, stand_in=widest > 1)
     if config.data.mask_documents:
         check_takes_masks(loaded)
     _check_roles(loaded)
     return loaded
+
+
+def give_weights(loaded: Loaded, tokenizer_size: int, seed: int, shard: int, start: Start, world: World) -> Loaded:
+    """The real model for a stand-in, now that the size of a shard group is known."""
+    # Drawing billions of weights takes minutes, which a resume can spare if a checkpoint replaces every tensor.
+    is_all_replaced = start.checkpoint and loaded.identity and not list(loaded.model.buffers())
+    if not loaded.is_stand_in or (shard > 1 and (is_all_replaced or start.any_weights)):
+        return loaded
+    torch.default_generator.manual_seed(seed)
+    with world.idle():
+        return with_weights(loaded, tokenizer_size, Share(world.rank % shard, shard))
+
+
+def shard_groups(config: Config, model: LanguageModel, gpu: bool, world_size: int, node_size: int) -> Groups:
+    """A CPU's network is too slow to shard by choice, and a user's own parts may not be written for it."""
+    own_parts = config.model.factory or config.optim.factory or config.callbacks
+    groups = possible_groups(config.train, world_size, node_size, last_resort=not gpu or bool(own_parts))
+    if model.get_blocks() and all(parameter.ndim for parameter in model.parameters()):
+        return groups
+    if 1 not in groups.sizes:
+        raise UserError(
+            f"{describe_model(config.model)} cannot be sharded: that needs a list of blocks, and no parameter without "
+            "a dimension. Give it get_blocks() and parameters of the shape (1,), or remove train.shard."
+        )
+    return Groups()
 
 
 def check_batch_is_shareable(config: Config, world_size: int) -> None:
@@ -53,18 +84,19 @@ def check_batch_is_shareable(config: Config, world_size: int) -> None:
         )
 
 
-def _check_weights_fit(shape: ModelConfig, tokenizer_size: int, budget: memory.Budget) -> None:
+def _check_weights_fit(shape: ModelConfig, tokenizer_size: int, shard: int, budget: memory.Budget) -> None:
     """Before our model is built, since building it could already get the process killed."""
     if shape.name or shape.factory:
         return
     block = shape.width * (2 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * shape.ffn)
     table = padded_vocab(shape, tokenizer_size) * shape.width
-    weights = 4 * (shape.layers * block + table * (1 if shape.tied else 2))
+    # A sharded run still gathers one block, the embedding and the head.
+    weights = 4 * (max(shape.layers // shard, 1) * block + table * (1 if shape.tied else 2))
     if 2 * weights > budget.room:
         raise UserError(
             f"The model's weights and gradients alone need {format_size(2 * weights)} on each rank, and optimizer "
             f"state about as much again, but {budget.limit} leaves {format_size(max(budget.room, 0))}. "
-            "Use a smaller model or more memory; `codsworth plan` shows what a run needs."
+            "Use a smaller model, more memory or more ranks; `codsworth plan` shows what a run needs."
         )
 
 

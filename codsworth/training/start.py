@@ -20,6 +20,7 @@ class Start:
     resuming: bool = False
     precision: str | None = None  # of the steps that came before
     conventions: int = CONVENTIONS
+    any_weights: bool = False  # A benchmark has no use for those of the seed.
 
     @property
     def step(self) -> int:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
@@ -20,6 +19,7 @@ from codsworth.data.batches import Batch
 from codsworth.data.samples import HASH_BITS
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
+from codsworth.model.shards import local
 from codsworth.run.metrics import Record
 from codsworth.training.optimizers import Optimizers
 from codsworth.training.parallelize import GradientSum
@@ -90,9 +90,9 @@ class Trainer:
         # The other two factors are taken out again before the update.
         weight = self.gradient_sum.divisor * loss_scale / max(batch.targets, 1)
         losses, extra_losses = [], []
-        self.gradient_sum.begin()
-        for micro_batch in batch.micro_batches:
-            last = micro_batch is batch.micro_batches[-1]
+        micro_batches = self.gradient_sum.begin(batch.micro_batches)
+        for micro_batch in micro_batches:
+            last = micro_batch is micro_batches[-1]
             inputs, targets = self.mode.on_device(micro_batch.inputs), self.mode.on_device(micro_batch.targets)
             layout = self.mode.layout(micro_batch.positions, micro_batch.starts)
             self._seed(step, micro_batch.place)
@@ -112,7 +112,7 @@ class Trainer:
     def _gradient(self, step: int, batch: Batch) -> Gradient:
         for loss_scale in self.loss_scale.attempts() if self.loss_scale else [1.0]:
             losses, extra_losses = self.backward(step, batch, loss_scale)
-            on_device = torch.stack([get_total_norm(self._grads()), *losses, *extra_losses])
+            on_device = torch.stack([self.gradient_sum.norm(self._grads()), *losses, *extra_losses])
             norm, *values = on_device.tolist()  # the one wait for the device
             if math.isfinite(norm):
                 if self.loss_scale:
@@ -152,7 +152,7 @@ class Trainer:
             torch.get_device_module(self.mode.device).manual_seed(seed)
 
     def _grads(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        return [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from codsworth.cluster.memory import LARGEST_ON_HEAP, MIB
 from codsworth.config.schema import TrainConfig
+from codsworth.tuning.sharding import Groups
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,13 @@ class Plan:
     accumulation: int  # micro-batches on the busiest rank
     activation_checkpointing: int = 0  # blocks that are recomputed
     loss_chunk: int = 0  # tokens whose logits exist at once
+    shard: int = 1  # ranks that split one copy of the weights; 1 is DDP
 
     def __str__(self) -> str:
+        sharded = f", sharded over {self.shard} ranks" * (self.shard > 1)
         return (
             f"micro-batch {self.micro_batch}, accumulation {self.accumulation}, "
-            f"{self.activation_checkpointing} blocks recomputed, loss chunk {self.loss_chunk}"
+            f"{self.activation_checkpointing} blocks recomputed, loss chunk {self.loss_chunk}{sharded}"
         )
 
 
@@ -29,6 +32,8 @@ class OptimizerMemory(NamedTuple):
     own_state: int  # on the fullest rank
     whole_state: int
     scratch: int
+    muon: int = 0  # of the weights that Muon updates
+    muon_stack: int = 0  # of the most that it orthogonalises at once
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,17 @@ HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the h
 
 
 @dataclass(frozen=True)
+class Sharded:
+    """What takes the place of a footprint's `fixed` and `after_backward` under sharding. In bytes."""
+
+    fixed: dict[str, int]
+    gathered: int  # whole weights and gradients that are there throughout a micro-batch
+    in_flight: int  # the buffers of collectives, during a block's backward pass
+    after_backward: int
+    between_steps: int  # the most that the optimizer or a save needs, when nothing is gathered
+
+
+@dataclass(frozen=True)
 class Footprint:
     """In bytes. A row is one sequence of the full context."""
 
@@ -64,6 +80,11 @@ class Footprint:
     head: int  # the loss's passing copies of the head and of its gradient
     after_backward: int  # the most that the embedding's gradient, DDP, the optimizer or a save needs for a moment
     chunked: bool = True
+    groups: Groups = Groups()
+    sharded: dict[int, Sharded] = field(default_factory=dict)  # by the size of the group
+
+    def fixed_under(self, plan: Plan) -> dict[str, int]:
+        return self.sharded[plan.shard].fixed if plan.shard > 1 else self.fixed
 
 
 def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, int]:
@@ -78,8 +99,15 @@ def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, 
     loss = logits - held + footprint.head + rows * footprint.input_row
     redone = footprint.block_row if recomputed == footprint.layers else 0  # Otherwise it takes a freed block's place.
     backward = rows * (footprint.working_row + redone)
-    passing = held + max(loss, backward, footprint.after_backward)
-    parts = footprint.fixed | {"activations": rows * kept, "logits and scratch": passing}
+    parts = footprint.fixed_under(plan) | {"activations": rows * kept}
+    if plan.shard == 1:
+        parts["logits and scratch"] = held + max(loss, backward, footprint.after_backward)
+    else:
+        sharded = footprint.sharded[plan.shard]
+        # The activations are gone by the end of the backward pass, and the gathered weights soon after.
+        later = max(sharded.after_backward, sharded.between_steps - sharded.gathered) - rows * kept
+        parts["gathered weights"] = sharded.gathered
+        parts["logits and scratch"] = held + max(loss, backward + sharded.in_flight, later)
     if footprint.device == "cpu" and rows * footprint.input_row < LARGEST_ON_HEAP:
         parts["holes in the heap"] = int(HEAP_HOLES * (rows * kept + backward * bool(recomputed)))
     return parts
@@ -106,15 +134,33 @@ def candidates(footprint: Footprint, train: TrainConfig, world_size: int) -> Ite
         recomputed = [footprint.layers if asked is True else min(asked, footprint.layers)]
     efficient = [size for size in micro_batches if size * train.seq_len >= sizes.too_small] or micro_batches[:1]
 
-    choices = [(size, recomputed[0], chunk) for size in efficient for chunk in chunks[:2]]
-    choices += [(efficient[-1], blocks, chunks[:2][-1]) for blocks in recomputed]
-    last_resorts = micro_batches[len(efficient) - 1 :]
-    choices += [(size, blocks, chunks[-1]) for size in last_resorts for blocks in recomputed]
-    for size, blocks, chunk in dict.fromkeys(choices):
+    plain = [(size, recomputed[0], chunk) for size in efficient for chunk in chunks[:2]]
+    recomputing = [(efficient[-1], blocks, chunks[:2][-1]) for blocks in recomputed]
+    slow = [(size, blocks, chunks[-1]) for size in micro_batches[len(efficient) - 1 :] for blocks in recomputed]
+    tiers = [plain, recomputing, slow]
+    choices = [(*choice, shard) for tier, shard in _by_speed(footprint.groups) for choice in tiers[tier]]
+    for size, blocks, chunk, shard in dict.fromkeys(choices):
         count = (
             math.ceil(math.ceil(train.global_batch / size) / world_size) if train.bitwise else math.ceil(rows / size)
         )
-        yield Plan(size, count, blocks, chunk)
+        yield Plan(size, count, blocks, chunk, shard)
+
+
+def _by_speed(groups: Groups) -> list[tuple[int, int]]:
+    """Each tier of plans (plain, recomputing, slow) with each size of shard group, fastest first.
+
+    Inside a node, a GPU's gathers hide behind its work, which beats recomputing. Across nodes they may not.
+    """
+    pairs = [(tier, shard) for shard in groups.sizes for tier in range(3)]
+    if groups.last_resort:
+        return pairs
+
+    def cost(pair: tuple[int, int]) -> tuple[bool, bool, int, int]:
+        tier, shard = pair
+        # Once it must recompute, a sharded run has fewer blocks to redo than DDP.
+        return tier == 2, shard > groups.in_node, tier, -shard if tier and shard <= groups.in_node else shard
+
+    return sorted(pairs, key=cost)
 
 
 def even_sizes(rows: int, largest: int) -> list[int]:
@@ -124,7 +170,7 @@ def even_sizes(rows: int, largest: int) -> list[int]:
 
 def smaller(footprint: Footprint, train: TrainConfig, world_size: int, failed: Plan) -> Plan | None:
     """After memory ran out: a plan that needs half as much beyond the fixed parts, or else the smallest."""
-    fixed, was = sum(footprint.fixed.values()), peak(footprint, failed, train.seq_len)
+    fixed, was = sum(footprint.fixed_under(failed).values()), peak(footprint, failed, train.seq_len)
     peaks = {plan: peak(footprint, plan, train.seq_len) for plan in candidates(footprint, train, world_size)}
     halved = (plan for plan, needed in peaks.items() if needed <= (fixed + was) // 2)
     plan = next(halved, None) or min(peaks, key=peaks.__getitem__)

@@ -22,10 +22,12 @@ class OutOfMemory(CodsworthError):
     exit_code = 3
 
 
-def explain(choice: Choice) -> str:
+def explain(choice: Choice, sent: int = 0) -> str:
+    """`sent` is the bytes that a rank sends in a step."""
     parts, budget = choice.tightest.needs[choice.plan], choice.tightest.budget
     rows = [(f"  {name}", format_size(size), "") for name, size in parts.items()]
     rows.append(("  total", format_size(sum(parts.values())), f"of {format_size(budget.room)} within {budget.limit}"))
+    rows += [("  traffic", format_size(sent), "sent by each rank in a step")] * bool(sent)
     return f"Plan: {choice.plan}, because {choice.reason()}.\n{table(rows)}"
 
 
@@ -34,7 +36,7 @@ def read_plan(file: Path | None, workload: TrainingStep, world_size: int) -> Pla
     saved = read_json(file) if file and file.exists() else {}
     if saved.get("made_for") != _setting(workload, world_size):
         return None
-    return Plan(**{field.name: saved[field.name] for field in fields(Plan)})
+    return Plan(**{field.name: saved[field.name] for field in fields(Plan) if field.name in saved})
 
 
 class Tuned:
@@ -42,16 +44,19 @@ class Tuned:
 
     def __init__(self, choice: Choice, workload: TrainingStep, world_size: int) -> None:
         self.plan, self.workload, self.mode, self._world_size = choice.plan, workload, workload.mode, world_size
-        logger.info(explain(choice))
+        self.traffic_bytes = workload.traffic(self.plan, world_size)
+        logger.info(explain(choice, self.traffic_bytes))
         needed, on_card = choice.tightest.total(self.plan), self.mode.device.type == "cuda"
         in_use = torch.cuda.memory_allocated() if on_card else psutil.Process().memory_info().rss
-        self.predicted_bytes = in_use - workload.weight_bytes + needed
+        self.predicted_bytes = in_use - workload.held_bytes + needed
         self.record = asdict(self.plan) | {
             "predicted_peak_bytes": self.predicted_bytes,
             "made_for": _setting(workload, world_size),
         }
         host_room = memory.host_budget(1).room if on_card else choice.tightest.budget.room - needed
-        self.background_save = workload.footprint.whole_state <= host_room
+        # Sharded, every rank writes some blocks. A node's cards have one host, which is asked for room for them all.
+        writers = min(world_size, max(1, workload.footprint.layers)) if self.plan.shard > 1 and not on_card else 1
+        self.background_save = workload.footprint.whole_state * min(1, 1.5 / writers) <= host_room
 
     def shrink(self, file: Path) -> CodsworthError:
         """Memory ran out on this rank. Its peers may be stuck in a collective, so the way on is a restart."""
@@ -74,5 +79,6 @@ def _setting(workload: TrainingStep, world_size: int) -> dict[str, Any]:
         "world_size": world_size,
         "compiled": workload.mode.compiled,
         **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},
+        **({} if train.shard == "auto" else {"shard": str(train.shard)}),
         "recipe": [train.global_batch, train.seq_len, train.bitwise, whole_state],
     }

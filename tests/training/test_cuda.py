@@ -1,8 +1,12 @@
 """For a machine with a GPU. With --on-cpu, those that can run there show that the tests themselves are sound."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from harness import SMALL, assert_same_run, column, command, read, run, same_weights
+
+from codsworth import connect
 
 pytestmark = pytest.mark.gpu
 CARDS = torch.cuda.device_count()
@@ -67,6 +71,28 @@ def test_two_ranks_agree_with_one(small, plain):
     assert same_weights("1", "2")
 
 
+def test_a_sharded_run_agrees_with_one_rank_and_resumes(small, plain):
+    def on_two_ranks():
+        if CARDS == 1:  # NCCL refuses two ranks on one card, and gloo does not.
+            from codsworth.cluster import hardware
+
+            describe = hardware.describe_rank
+            hardware.describe_rank = lambda launch, *more: replace(describe(launch, *more), gpus=[str(launch.rank)])
+            torch.distributed.get_default_backend_for_device = lambda device: "gloo"
+        with connect():
+            sharded = [*small, "train.shard=true", "train.micro_batch=4"]
+            for stop in (3, "null"):
+                command([*sharded, "run.dir=fp32", "train.compile=false", f"train.stop_at={stop}"])
+            fast = [HALF, f"train.compile={bool(CARDS)}", "train.activation_checkpointing=1", "train.average=0.2"]
+            command([*sharded, "run.dir=fast", *fast])
+
+    run(on_two_ranks, ranks=2).ok()
+    for folder, tolerance in (("fp32", 1e-3), ("fast", 0.05)):
+        assert read(f"{folder}/plan.json")["shard"] == 2
+        assert_same_run(plain, folder, tolerance)
+        assert column(folder, "val_loss")[-1] == pytest.approx(column(plain, "val_loss")[-1], abs=tolerance)
+
+
 @needs_a_card
 def test_the_host_waits_once_in_a_step(small):
     def counted():
@@ -100,8 +126,6 @@ def hog(leave):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_two_ranks)])
 def test_the_card_with_the_least_memory_sets_the_plan(small, ranks):
     def tight():
-        from codsworth import connect
-
         with connect() as world:
             taken = hog(6 << 30) if world.rank == ranks - 1 else None
             command([*small, *HEAVY, "run.dir=run"])

@@ -1,16 +1,14 @@
 import copy
 from types import SimpleNamespace
 
-import pytest
 import torch
-from harness import SMALL, run
+from harness import SMALL
 
-from codsworth import connect
 from codsworth.config.compose import compose
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.model.transformer import Transformer
-from codsworth.training.parallelize import parallelize, recompute
+from codsworth.training.parallelize import parallelize
 from codsworth.tuning.plan import Plan
 
 
@@ -41,25 +39,3 @@ def test_a_forward_pass_leaves_the_gradients_alone():
         assert not objective(inputs, targets).last.requires_grad
         objective.row_losses(inputs, targets)
     assert all(torch.equal(parameter.grad, grad) for parameter, grad in zip(objective.parameters(), grads))
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_fsdp2_can_take_ddps_place(tied):
-    def sharded():
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        with connect(device="cpu") as world:
-            whole, (inputs, targets) = objective_and_batch(f"model.tied={tied}")
-            objective, mesh = copy.deepcopy(whole), init_device_mesh("cpu", (2,))
-            whole.backward(whole(inputs, targets), targets, 1.0)
-            recompute(objective.model.get_blocks(), 1)
-            for module in (*objective.model.get_blocks(), objective):
-                fully_shard(module, mesh=mesh)
-            for row in (2 * world.rank, 2 * world.rank + 1):
-                objective.backward(
-                    objective(inputs[row : row + 1], targets[row : row + 1]), targets[row : row + 1], 2.0
-                )
-            return [p.grad.full_tensor() for p in objective.parameters()], [p.grad for p in whole.parameters()]
-
-    torch.testing.assert_close(*run(sharded, ranks=2).ok().values[0], atol=1e-4, rtol=1e-4)

@@ -1,0 +1,105 @@
+"""Saving a sharded run. Tensors are put together a block at a time, each block on another rank, which writes it.
+
+The result is the same kind of folder as an unsharded run's, with one file for each block.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from codsworth.cluster.roles import FOREVER
+from codsworth.cluster.world import World
+from codsworth.model import storage
+from codsworth.model.creation import Loaded
+from codsworth.model.shards import group_of, is_sharded, local, padded, share_of
+from codsworth.model.tensor_files import write_shard
+from codsworth.model.wrapped import unwrapped
+from codsworth.run import checkpoints
+
+Tensors = dict[str, Tensor]
+
+
+class File(NamedTuple):
+    part: str
+    number: int
+    of: int
+    tensors: Tensors  # whole, on the host
+
+
+class ShardWriter:
+    def __init__(self, loaded: Loaded, world: World) -> None:
+        self._loaded, self._world = loaded, world
+        blocks = set(loaded.model.get_blocks())
+        names = [name for name, module in unwrapped(loaded.model).named_modules() if module in blocks]
+        self._block = re.compile("|".join(re.escape(f"{name}.") for name in names))
+        world.note_collective()
+        self._group = dist.new_group(backend="gloo", timeout=FOREVER)  # for the writing threads alone
+        self._checksums: dict[str, str] = {}
+        self._failure: Exception | None = None
+
+    def own_files(self, parts: Mapping[str, Tensors]) -> Iterator[File]:
+        """Those that this rank is to write. Every rank must go through this, and may write one before the next."""
+        files = [
+            File(part, number, len(units), unit)
+            for part, tensors in parts.items()
+            for units in [self._units(tensors)]
+            for number, unit in enumerate(units, 1)
+        ]
+        files.sort(key=lambda file: -sum(tensor.numel() for tensor in file.tensors.values()))  # for even rounds
+        for first in range(0, len(files), self._world.world_size):
+            own = None
+            for writer, file in enumerate(files[first : first + self._world.world_size]):
+                self._world.note_collective()
+                whole = {name: self._gather(tensor, writer) for name, tensor in file.tensors.items()}
+                own = file._replace(tensors=whole) if writer == self._world.rank else own
+            if own:
+                yield own
+
+    def write(self, folder: Path, file: File, step: int) -> None:
+        """A failure waits for `finish`, since the other ranks will."""
+        try:
+            tensors = file.tensors
+            if file.part == storage.WEIGHTS:
+                storage.check_finite(self._loaded, tensors, step)
+                tensors = storage.as_on_disk(self._loaded, tensors)
+            folder.mkdir(parents=True, exist_ok=True)
+            path = write_shard(folder, file.part, file.number, file.of, tensors)
+            self._checksums[path.name] = checkpoints.seal(path)
+        except Exception as error:
+            self._failure = self._failure or error
+        file.tensors.clear()
+
+    def finish(self) -> dict[str, str]:
+        """Once all ranks have written theirs: every file's checksum. Rank 0 raises what went wrong on any."""
+        own, self._checksums, self._failure = (self._checksums, self._failure), {}, None
+        reports = [own] * self._world.world_size
+        dist.gather_object(own, reports if self._world.is_main else None, 0, self._group)
+        for _, failure in reports if self._world.is_main else ():
+            if failure:
+                raise failure
+        return {name: checksum for checksums, _ in reports for name, checksum in checksums.items()}
+
+    def _units(self, tensors: Tensors) -> list[Tensors]:
+        """Whole blocks, because transformers merges some of a block's tensors as it writes them."""
+        units: dict[str, Tensors] = defaultdict(dict)
+        for name, tensor in tensors.items():
+            block = self._block.match(name)
+            units[block[0] if block else name.partition("/")[0].rpartition(".")[0]][name] = tensor
+        return list(units.values())
+
+    def _gather(self, tensor: Tensor, writer: int) -> Tensor:
+        """A copy on the writer's host. On other ranks the result means nothing."""
+        share, mine = share_of(tensor), writer == self._world.rank
+        if not is_sharded(tensor):
+            return tensor.detach().to("cpu", copy=True).contiguous() if mine else tensor
+        if writer // share.ranks != self._world.rank // share.ranks:  # The writer's own group has all the rows.
+            return tensor
+        rows = padded(local(tensor), share.height(len(tensor)))
+        whole = rows.new_empty(share.ranks * mine, *rows.shape)
+        dist.gather(rows, list(whole) if mine else None, writer, group_of(tensor))
+        return whole.flatten(0, 1)[: len(tensor)].cpu()

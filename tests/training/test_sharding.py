@@ -1,0 +1,239 @@
+"""A sharded run is the same run: the same batches, losses, scores and checkpoint, in any layout."""
+
+import functools
+import json
+import os
+import resource
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+from harness import Job, assert_same_run, column, command, metrics, read, run, until, weights_of, write_jsonl
+from torch import nn
+
+from codsworth import connect
+from codsworth.config.compose import compose
+from codsworth.config.schema import ModelConfig
+from codsworth.data.tokenizer import load_tokenizer
+from codsworth.errors import UserError
+from codsworth.model.creation import Loaded, build_own_rows, create_model, with_weights
+from codsworth.model.shards import Share
+from codsworth.model.wrapped import Wrapped
+
+LONG = ["train.steps=20", "train.micro_batch=4", "optim.clip=0.5"]  # On 3 and 4 ranks, the shares are uneven.
+SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": 256}
+SHAPE |= {"intermediate_size": 48, "num_key_value_heads": 2, "bos_token_id": 256}
+
+
+def theirs(kind, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(kind)
+    load_tokenizer("bytes").save(Path(kind))
+    return f"model.name={kind}"
+
+
+def in_one_job(commands, ranks=1):
+    def each():
+        with connect(timeout=40):
+            for one in commands:
+                command(one)
+
+    return run(each, ranks).ok()
+
+
+def assert_same_result(one, other):
+    assert_same_run(one, other)
+    for name in ("val_loss", "grad_norm"):
+        torch.testing.assert_close(column(one, name)[-1], column(other, name)[-1], atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(weights_of(one), weights_of(other), atol=2e-3, rtol=0)
+
+
+def compare_layouts(recipes, layouts):
+    in_one_job([[*recipe, f"run.dir={name}"] for name, recipe in recipes.items()])
+    for ranks, shards in layouts.items():
+        cases = [(name, shard, f"{name}-{ranks}-{shard}") for name in recipes for shard in shards]
+        in_one_job([[*recipes[name], f"train.shard={shard}", f"run.dir={to}"] for name, shard, to in cases], ranks)
+        for name, shard, folder in cases:
+            assert read(f"{folder}/plan.json")["shard"] == {"true": ranks, "false": 1}.get(shard, shard)
+            assert_same_result(name, folder)
+
+
+def test_two_groups_of_two_train_score_and_sample_as_one_rank_does(small):
+    items = [{"context": "the otter " * n, "choices": ["found a kite", "zq"], "answer": 0} for n in range(1, 30)]
+    keys = [f"eval.tasks=[{write_jsonl('own.jsonl', items)}]", "log.layer_norms=true", "train.average=0.25"]
+    keys += ["+callbacks.peek._target_=parts.Peeker", "train.activation_checkpointing=1", "train.micro_batch=3"]
+    compare_layouts({"one": [*small, "optim.clip=0.5", *keys]}, {4: [2]})
+    alone, sharded = metrics("one")[-1], metrics("one-4-2")[-1]
+    for name in ("own/acc", "own/n", "logit", "grad_norm/layer_1", "update_norm/layer_0"):
+        assert sharded[name] == pytest.approx(alone[name], abs=1e-3), name
+    assert read("one-4-2/summary.json")["samples"] == read("one/summary.json")["samples"]
+
+
+@pytest.mark.slow
+def test_every_layout_gives_the_same_run(small):
+    bare, recipes = [word for word in small if not word.startswith("model.")], {}
+    for optim, tied in [("muon", True), ("muon", False), ("adamw", True), ("adamw", False)]:
+        common = [*LONG, f"optim={optim}", "eval.max_tokens=200"]
+        recipes[f"ours-{optim}-{tied}"] = [*small, *common, f"model.tied={tied}"]
+        name = theirs("qwen2" if tied else "llama", tie_word_embeddings=tied)
+        recipes[f"theirs-{optim}-{tied}"] = [*bare, *common, f"model={'stock' if tied else 'pretrained'}", name]
+    compare_layouts(recipes, {2: ["false", "true"], 3: ["false", "true"], 4: ["false", "true", 2]})
+
+
+def test_a_run_goes_from_two_sharded_ranks_to_one_to_three(small):
+    """Experts, which transformers renames and splits on disk, and of which the last rank has none."""
+    bare = [word for word in small if not word.startswith("model.")]
+    experts = [*bare, "model=pretrained", theirs("mixtral", num_local_experts=2, num_experts_per_tok=1)]
+    recipes = {"ours": [*small, "model.tied=false", "train.average=0.7", "train.micro_batch=4"], "experts": experts}
+    for ranks, stop in [(2, 3), (1, 5), (3, "null")]:
+        keys = ["train.shard=true", f"train.stop_at={stop}", "checkpoint.every=2"]
+        in_one_job([[*recipe, *keys, f"run.dir={name}"] for name, recipe in recipes.items()], ranks)
+    in_one_job([[*recipe, f"run.dir={name}-unbroken"] for name, recipe in recipes.items()])
+    for name in recipes:
+        assert_same_result(name, f"{name}-unbroken")
+        folder = Path(name, "checkpoints/latest")
+        _, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        files = set(read(folder / "model.safetensors.index.json")["weight_map"].values())
+        assert len(files) > 2 and files == {file.name for file in folder.glob("model*.safetensors")}
+
+
+def test_other_precisions_and_parts_of_ones_own_train_sharded(small):
+    bare = [word for word in small if not word.startswith("model.")]
+    own = [*bare, "+model.factory._target_=parts.Choosy", "+optim.factory._target_=torch.optim.NAdam"]
+    recipes = {
+        "own": ([*own, "train.micro_batch=1"], 1e-4),
+        "bf16": ([*small, "train.precision=bf16", "train.reduce_dtype=bf16", "data.packing=padded"], 0.03),
+        "fp16": ([*bare, "model=stock", theirs("gpt_neox"), "train.precision=fp16", "train.steps=3"], 0.03),
+    }
+    in_one_job([[*recipe, f"run.dir={name}"] for name, (recipe, _) in recipes.items()])
+    in_one_job([[*recipe, "train.shard=2", f"run.dir={name}-2"] for name, (recipe, _) in recipes.items()], 2)
+    for name, (_, tolerance) in recipes.items():
+        assert_same_run(name, f"{name}-2", tolerance)
+
+
+@pytest.mark.parametrize("kind", ["ours", "fresh", "trained"])
+def test_each_rank_builds_its_rows_of_the_same_weights_and_never_holds_two_matrices(kind, monkeypatch):
+    config = ModelConfig(layers=3, width=32, ffn=40, tied=False)
+    if kind != "ours":
+        config = ModelConfig(name=theirs("llama", num_hidden_layers=3).partition("=")[2], weights=kind)
+    torch.manual_seed(1)
+    whole = create_model(config, 257, 16).state_dict()
+    made, most, register = [], [], nn.Module.register_parameter
+
+    def watched(module, name, parameter):
+        register(module, name, parameter)
+        made.extend([parameter] if parameter is not None and parameter.ndim == 2 and len(parameter) < 257 else [])
+        most.append(sum(not one.is_meta and one.untyped_storage().nbytes() > 0 for one in made))
+
+    for share in (Share(0, 3), Share(2, 3)):
+        stand_in = create_model(config, 257, 16, stand_in=True)
+        torch.manual_seed(1)
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.Module, "register_parameter", watched)
+            loaded = with_weights(stand_in, 257, share)
+        assert len(loaded.own_rows) == 21 and max(most) == 1
+        for name, tensor in loaded.state_dict().items():
+            expected = whole[name][share.rows(len(tensor))] if name in loaded.own_rows else whole[name]
+            assert torch.equal(loaded.own_rows.get(name, tensor), expected), name
+        made.clear()
+
+
+def test_an_init_that_needs_another_ranks_rows_is_refused():
+    def build():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model.blocks = nn.ModuleList(model)
+        model[0].weight.data /= model[0].weight.data.norm()
+        return Wrapped(model, 4)
+
+    with pytest.raises(UserError, match=r"0\.weight .* train\.shard=false"):
+        build_own_rows(build, Loaded(build(), ModelConfig(), 4, 4), Share(0, 2))
+
+
+def test_what_cannot_be_sharded_is_refused_in_one_line(small):
+    with pytest.raises(UserError, match=r"train\.bitwise .* train\.shard"):
+        compose(["train.bitwise=true", "train.shard=true"])
+    run([*small, "train.shard=3"], ranks=2).refused("train.shard=3", "divide")
+    run([*small, "train.shard=2", "+model.factory._target_=parts.Plain"], ranks=2).refused("cannot be sharded")
+
+
+def test_a_warning_a_kill_in_mid_save_and_a_full_disk_lose_nothing(small, finished):
+    recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2"]
+
+    def with_a_mishap(mishap):
+        from codsworth.training import sharded_saving
+
+        write = sharded_saving.write_shard
+
+        def writing(folder, *arguments):
+            if os.environ["RANK"] == "1" and (found := mishap.get(int(folder.name.split(".")[1][5:]))):
+                found()
+            return write(folder, *arguments)
+
+        sharded_saving.write_shard = writing
+        command(recipe)
+
+    def full_disk():
+        raise OSError(28, "No space left on device")
+
+    def saved():
+        return sorted(int(path.name[5:]) for path in Path("run/checkpoints").glob("step_*"))
+
+    run(lambda: with_a_mishap({4: full_disk}), 2).refused("step_00000004", "space", code=1)
+    assert saved() == [2] and not list(Path("run/checkpoints").glob(".*"))
+    killed = run(lambda: with_a_mishap({4: functools.partial(signal.raise_signal, signal.SIGKILL)}), 2)
+    assert all(killed.codes) and saved() == [2]
+    job = Job(lambda: with_a_mishap({4: lambda: until(Path("warned").exists)}), 2)
+    until(lambda: len(metrics("run")) >= 4 and "Resuming" in job.output() and list(Path("run/checkpoints").glob(".*")))
+    job.signal(signal.SIGUSR1, rank=1)
+    Path("warned").touch()
+    assert "Stopped on a signal" in job.wait().output and 4 in saved() and saved()[-1] < 8
+    run(recipe, 2).ok()
+    assert_same_result(finished, "run")
+
+
+def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small):
+    recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2", "train.seq_len=256", "train.steps=4"]
+
+    def squeezed():
+        from codsworth.model.loss import Objective
+
+        backward, calls = Objective.backward, []
+
+        def failing(*arguments):
+            calls.append(None)
+            if os.environ["RANK"] == "1" and len(calls) == 6:
+                torch.empty(1 << 60, dtype=torch.uint8)
+            return backward(*arguments)
+
+        Objective.backward = failing
+        command(recipe)
+
+    run(squeezed, 2).refused("smaller plan", code=3)
+    smaller = read("run/plan.json")
+    assert smaller["shard"] == 2 and (smaller["micro_batch"] < 4 or smaller["activation_checkpointing"])
+    run(recipe, 2).ok()
+    assert column("run", "step") == [1, 2, 3, 4] and read("run/plan.json")["micro_batch"] == smaller["micro_batch"]
+
+
+@pytest.mark.slow
+def test_auto_shards_a_model_that_no_rank_could_hold(small):
+    """The kernel enforces the cap, which is less than the weights and their gradients."""
+    shape = ["model.layers=24", "model.width=512", "model.ffn=2048", "model.head_dim=128", "train.global_batch=4"]
+    recipe = [*small, *shape, "train.seq_len=8", "train.steps=2", "optim=adamw", "eval.max_tokens=8", "run.dir=run"]
+    room = 760 << 20  # The weights take 360 MiB, and all that DDP holds four times that.
+
+    def capped(*keys):
+        with connect():
+            resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
+            command([*recipe, *keys])
+
+    run(lambda: capped("train.shard=false"), 4).refused("data limit")
+    run(lambda: capped("train.stop_at=1"), 4).ok()
+    run(lambda: capped("train.stop_at=2", "eval.every=0"), 4).ok()
+    assert read("run/plan.json")["shard"] == 4 and column("run", "step") == [1, 2]
+    assert [one["after_step"] for one in json.loads(Path("run/provenance.json").read_text())["launches"]] == [0, 1]
