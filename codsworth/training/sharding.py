@@ -40,7 +40,7 @@ class ShardedSum:
         ids = torch.zeros(1, 2, dtype=torch.long, device=mode.device)
         with torch.no_grad(), mode.eagerly(), mode.autocast(), rehearsing(objective):
             objective(ids, ids)
-        self.forward.reshard()
+        objective.reshard()  # type: ignore[operator]
 
     def begin(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Every pass needs all ranks, so one whose share takes fewer makes up for that with passes over no targets."""

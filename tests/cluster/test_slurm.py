@@ -141,6 +141,7 @@ def test_two_jobs_share_the_hosts_and_the_scripts_work(slurm, small, finished):
 @pytest.mark.parametrize("how", ["sbatch", "submit", "mpirun"])
 def test_warned_preempted_and_killed_it_ends_with_the_same_bits(slurm, small, how):
     recipe = [*small[1:], "train.steps=400", "checkpoint.every=50", "data.num_workers=1"]
+    recipe += ["train.shard=true"] * (how == "submit")
     run(["train", *recipe, "run.dir=whole"], ranks=2).ok()
     if how == "submit":
         (job,) = submit(*recipe, *SUBMIT, "run.dir=run")

@@ -132,7 +132,9 @@ def test_when_nothing_fits_it_says_what_is_needed(small):
 def test_plan_needs_no_gpu_and_no_data():
     large, tight = (run(["plan", "+experiment=350m", f"plan.card={card}"]).ok().output for card in ("H100", "8GiB"))
     assert "354,727,936 parameters" in large and " 0 blocks recomputed" in large and "1.43 hours" in large
-    assert " 0 blocks recomputed" not in tight and not Path("data").exists()
+    assert (
+        "sharded" not in large and "sharded over 8 ranks" in tight and "traffic" in tight and not Path("data").exists()
+    )
     run(["plan", "plan.card=H10"]).refused("Did you mean H100")
 
 
