@@ -1,8 +1,9 @@
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
-from harness import column, edited_copy, read, run, same_weights
+from harness import ROOT, column, edited_copy, read, run, same_weights
 
 from codsworth.data.samples import Samples
 from codsworth.data.store import Store
@@ -57,3 +58,20 @@ def test_a_branch_can_skip_batches_or_take_only_the_weights(small, finished):
     run(["train", "--config", finished / "config.yaml", parent, "init.state=all"]).ok()
     assert same_weights(next(Path("runs").glob("*/summary.json")).parent, finished)
     run([*small, parent, "model.width=64"]).refused("different model")
+
+
+def test_a_branch_from_a_released_mixture_goes_on_in_each_corpus():
+    with tarfile.open(ROOT / "tests/formats/format-1-mixture.tar.xz") as files:
+        files.extractall(filter="data")
+    parent, overrides = read("expected.json")["run"], read("expected.json")["overrides"]
+    keys = ["data.mixture=[{dir:more,weight:7},{dir:store,weight:3}]", "train.steps=5", "train.global_batch=8"]
+    run(["train", *overrides, *keys, f"init.checkpoint={parent}", "init.state=all", "run.dir=branch"]).ok()
+
+    def rows(folder, step):
+        folder = RunFolder(Path(folder))
+        corpus = folder.corpus()
+        own = Samples(corpus, folder.config(), folder.first_position(corpus)).at(step).rows(step)
+        return {(corpus.folders[index].name, *span) for index, [span] in own}
+
+    seen = set().union(*(rows(parent, step) for step in range(1, 5)))
+    assert len(seen) == 56 and len(rows("branch", 5) - seen) == 8
