@@ -1,17 +1,18 @@
 """`codsworth average`: the plain mean of checkpoints, as a checkpoint."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-import torch
 from loguru import logger
 from torch import Tensor
 
 from codsworth.config.keys import leaves
 from codsworth.errors import UserError
+from codsworth.export.output import appearing_whole, check_unused
+from codsworth.export.pieces import read_pieces, write_weights
 from codsworth.export.source import Source
-from codsworth.export.writing import appearing_whole, check_unused, write_weights
 from codsworth.model import carried
 from codsworth.model.identity import Identity
 from codsworth.run import checkpoints as stored
@@ -56,16 +57,12 @@ def _open(paths: list[Path]) -> list[Source]:
     return sources
 
 
-def _mean(sources: list[Source], name: str) -> Tensor:
-    total = sources[-1].weights[name]
-    if not total.is_floating_point():  # a mask or a counter, which has no mean
-        return total
-    total = total.to(torch.float64)  # so that the result is rounded once, however many there are
-    for source in sources[:-1]:
-        # In pieces, because adding across types copies its operand at the wider one.
-        for ours, theirs in zip(total.view(-1).split(2**20), source.weights[name].view(-1).split(2**20)):
-            ours += theirs
-    return total.div_(len(sources))
+def _mean(sources: list[Source], name: str) -> Iterator[Tensor]:
+    for pieces in zip(*(read_pieces(source.weights, name) for source in sources), strict=True):
+        if pieces[-1].is_floating_point():  # In fp64, so that the result is rounded once, however many there are.
+            yield reduce(Tensor.add_, pieces[1:], pieces[0].double()).div_(len(pieces))
+        else:  # a mask or a counter, which has no mean
+            yield pieces[-1]
 
 
 def _check_alike(one: Source, other: Source) -> None:

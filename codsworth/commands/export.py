@@ -5,8 +5,8 @@ from pathlib import Path
 from codsworth.config.validation import format_size
 from codsworth.export.folder import write_folder
 from codsworth.export.gguf_file import write_gguf
+from codsworth.export.output import appearing_whole, check_unused
 from codsworth.export.source import Source
-from codsworth.export.writing import appearing_whole, check_unused
 
 
 def export(checkpoint: Path, output: Path, dtype: str) -> None:

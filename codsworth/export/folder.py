@@ -1,10 +1,11 @@
 """A transformers folder to share: the model and its card, with none of the state of training."""
 
+from functools import partial
 from pathlib import Path
 
 from codsworth.export.card import write_card
+from codsworth.export.pieces import read_pieces, write_weights
 from codsworth.export.source import GENERATION, Source
-from codsworth.export.writing import write_weights
 from codsworth.files import write_json
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16")}  # as safetensors and config.json call them
@@ -14,7 +15,7 @@ def write_folder(source: Source, folder: Path, dtype: str) -> None:
     in_tensors, in_config = DTYPES[dtype]
     folder.mkdir()
     source.copy_side_files(folder)
-    write_weights(folder, source.weights, source.weights.__getitem__, in_tensors)
+    write_weights(folder, source.weights, partial(read_pieces, source.weights), in_tensors)
     write_json(folder / "config.json", source.description | {"dtype": in_config})
     # A padded vocabulary has ids that the tokenizer lacks, and that must never be sampled.
     padding = list(range(source.tokenizer.size, source.description.get("vocab_size", 0)))

@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from codsworth.commands.average import average
 from codsworth.commands.export import export
 from codsworth.errors import UserError
-from codsworth.export.writing import appearing_whole, write_weights
+from codsworth.export.output import appearing_whole
+from codsworth.export.pieces import PIECE, read_pieces, write_weights
 from codsworth.files import write_json
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.run import checkpoints
@@ -81,13 +83,13 @@ def test_nothing_is_overwritten_or_left_half_made(finished):
 def test_tensors_of_any_type_and_shape_are_written_in_their_shards():
     shards = [
         {"mask": torch.tensor([True, False, True]), "scalar": torch.tensor(1.5), "empty": torch.zeros(0, 3)},
-        {"count": torch.tensor(7), "half": torch.rand(3, 1).half()},
+        {"count": torch.tensor(7), "half": torch.rand(3, 1).half(), "long": torch.rand(2, PIECE + 1)},
     ]
     for number, shard in enumerate(shards, 1):
         save_file(shard, f"model-0000{number}-of-00002.safetensors")
     Path("out").mkdir()
     original = TensorFiles(Path(), "model")
-    write_weights(Path("out"), original, original.__getitem__, "BF16")
+    write_weights(Path("out"), original, partial(read_pieces, original), "BF16")
     for number, shard in enumerate(shards, 1):
         expected = {name: x.bfloat16() if x.is_floating_point() else x for name, x in shard.items()}
         torch.testing.assert_close(load_file(f"out/model-0000{number}-of-00002.safetensors"), expected, rtol=0, atol=0)
