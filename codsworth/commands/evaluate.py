@@ -188,5 +188,5 @@ def _extent(summary: dict[str, float], data: DataConfig) -> str:
     text = data.val_source or (f"the held-out part of {data.source}" if is_held_out else "the validation split")
     said = f"Scored {summary['n']:,} tokens: {amount} of {text}."
     if is_held_out:
-        return f"{said} For the whole of it, give it as data.val_source instead, with eval.max_tokens=all."
+        return f"{said} For the whole text, give it as data.val_source instead, with eval.max_tokens=all."
     return said if share == 1 else f"{said} For all of it, set eval.max_tokens=all."

@@ -1,5 +1,6 @@
 """An output that overwrites nothing, and appears whole or not at all."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -27,14 +28,17 @@ def appearing_whole(output: Path) -> Iterator[Path]:
         for file in [*made.glob("*"), made]:
             sync(file)
         made.rename(output)
+    except FileNotFoundError as error:
+        if not scratch.exists():
+            raise UserError(f"{output} cannot be made there. Choose another --output.") from error
+        raise UserError(
+            "A checkpoint was deleted while it was being read, as a live run does with its older ones. "
+            "Copy it first, or raise checkpoint.keep."
+        ) from error
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and scratch.exists():
-            raise UserError(
-                "A checkpoint was deleted while it was being read, as a live run does with its older ones. "
-                "Copy it first, or raise checkpoint.keep."
-            ) from error
-        if error.errno is None or (error.filename and not str(error.filename).startswith(str(scratch))):
+        if error.filename and str(scratch) not in f"{error.filename} {error.filename2}":
             raise
-        raise OSError(error.errno, error.strerror, str(output)) from error
+        number = error.errno or errno.ENOSPC  # numpy says only that it wrote fewer bytes than it was given.
+        raise OSError(number, os.strerror(number), str(output)) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -148,7 +148,7 @@ def test_eval_says_how_much_it_scored_and_can_score_all(finished):
             run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json", *overrides]).ok().output
         )
 
-    assert "of the held-out part of book.txt. For the whole of it" in evaluate("data.source=book.txt")
+    assert "of the held-out part of book.txt. For the whole text" in evaluate("data.source=book.txt")
     assert "2,000 tokens: 33.3% of book.txt. For all of it" in evaluate("data.val_source=book.txt")
     shown, scores = evaluate("data.val_source=book.txt", "eval.max_tokens=all"), read("val.json")["val"]
     assert (scores["n"], scores["coverage"]) == (6000, 1) and f"perplexity  {math.exp(scores['val_loss']):.4f}" in shown

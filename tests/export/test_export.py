@@ -1,12 +1,13 @@
 import itertools
 import json
 import os
+import resource
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from harness import SMALL, column, read, run, stories, write_jsonl
+from harness import SMALL, column, command, read, run, stories, write_jsonl
 from safetensors.torch import load_file
 
 from codsworth.commands.export import export
@@ -63,6 +64,16 @@ def test_gguf_holds_the_weights_without_the_padding(finished):
     original = load_file(finished / "checkpoints/latest/model.safetensors")
     assert torch.equal(tensors["token_embd.weight"], original["model.embed_tokens.weight"][:257].bfloat16().float())
     assert torch.equal(tensors["output_norm.weight"], original["model.norm.weight"]) and len(tensors) == len(original)
+
+
+@pytest.mark.parametrize("output", ["shared", "model.gguf"])
+def test_a_full_disk_is_named_and_leaves_nothing(finished, output):
+    def export_with_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        command(["export", finished, "--output", output])
+
+    run(export_with_little_room).refused(f"{output} cannot be written", code=1)
+    assert not os.listdir()
 
 
 def test_gguf_is_refused_for_what_llama_cpp_would_compute_otherwise(finished):
