@@ -22,7 +22,7 @@ from codsworth.run.folder import RunFolder
 def create_callbacks(
     config: Config, folder: RunFolder, model: LanguageModel, mode: ComputeMode, evaluation: Evaluation, world: World
 ) -> Callbacks:
-    measuring: list[object] = [Utilization(model.flops_per_token(config.train.seq_len), mode, world)]
+    measuring: list[object] = [Utilization(model.flops_per_token, mode, world)]
     if config.log.profile:
         measuring.append(Tracing(config.log.profile))
     if config.log.layer_norms:

@@ -19,6 +19,7 @@ from codsworth.cluster.session import join
 from codsworth.cluster.world import World
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
+from codsworth.config.stages import Stage, total_tokens
 from codsworth.config.validation import format_size
 from codsworth.data.batches import Batch, read_ahead
 from codsworth.data.lineage import expected_tokenizer_size
@@ -27,12 +28,13 @@ from codsworth.errors import CodsworthError
 from codsworth.files import write_json
 from codsworth.model.interface import parameter_count
 from codsworth.run.console import table
+from codsworth.training.assembly import make_trainer, make_tuned_model
 from codsworth.training.launch_record import describe_machine
-from codsworth.training.loop import make_loader, make_trainer, make_tuned_model
 from codsworth.training.optimizers import check_optimizer
-from codsworth.training.setup import check_batch_is_shareable
+from codsworth.training.staging import Staging, make_loader
 from codsworth.training.start import Start
 from codsworth.training.step import Trainer
+from codsworth.tuning.saved_plan import Tuned
 
 DOCUMENT_TOKENS = 1000  # on average, as in web text
 RATE_SHARE = 0.01  # The weights then stay as ordinary as they began.
@@ -61,7 +63,6 @@ def bench(config: Config) -> None:
         config = changed(config, model={"weights": "fresh"})
     memory.steady_allocator()
     with join(config.dist, Path()) as world:
-        check_batch_is_shareable(config, world.world_size)
         figures = _measure(config, world)
         if world.is_main:
             print(_summary(figures), flush=True)
@@ -71,17 +72,54 @@ def bench(config: Config) -> None:
 
 
 def _measure(config: Config, world: World) -> dict[str, Any]:
-    train, settings = config.train, config.bench
+    """The figures of the stage with the most tokens. Speed, time and memory are those of the whole run."""
     tokenizer_size = world.on_main(lambda: expected_tokenizer_size(config))
     loaded, tuned = make_tuned_model(config, tokenizer_size, Start(any_weights=True), None, world)
     trainer = make_trainer(config, loaded, tuned, Start(), world)
-    flops, tokens = loaded.model.flops_per_token(train.seq_len), train.global_batch * train.seq_len
-    steps = range(1, settings.warmup + settings.steps + 2 + bool(settings.trace))
-    samples = RandomSamples(len(steps) * train.global_batch, train.seq_len, tokenizer_size)
+    staging = Staging(config, loaded, trainer.objective, tuned)
+    longest = max(tuned.stages, key=lambda stage: stage.tokens)
+    by_shape: dict[tuple[int, int], dict[str, Any]] = {}
+    for stage, its_tuned in tuned.stages.items():
+        if stage.shape not in by_shape:
+            staging.enter(stage)
+            trace = config.bench.trace if stage.shape == longest.shape else None
+            by_shape[stage.shape] = _measure_stage(config, stage, its_tuned, trainer, tokenizer_size, trace)
+
+    utilization = Utilization(loaded.model.flops_per_token, tuned.mode, world)
+    by_stage = {}
+    for stage in tuned.stages:
+        speed = by_shape[stage.shape]["tokens_per_s"]
+        by_stage[stage] = by_shape[stage.shape] | {
+            "mfu": utilization.of(speed, stage.seq_len),
+            "hours": stage.tokens / speed / 3600,
+            "flops_per_token": loaded.model.flops_per_token(stage.seq_len),
+        }
+    hours = sum(one["hours"] for one in by_stage.values())
+    figures = by_stage[longest] | {
+        "tokens_per_s": total_tokens(config) / hours / 3600,
+        "mfu": sum(one["mfu"] * one["hours"] for one in by_stage.values()) / hours,
+        "mfu_basis": utilization.basis,
+        **{name: max(one[name] for one in by_stage.values()) for name in ("peak_bytes", "predicted_bytes")},
+        "hours": hours,
+        "parameters": parameter_count(loaded.model),
+        "steps_in_run": config.train.steps,
+        "hardware": describe_machine(tuned.mode, world),
+    }
+    if config.train.stages:
+        figures["stages"] = [{"from_step": stage.steps.start} | one for stage, one in by_stage.items()]
+    return figures
+
+
+def _measure_stage(
+    config: Config, stage: Stage, tuned: Tuned, trainer: Trainer, tokenizer_size: int, trace: str | None
+) -> dict[str, Any]:
+    settings, world, tokens = config.bench, trainer.world, stage.global_batch * stage.seq_len
+    steps = range(1, settings.warmup + settings.steps + 2 + bool(trace))
+    samples = RandomSamples(len(steps) * stage.global_batch, stage.seq_len, tokenizer_size)
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
 
-    with read_ahead(make_loader(config, samples, 0, tuned, world), steps, lambda _: tokens) as batches:
+    with read_ahead(make_loader(config, samples, 0, stage, tuned, world), steps, lambda _: tokens) as batches:
         numbers = iter(steps)
 
         def step() -> None:
@@ -91,28 +129,19 @@ def _measure(config: Config, world: World) -> dict[str, Any]:
         seconds = _timed(step, settings.steps, world)
         peak = max(world.gather(_peak_bytes(world.device)))
         parts = _time_by_part(trainer, step)
-        if settings.trace:
-            _trace(step, Path(settings.trace), world)
+        if trace:
+            _trace(step, Path(trace), world)
 
-    utilization = Utilization(flops, tuned.mode, world)
-    tokens_per_s = tokens / statistics.median(seconds)
     return {
-        "tokens_per_s": tokens_per_s,
-        "mfu": tokens_per_s / utilization.tokens_per_s_at_peak,
-        "mfu_basis": utilization.basis,
+        "tokens_per_s": tokens / statistics.median(seconds),
         "peak_bytes": peak,
         "predicted_bytes": max(world.gather(tuned.predicted_bytes)),
         "traffic_bytes": tuned.traffic_bytes,
-        "hours": train.steps * statistics.median(seconds) / 3600,
         "step_seconds": seconds,
         "warmup_seconds": warmup_seconds,
         "seconds_by_part": parts,
-        "parameters": parameter_count(loaded.model),
-        "flops_per_token": flops,
         "tokens_per_step": tokens,
-        "steps_in_run": train.steps,
         "plan": asdict(tuned.plan),
-        "hardware": describe_machine(tuned.mode, world),
     }
 
 
@@ -199,6 +228,10 @@ def _summary(figures: dict[str, Any]) -> str:
             f"{format_size(figures['peak_bytes'])} at most, {format_size(figures['predicted_bytes'])} predicted",
         ),
         *[("Traffic", f"{format_size(sent)} from each rank in a step, by the plan")] * bool(sent),
+        *(
+            (f"From step {one['from_step']:,}", f"{one['tokens_per_s']:,.0f} tokens/s, {one['hours']:,.2f} hours")
+            for one in figures.get("stages", ())
+        ),
         ("Whole run", f"{figures['hours']:,.2f} hours for {figures['steps_in_run']:,} steps, without evaluation"),
     ]
     return table(rows)

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from codsworth.cluster import memory
 from codsworth.cluster.chips import CARDS, Card
 from codsworth.config.schema import Config, ModelConfig
+from codsworth.config.stages import Stage, in_stage, stages, total_tokens
 from codsworth.config.validation import format_size, parse_size
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError, first_line, suggest
@@ -20,9 +21,10 @@ from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.training.auto import choose_precision
 from codsworth.training.optimizers import check_optimizer, create_optimizers
-from codsworth.training.setup import check_batch_is_shareable, shard_groups
+from codsworth.training.setup import check_batch_is_shareable, in_longest_stage, shard_groups
 from codsworth.tuning.estimate import choose
-from codsworth.tuning.saved_plan import explain
+from codsworth.tuning.sharding import Groups
+from codsworth.tuning.stages import Chosen, choose_for_stages, explain_stages
 from codsworth.tuning.training_step import TrainingStep
 
 CUDA_CONTEXT = 700 * memory.MIB
@@ -50,22 +52,30 @@ def estimate(config: Config) -> None:
     compiled = not train.bitwise if train.compile == "auto" else train.compile
     mode = ComputeMode(torch.device("cpu"), precision, compiled, gpu=True)
     tokenizer_size = expected_tokenizer_size(config)
+    longest = in_longest_stage(config)
     with _shapes_only(config.model):
-        model, vocab_size = build_model(config.model, tokenizer_size, train.seq_len, shape_only=True)
-        optimizers = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, _FirstRank(gpus))
-        groups = shard_groups(config, model, True, gpus, min(gpus, CARDS_IN_A_NODE))
-        workload = TrainingStep(Objective(model, mode.dtype), vocab_size, optimizers.memory(), mode, config, groups)
-        workload.footprint = workload.measure(train.seq_len, gpus)
-    free = memory.usable_on_card(size - CUDA_CONTEXT) - workload.held_bytes
-    choice = choose([workload.estimate(gpus, memory.Budget(free, f"the card ({name})"))])
+        model, vocab_size = build_model(longest.model, tokenizer_size, longest.train.seq_len, shape_only=True)
+        optimizer = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, _FirstRank(gpus)).memory()
+        objective = Objective(model, mode.dtype)
 
-    tokens, flops = train.steps * train.global_batch * train.seq_len, model.flops_per_token(train.seq_len)
+        def fit(stage: Stage, groups: Groups) -> Chosen:
+            workload = TrainingStep(objective, vocab_size, optimizer, mode, in_stage(config, stage), groups)
+            workload.footprint = workload.measure(stage.seq_len, gpus)
+            free = memory.usable_on_card(size - CUDA_CONTEXT) - workload.held_bytes
+            return choose([workload.estimate(gpus, memory.Budget(free, f"the card ({name})"))]), workload
+
+        groups = shard_groups(config, model, True, gpus, min(gpus, CARDS_IN_A_NODE))
+        chosen = choose_for_stages(stages(config), groups, fit)
+
+    tokens = total_tokens(config)
+    flops = sum(model.flops_per_token(stage.seq_len) * stage.tokens for stage in chosen) / tokens
     print(f"Estimates for {gpus} x {name} in {precision}; a real run measures for itself.")
     print(
         f"{parameter_count(model):,} parameters, {flops / 1e9:.3g} GFLOP a token, "
         f"{tokens:,} tokens in {train.steps:,} steps."
     )
-    print(explain(choice, workload.traffic(choice.plan, gpus)))
+    print("\n".join(explain_stages(chosen, gpus)))
+    _, workload = next(iter(chosen.values()))
     print(f"Checkpoint size: {format_size(workload.footprint.whole_state)}")
     rate = gpus * card.peak_flops * config.plan.mfu / flops
     assumed = "" if name in CARDS else f", if a card peaks at {UNKNOWN_PEAK / 1e12:.0f} TFLOP/s"

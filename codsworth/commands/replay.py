@@ -108,6 +108,8 @@ def _replay(folder: RunFolder, scratch: RunFolder, start: Path, state: dict[str,
         scratch.checkpoints.mkdir()
         (scratch.checkpoints / start.name).symlink_to(start.resolve())
     config = _replay_config(folder, scratch, state)
+    if config.train.stages and folder.plan.exists():  # Each stage has its own plan, which no key can say.
+        shutil.copyfile(folder.plan, scratch.plan)
     (scratch / "replay.yaml").write_text(to_yaml(config), encoding="utf-8")
     ranks = 1 if config.train.bitwise else state["hardware"]["world_size"]
     ranks = min(ranks, torch.cuda.device_count() or ranks)
@@ -122,13 +124,12 @@ def _replay(folder: RunFolder, scratch: RunFolder, start: Path, state: dict[str,
 
 def _replay_config(folder: RunFolder, scratch: RunFolder, state: dict[str, Any]) -> Config:
     config, machine, corpus = folder.config(), state["hardware"], folder.corpus()
-    train = {
-        "stop_at": state["step"],
-        "activation_checkpointing": state["plan"]["activation_checkpointing"],
-        "memory_limit": None,
-    }
+    train, plan = {"stop_at": state["step"]}, state["plan"]
+    if not config.train.stages:
+        train |= {"activation_checkpointing": plan["activation_checkpointing"], "memory_limit": None}
+    if not config.train.stages and not config.train.bitwise:
+        train |= {"micro_batch": plan["micro_batch"], "loss_chunk": plan["loss_chunk"], "shard": plan.get("shard", 1)}
     if not config.train.bitwise:
-        train |= {key: state["plan"][key] for key in ("micro_batch", "loss_chunk")}
         train |= {"threads": machine["threads"], "compile": machine["compiled"]}
     entries = zip(corpus.folders, corpus.weights, names(config.data))
     mixture = tuple({"dir": str(store), "weight": weight, "name": name} for store, weight, name in entries)

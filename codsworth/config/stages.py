@@ -33,6 +33,10 @@ class Stage:
     rope_theta: float
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.global_batch, self.seq_len
+
+    @property
     def tokens(self) -> int:
         """With any padding."""
         return len(self.steps) * self.global_batch * self.seq_len
@@ -55,6 +59,11 @@ def stages(config: Config) -> list[Stage]:
         found.append(replace(before, steps=range(before.steps.start, first)))
         found.append(replace(before, steps=range(first, end), **changes))
     return [stage for stage in found if stage.steps]
+
+
+def stages_from(config: Config, step: int) -> list[Stage]:
+    """The one that holds `step`, and those after it."""
+    return [stage for stage in stages(config) if step < stage.steps.stop]
 
 
 def stage_at(config: Config, step: int) -> Stage:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from codsworth.config.schema import Config
-from codsworth.config.stages import block_length, stages
+from codsworth.config.stages import block_length, stages_from
 from codsworth.data.corpus import Corpus
 from codsworth.data.order import Turns
 from codsworth.data.packing import Spans
@@ -37,13 +37,18 @@ class Position:
         return Position(saved["step"], saved["samples"], corpora, tuple(saved["quotas"]), saved["turn"], set_aside)
 
 
+def is_position(saved: Mapping[str, Any]) -> bool:
+    """An older checkpoint has only a count of samples."""
+    return "turn" in saved
+
+
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def beginning(corpus: Corpus, config: Config, step: int = 0) -> Position:
     """Nothing read yet, and every corpus shuffled to suit the contexts of all steps after `step`."""
-    to_come, packing = [stage for stage in stages(config) if stage.steps[-1] > step], config.data.packing
+    to_come, packing = stages_from(config, step + 1), config.data.packing
     # Unless rows are packed, those of one context are no fixed number of another's.
     by_documents = packing == "whole" or (packing == "padded" and len({stage.seq_len for stage in to_come}) > 1)
     block = 0 if by_documents else block_length(to_come)

@@ -1,17 +1,17 @@
 """A run's data as datasets, one for each stage. A step's batch follows from the config, whatever the ranks."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from codsworth.config.schema import Config
-from codsworth.config.stages import Stage, stage_at, stages
+from codsworth.config.stages import Stage, stage_at, stages_from
 from codsworth.data.corpus import Corpus
 from codsworth.data.packing import Spans
-from codsworth.data.position import Position, Reader, beginning, open_walks
+from codsworth.data.position import Position, Reader, beginning, is_position, open_walks
 from codsworth.data.store import Store
 from codsworth.data.walks import has_rows
 from codsworth.errors import UserError
@@ -91,8 +91,8 @@ class Samples:
     """All that a run reads after its `first` position. Each stage goes on from where the one before left off."""
 
     def __init__(self, corpus: Corpus, config: Config, first: Position | None = None) -> None:
-        self.first, self._config = first or beginning(corpus, config), config
-        self._stages = [stage for stage in stages(config) if stage.steps[-1] > self.first.step]
+        self.first, self.config = first or beginning(corpus, config), config
+        self._stages = stages_from(config, self.first.step + 1)
         self._walks = open_walks(corpus, self.first, self._stages[0].seq_len)
         for index, walk in enumerate(self._walks):
             if not has_rows(walk) and any(stage.weights[index] for stage in self._stages):
@@ -131,27 +131,9 @@ class Samples:
         return list(zip(before, after))
 
     def _following(self, position: Position) -> StageSamples:
-        stage = stage_at(self._config, position.step + 1)
+        stage = stage_at(self.config, position.step + 1)
         reader = Reader(position, self._walks, stage.weights, stage.seq_len)
         return StageSamples(stage, range(position.step + 1, stage.steps.stop), reader)
-
-    # For a loader that spans the run.
-    def __len__(self) -> int:
-        return self._config.train.steps * self._config.train.global_batch
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        size = self._config.train.global_batch
-        own = self.at(indices[0] // size + 1)
-        return own.__getitems__([index - (own.steps.start - 1) * size for index in indices])
-
-    def targets(self, step: int) -> int:
-        return self.at(step).targets(step)
-
-    def skip(self, batches: int) -> None:
-        """The first position has that in it."""
 
 
 @dataclass(frozen=True)
@@ -159,13 +141,13 @@ class DataPosition:
     """The data's part of a checkpoint. It is the same on every rank."""
 
     samples: Samples
-    loader: Any
+    steps_done: Callable[[], int]
 
     def state_dict(self) -> dict[str, Any]:
-        handed_out = self.loader.state_dict()
-        step = handed_out["epoch"] * len(self.loader) + handed_out["batches"]
-        seq_len = stage_at(self.samples._config, step).seq_len
-        return self.samples.position(step).to_dict() | {"seq_len": seq_len}
+        step = self.steps_done()
+        return self.samples.position(step).to_dict() | {"seq_len": stage_at(self.samples.config, step).seq_len}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.loader.load_state_dict({"epoch": 0, "batches": state["step"]})
+        """Only a shortcut, so it can pass over an older format, and over a parent's state."""
+        if is_position(state) and state["step"] > self.samples.first.step:
+            self.samples.go_to(Position.from_dict(state))

@@ -1,12 +1,13 @@
 """Evaluation during training."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from loguru import logger
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
-from codsworth.config.stages import stage_at
+from codsworth.config.stages import Stage, stage_at
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.lockstep import in_lockstep
@@ -18,6 +19,7 @@ from codsworth.model.checks import evaluating
 from codsworth.model.creation import Loaded
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
+from codsworth.run.console import describe_scores
 
 
 class Evaluation:
@@ -31,15 +33,16 @@ class Evaluation:
         loaded: Loaded,
         objective: Objective,
         mode: ComputeMode,
-        micro_batch: int,
+        micro_batches: Mapping[Stage, int],
         conventions: int,
         world: World,
     ) -> None:
         self._settings, self._last, self._tasks = config.eval, config.train.steps, tasks
         self._loaded, self._objective, self._mode, self._world = loaded, objective, mode, world
-        self._config, seq_len, weights = config, config.train.seq_len, stage_at(config, 1).weights
+        self._config, self._micro_batches = config, micro_batches
+        stage, rows = next(iter(micro_batches.items()))
         self._validation = Validation(
-            corpus, config.data, weights, seq_len, config.eval.max_tokens, micro_batch, conventions
+            corpus, config.data, stage.weights, stage.seq_len, config.eval.max_tokens, rows, conventions
         )
         if conventions == 1 and self._validation.coverage < 1:
             logger.warning(
@@ -51,7 +54,6 @@ class Evaluation:
         self._tokenizer = load_tokenizer(original) if original else corpus.tokenizer
         if corpus.tokenizer.size > self._tokenizer.size:  # This run has added a chat template's tokens.
             self._tokenizer = corpus.tokenizer
-        self._scorer = Scorer(loaded, objective, self._tokenizer, micro_batch * seq_len)
         self._samples: list[str] = []
 
     def due(self, step: int) -> bool:
@@ -59,15 +61,31 @@ class Evaluation:
         return self._tasks_due(step) or self._is_turn(step, every) or (step == 1 and every > 0)
 
     def run(self, step: int) -> dict[str, float]:
-        if (weights := stage_at(self._config, step).weights) != self._validation.weights:
-            self._validation = replace(self._validation, weights=weights)
+        scores = self._validate(step)
+        if self._tasks_due(step):
+            tokens = self._validation.batch_rows * self._validation.seq_len
+            scorer = Scorer(self._loaded, self._objective, self._tokenizer, tokens)
+            with evaluating(self._objective), self._mode.eagerly(), self._mode.autocast():
+                tasks = scorer.run(self._tasks, self._world, self._settings.scheduler)
+            scores |= {f"{task}/{name}": x for task, summary in tasks.items() for name, x in summary.items()}
+        return scores
+
+    def run_before(self, step: int) -> dict[str, float]:
+        """For that step's record, since the metrics have no line but a step's."""
+        scores = self._validate(step)
+        logger.info(f"step {step - 1}  {describe_scores(scores)}")
+        return {f"before/{name}": x for name, x in scores.items()}
+
+    def _validate(self, step: int) -> dict[str, float]:
+        """At the context and the weights of the step's stage."""
+        stage = stage_at(self._config, step)
+        rows = self._micro_batches[stage]
+        wanted = replace(self._validation, weights=stage.weights, seq_len=stage.seq_len, batch_rows=rows)
+        if wanted != self._validation:  # Otherwise its sample has been drawn already.
+            self._validation = wanted
         with evaluating(self._objective):
             scores = self._validation.run(self._objective, self._mode, self._world)
-            del scores["n"]
-            if self._tasks_due(step):
-                with self._mode.eagerly(), self._mode.autocast():
-                    tasks = self._scorer.run(self._tasks, self._world, self._settings.scheduler)
-                scores |= {f"{task}/{name}": x for task, summary in tasks.items() for name, x in summary.items()}
+        del scores["n"]
         return scores
 
     def draw_samples(self) -> None:

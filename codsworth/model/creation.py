@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loaded:
-    """A model, with what a checkpoint must say about it."""
+    """A model, with what a checkpoint must say about it. A stage may change its RoPE base and its context."""
 
     model: LanguageModel
     config: ModelConfig

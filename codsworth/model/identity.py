@@ -6,13 +6,14 @@ enough to show a cap or a changed epsilon. Unlike the trained weights, those rev
 
 import inspect
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
 from codsworth.model import transformer
@@ -32,7 +33,8 @@ class Identity:
 
 
 @torch.no_grad()
-def identify(config: ModelConfig, context: int) -> Identity:
+def identify(config: ModelConfig, context: int, change: Callable[[nn.Module], None] | None = None) -> Identity:
+    """A `change` is made to the probe's model once that is built."""
     kv_heads = min(config.kv_heads, 2)
     heads = kv_heads * (config.heads // config.kv_heads)
     narrow = replace(config, width=48, ffn=64, heads=heads, kv_heads=kv_heads, head_dim=min(config.head_dim, 16))
@@ -42,6 +44,8 @@ def identify(config: ModelConfig, context: int) -> Identity:
             model = transformer.Transformer(narrow, VOCABULARY).eval()
         for name, weight in model.named_parameters():
             weight.copy_(_probe_weight(name, weight.shape))
+        if change:
+            change(model)
         logits = model(ids)
     except Exception:
         # An edit that only works at the real width. Then any change to the file counts as other maths.

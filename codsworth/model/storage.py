@@ -88,7 +88,7 @@ def restore(folder: Path, loaded: Loaded) -> dict[str, tuple[int, int]]:
     saved = read_json(folder / "config.json").get("codsworth", {})
     if differing := shapes.items() ^ {name: tuple(tensor.shape) for name, tensor in own.items()}.items():
         problem = f"its parameters differ from this model's, starting at {min(differing)[0]}"
-    elif loaded.identity and not (saved and identify(loaded.config, saved["context"]).matches(saved["probe"])):
+    elif loaded.identity and not (saved and _has_the_maths_of(loaded.config, saved)):
         problem = "this model's maths gives another output on its probe"
     else:
         stored = Grown(stored, grown) if grown else stored
@@ -99,6 +99,12 @@ def restore(folder: Path, loaded: Loaded) -> dict[str, tuple[int, int]]:
         f"{folder} holds a different model: {problem}. Go back to its model config and code "
         "(its run folder has both), or start afresh, with a new run.tag and no init.checkpoint."
     )
+
+
+def _has_the_maths_of(config: ModelConfig, saved: dict[str, Any]) -> bool:
+    """But for the RoPE base, which a stage or a branch may change."""
+    as_saved = replace(config, rope_theta=saved["model"]["rope_theta"])
+    return identify(as_saved, saved["context"]).matches(saved["probe"])
 
 
 def load(name: str, trust_code: bool) -> Loaded:

@@ -8,7 +8,8 @@ from loguru import logger
 
 from codsworth.cluster import chips
 from codsworth.cluster.world import World
-from codsworth.config.schema import TrainConfig
+from codsworth.config.schema import Config, TrainConfig
+from codsworth.config.stages import stages
 from codsworth.errors import first_line
 from codsworth.model.creation import Loaded
 from codsworth.model.interface import stream_width
@@ -26,14 +27,15 @@ def configure_torch(train: TrainConfig, device: torch.device) -> None:
         torch.use_deterministic_algorithms(True)
 
 
-def choose_mode(train: TrainConfig, loaded: Loaded, began_in: str | None, world: World) -> ComputeMode:
+def choose_mode(config: Config, loaded: Loaded, began_in: str | None, world: World) -> ComputeMode:
     """`began_in` is the precision of the run's earlier steps, if it has any. Every rank must call this."""
+    train = config.train
     too_narrow = world.device.type == "cpu" and stream_width(loaded.model) < NARROWEST_FOR_CPU_BF16
     fastest = world.gather("fp32" if too_narrow else chips.fastest_precision(world.device))
     precision = choose_precision(train, fastest, began_in)
     if train.precision == "auto" and precision != choose_precision(train, fastest):
         logger.info(f"Keeping {precision}, in which this run began, though a new run here would use {fastest[0]}.")
-    compiled = _wants_compiling(train, loaded, world.device) and _compiler_works(world)
+    compiled = _wants_compiling(config, loaded, world.device) and _compiler_works(world)
     cuda = world.device.type == "cuda"
     varlen = cuda and precision == "bf16" and loaded.identity is not None and not loaded.config.dropout
     return ComputeMode(world.device, precision, compiled, gpu=world.device.type != "cpu", varlen=varlen)
@@ -50,12 +52,13 @@ def choose_precision(train: TrainConfig, fastest: list[str], began_in: str | Non
     return "fp16" if "fp16" in fastest else "bf16"
 
 
-def _wants_compiling(train: TrainConfig, loaded: Loaded, device: torch.device) -> bool:
+def _wants_compiling(config: Config, loaded: Loaded, device: torch.device) -> bool:
+    train = config.train
     if train.compile != "auto":
         return train.compile
     if train.bitwise or device.type == "mps":
         return False
-    flops = loaded.model.flops_per_token(train.seq_len) * train.steps * train.global_batch * train.seq_len
+    flops = sum(loaded.model.flops_per_token(stage.seq_len) * stage.tokens for stage in stages(config))
     return device.type == "cuda" or flops > CPU_COMPILE_FLOPS
 
 

@@ -11,7 +11,7 @@ from loguru import logger
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
-from codsworth.data.position import Position, beginning, by_count
+from codsworth.data.position import Position, beginning, by_count, is_position
 from codsworth.data.samples import Samples
 from codsworth.data.store import Store
 from codsworth.data.walks import Cursor, open_walk
@@ -51,7 +51,7 @@ def first_position(config: Config, folder: RunFolder, start: Start, corpus: Corp
 def _parents_position(checkpoint: Path, state: Mapping[str, Any], config: Config, corpus: Corpus) -> Position | None:
     """An older checkpoint has only a count, whose meaning its run folder knows."""
     saved, run = state["parts"]["data"], RunFolder(checkpoint.resolve().parents[1])
-    if "turn" in saved:
+    if is_position(saved):
         return Position.from_dict(saved)
     if run.exists():
         config = run.config()

@@ -1,7 +1,6 @@
 """What a launch tells the user before its first step, and writes into the run folder."""
 
 import shutil
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,19 +12,16 @@ from codsworth.config.schema import Config
 from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus
 from codsworth.data.samples import Samples
-from codsworth.errors import UserError
-from codsworth.files import write_json
 from codsworth.model.creation import Loaded
 from codsworth.model.interface import parameter_count
 from codsworth.model.mode import ComputeMode
 from codsworth.run import provenance
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import copy_metrics
-from codsworth.training.first_position import first_position
 from codsworth.training.optimizers import optimizer_name
 from codsworth.training.schedule import decay_start, rate_share
 from codsworth.training.start import Start
-from codsworth.tuning.saved_plan import Tuned
+from codsworth.tuning.stages import TunedRun
 
 
 def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
@@ -57,14 +53,11 @@ def record_launch(
     start: Start,
     corpus: Corpus,
     samples: Samples,
-    tuned: Tuned,
+    tuned: TunedRun,
     world: World,
 ) -> dict[str, Any]:
     """Returns what each of this launch's checkpoints says about it. Every rank must call this."""
     machine = describe_machine(tuned.mode, world)
-    if any(entry.keys() & {"global_batch", "seq_len", "rope_theta"} for entry in config.train.stages):
-        raise UserError("So far train.stages changes only the weights.")
-    samples.__init__(corpus, config, world.on_main(lambda: first_position(config, folder, start, corpus)))  # type: ignore[misc]
 
     def write() -> None:
         stores = [str(path.resolve()) for path in corpus.folders]
@@ -75,7 +68,7 @@ def record_launch(
             "first_position": samples.first.to_dict(),
         }
         provenance.record_launch(folder, config, data, machine, start.step, start.checkpoint, start.conventions)
-        write_json(folder.plan, tuned.record)
+        tuned.write(folder.plan)
         # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
         origin = RunFolder(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else folder
         copy_metrics(origin.metrics, folder.metrics, start.step)
@@ -86,14 +79,13 @@ def record_launch(
         "conventions": start.conventions,
         "optimizer": optimizer_name(config.optim),
         "data": corpus.fingerprint,
-        "plan": asdict(tuned.plan),
         "hardware": machine,
         "versions": provenance.versions(),
     }
 
 
-def _forecast(config: Config, folder: RunFolder, corpus: Corpus, samples: Samples, tuned: Tuned) -> None:
-    train, settings, footprint = config.train, config.checkpoint, tuned.workload.footprint
+def _forecast(config: Config, folder: RunFolder, corpus: Corpus, samples: Samples, tuned: TunedRun) -> None:
+    train, settings, footprint = config.train, config.checkpoint, tuned.first.workload.footprint
     for store, (_, epochs) in zip(corpus.train, samples.epochs()):
         again = ", reshuffled each time" if epochs > 1 else ""
         logger.info(f"{train.steps:,} steps take {epochs:.3g} epochs of {store.path} ({store.tokens:,} tokens){again}.")

@@ -13,6 +13,7 @@ from codsworth.cluster.lock import locked
 from codsworth.cluster.session import join
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
+from codsworth.config.stages import describe, stage_at
 from codsworth.errors import Diverged
 from codsworth.evaluation.scheduled import Evaluation
 from codsworth.run import checkpoints, provenance
@@ -22,8 +23,9 @@ from codsworth.run.metrics import Record, amend_last_record, last_record
 from codsworth.training.optimizers import check_optimizer
 from codsworth.training.saving import Saver
 from codsworth.training.setup import check_batch_is_shareable
+from codsworth.training.staging import Staging
 from codsworth.training.step import LARGEST_LOSS, Trainer
-from codsworth.tuning.saved_plan import OutOfMemory, Tuned
+from codsworth.tuning.saved_plan import OutOfMemory
 
 
 @contextmanager
@@ -33,7 +35,7 @@ def job(config: Config, folder: RunFolder) -> Iterator[World]:
     memory.steady_allocator()
     divergence = None
     with join(config.dist, folder.path) as world, ExitStack() as held:
-        check_batch_is_shareable(config, world.world_size)
+        check_batch_is_shareable(config, world.world_size, config.train.steps)  # Earlier stages may be over.
         world.on_main(lambda: folder.check_recipe(config))
         if not world.on_main(folder.is_finished):  # Nothing in a finished run's folder is touched.
             world.on_main(lambda: held.enter_context(locked(folder.path, world)))
@@ -70,19 +72,24 @@ class Supervisor:
     """Stands around the loop of steps, and decides when to save and when to stop."""
 
     def __init__(
-        self, run: Run, trainer: Trainer, evaluation: Evaluation, callbacks: Callbacks, saver: Saver, tuned: Tuned
+        self, run: Run, trainer: Trainer, staging: Staging, evaluation: Evaluation, callbacks: Callbacks, saver: Saver
     ) -> None:
         self._run, self._trainer, self._evaluation = run, trainer, evaluation
-        self._callbacks, self._saver, self._tuned = callbacks, saver, tuned
+        self._callbacks, self._saver, self._staging = callbacks, saver, staging
         self._folder, train = RunFolder(run.folder), run.config.train
         self.steps = range(run.step + 1, min(train.steps, train.stop_at or train.steps) + 1)
         self.stopping = False
+        self._scores_before: Record = {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, score_first: bool) -> Iterator[None]:
+        """With `score_first`, the weights are validated before the first step."""
         run = self._run
         with self._shrinking_on_failure(), closing(self._saver), closing(self._callbacks):
             self._redo_interrupted_evaluation()
+            if score_first and self.steps:
+                self.enter_stage_of(self.steps[0])
+                self._scores_before = self._evaluation.run_before(self.steps[0])
             if signals.agreed(run.world):
                 raise self._interruption()
             self._callbacks.on_start(run)
@@ -100,13 +107,20 @@ class Supervisor:
         """What only this rank knows. The step passes it on, so that all ranks act on it together."""
         return {"stop": bool(signals.received), "save": self._saver.overdue()}
 
-    def evaluate(self, step: int) -> Record:
+    def enter_stage_of(self, step: int) -> None:
+        if step not in (before := self._staging.stage).steps:
+            self._saver.wait()  # A checkpoint that is being written still has to describe the model as it is.
+            self._staging.enter(stage_at(self._run.config, step))
+            logger.info(f"Next stage: {describe(self._staging.stage, before)}.")
+
+    def evaluate_if_due(self, step: int) -> Record:
         """A signal cuts an evaluation short, so that the save comes in time. The next launch does it again."""
+        scores, self._scores_before = self._scores_before, {}
         try:
-            return self._evaluation.run(step)
+            scores |= self._evaluation.run(step) if self._evaluation.due(step) else {}
         except signals.Interrupted:
             self.stopping = True
-            return {}
+        return scores
 
     def save_if_due(self, record: Record, flags: set[str]) -> None:
         step = self._run.step
@@ -152,7 +166,7 @@ class Supervisor:
             if not memory.is_out_of_memory(error):
                 raise
             error.__traceback__ = None  # Its frames hold the activations.
-            failure = self._tuned.shrink(self._folder.plan)
+            failure = self._staging.tuned.shrink(self._folder.plan, self._staging.stage)
             if isinstance(failure, OutOfMemory):
                 requeue.requeue(self._run.config.cluster, self._run.folder, self._run.step)
             raise failure from None

@@ -45,9 +45,7 @@ class GradientSum(Protocol):
 
 
 def parallelize(objective: Objective, mode: ComputeMode, plan: Plan, train: TrainConfig, world: World) -> GradientSum:
-    objective.train().chunk = plan.loss_chunk
-    blocks = objective.model.get_blocks()
-    recompute(blocks, plan.activation_checkpointing)
+    follow_plan(objective.train(), plan)
     if mode.compiled:
         compile_blocks(objective, mode)
     if plan.shard > 1:
@@ -55,10 +53,23 @@ def parallelize(objective: Objective, mode: ComputeMode, plan: Plan, train: Trai
 
         return ShardedSum(objective, mode, plan.shard, train.reduce_dtype, world)
     if not mode.gpu and (train.bitwise or world.world_size == 1):  # DDP would take such gradients to be sparse too.
-        add_only_used_rows(objective, blocks)
+        add_only_used_rows(objective, objective.model.get_blocks())
     if train.bitwise:
-        return ExactSum(objective, -(-train.global_batch // plan.micro_batch), mode.gpu, world)
+        return ExactSum(objective, _most_micro_batches(train, plan), mode.gpu, world)
     return FloatSum(objective, mode, train.reduce_dtype, world)
+
+
+def follow_plan(objective: Objective, plan: Plan) -> None:
+    """Those parts of it that may change from one stage to the next."""
+    objective.chunk = plan.loss_chunk
+    recompute(objective.model.get_blocks(), plan.activation_checkpointing)
+
+
+def _most_micro_batches(train: TrainConfig, plan: Plan) -> int:
+    """In any step. For a run in stages it is a bound, which is the same whichever stage a launch begins in."""
+    if not train.stages:
+        return -(-train.global_batch // plan.micro_batch)
+    return max(train.global_batch, *(entry.get("global_batch", 0) for entry in train.stages))
 
 
 def recompute(blocks: Sequence[nn.Module], count: int) -> None:
@@ -66,10 +77,12 @@ def recompute(blocks: Sequence[nn.Module], count: int) -> None:
 
     The first ones, because the backward pass comes to them last, when the others' activations have been freed.
     """
-    for index, block in enumerate(blocks if count else ()):
-        # Every block gets the subclass, since the compiler makes one graph for each class.
-        block.__class__ = _recomputable(type(block))  # type: ignore[arg-type]
-        block.is_recomputed = index < count  # type: ignore[assignment]
+    for index, block in enumerate(blocks):
+        if count and not hasattr(block, "is_recomputed"):
+            # Every block gets the subclass, since the compiler makes one graph for each class.
+            block.__class__ = _recomputable(type(block))  # type: ignore[arg-type]
+        if count or hasattr(block, "is_recomputed"):
+            block.is_recomputed = index < count  # type: ignore[assignment]
 
 
 @cache

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from codsworth.run.parts import Stateful, pack
 from codsworth.training.schedule import decay_start
 from codsworth.training.sharded_saving import ShardWriter
 from codsworth.training.start import Start
+from codsworth.tuning.stages import TunedRun
 
 Tensors = dict[str, Tensor]
 
@@ -49,13 +51,13 @@ class Saver:
         tokenizer: Tokenizer,
         parts: Mapping[str, Stateful],
         about: dict[str, Any],
-        background: bool,
+        tuned: TunedRun,
         config: Config,
         world: World,
     ) -> None:
-        """`about` describes the launch. `background` says that a copy of a checkpoint fits in host memory."""
+        """`about` describes the launch."""
         self._folder, self._loaded, self._tokenizer, self._parts, self._about = folder, loaded, tokenizer, parts, about
-        self._settings, self._background, self._world = config.checkpoint, background, world
+        self._settings, self._tuned, self._world = config.checkpoint, tuned, world
         self._decay_start, self._warmup = decay_start(config.schedule, config.train.steps), config.schedule.warmup
         original = config.model.name if loaded.is_pretrained else None
         self._inherited = tokenizer_files(original) | side_files(original) if original else {}
@@ -85,7 +87,7 @@ class Saver:
         Every rank must call this.
         """
         self.wait()
-        began, copy = time.monotonic(), self._background and not wait
+        began, copy = time.monotonic(), self._tuned.background_save and not wait
         values, tensors = {}, {storage.WEIGHTS: self._loaded.state_dict()}
         for name, part in self._parts.items():
             values[name], tensors[name] = pack(name, part.state_dict())
@@ -148,7 +150,8 @@ class Saver:
 
         decayed = step > (self._warmup if self._decay_start is None else self._decay_start)
         sync(self._folder.metrics)  # No checkpoint may be ahead of the metrics.
-        checkpoints.write(path, {"step": step, "decayed": decayed, **self._about, "parts": values}, fill, partial)
+        about = self._about | {"plan": asdict(self._tuned.at(step).plan)}
+        checkpoints.write(path, {"step": step, "decayed": decayed, **about, "parts": values}, fill, partial)
         if healthy:
             checkpoints.prune(path.parent, step, self._settings, self._decay_start)
         logger.info(f"Saved {path} in {time.monotonic() - began:.1f} s.")

@@ -8,10 +8,12 @@ from loguru import logger
 from codsworth.cluster import memory
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config, ModelConfig
+from codsworth.config.stages import in_stage, stages, stages_from
 from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.errors import UserError
 from codsworth.evaluation.tasks import Item, load_tasks
+from codsworth.model.context import check_contexts
 from codsworth.model.creation import Loaded, check_takes_masks, create_model, describe_model, padded_vocab, with_weights
 from codsworth.model.interface import LanguageModel, parameter_count
 from codsworth.model.shards import Share
@@ -41,13 +43,22 @@ def make_model(config: Config, tokenizer_size: int, world: World, under: int = C
     configure_torch(config.train, world.device)
     widest = max(possible_groups(config.train, world.world_size, 1).sizes)
     _check_weights_fit(config.model, tokenizer_size, widest, memory.tightest_budget(world, config.train.memory_limit))
+    longest = in_longest_stage(config)
     torch.default_generator.manual_seed(config.seed)  # On the CPU, so that a seed means the same weights anywhere.
-    shape = conventions.model_config(config.model, under)
-    loaded = create_model(shape, tokenizer_size, config.train.seq_len, world.device, stand_in=widest > 1)
+    shape = conventions.model_config(longest.model, under)
+    loaded = create_model(shape, tokenizer_size, longest.train.seq_len, world.device, stand_in=widest > 1)
     if config.data.mask_documents:
         check_takes_masks(loaded)
     _check_roles(loaded)
     return loaded
+
+
+def in_longest_stage(config: Config) -> Config:
+    """What the model is built for, since it may have a table of positions. It must be able to take every other."""
+    longest = in_stage(config, max(stages(config), key=lambda stage: stage.seq_len))
+    if config.train.stages:
+        check_contexts(longest.model, [(stage.seq_len, stage.rope_theta) for stage in stages(config)])
+    return longest
 
 
 def give_weights(loaded: Loaded, tokenizer_size: int, seed: int, shard: int, start: Start, world: World) -> Loaded:
@@ -75,13 +86,14 @@ def shard_groups(config: Config, model: LanguageModel, gpu: bool, world_size: in
     return Groups()
 
 
-def check_batch_is_shareable(config: Config, world_size: int) -> None:
+def check_batch_is_shareable(config: Config, world_size: int, from_step: int = 1) -> None:
     """Bitwise mode can leave a rank idle, since it needs no backward pass to take part in the sum."""
-    if config.train.global_batch < world_size and not config.train.bitwise:
-        raise UserError(
-            f"train.global_batch={config.train.global_batch} cannot be shared among {world_size} ranks. "
-            "Use fewer ranks, or raise it."
-        )
+    for stage in () if config.train.bitwise else stages_from(config, from_step):
+        if stage.global_batch < world_size:
+            key = "train.global_batch" if stage.global_batch == config.train.global_batch else "A stage's global_batch"
+            raise UserError(
+                f"{key}={stage.global_batch} cannot be shared among {world_size} ranks. Use fewer ranks, or raise it."
+            )
 
 
 def _check_weights_fit(shape: ModelConfig, tokenizer_size: int, shard: int, budget: memory.Budget) -> None:

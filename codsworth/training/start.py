@@ -6,8 +6,10 @@ from typing import Any
 
 from loguru import logger
 
-from codsworth.config.schema import Config
+from codsworth.config.schema import Config, ModelConfig
+from codsworth.config.stages import stage_at
 from codsworth.errors import UserError
+from codsworth.files import read_json
 from codsworth.run import checkpoints
 from codsworth.run.folder import CONVENTIONS, RunFolder
 from codsworth.training.optimizers import optimizer_name
@@ -26,6 +28,11 @@ class Start:
     def step(self) -> int:
         return self.state["step"] if self.state else 0
 
+    def brings_trained_weights(self, config: Config) -> bool:
+        """Whether the run's first step is next, and somebody has trained its weights before."""
+        is_pretrained = config.model.name and config.model.weights == "trained"
+        return not self.resuming and bool(self.checkpoint or is_pretrained)
+
 
 def find_start(config: Config, folder: RunFolder, fingerprint: str) -> Start:
     """`fingerprint` is that of the corpus."""
@@ -36,6 +43,8 @@ def find_start(config: Config, folder: RunFolder, fingerprint: str) -> Start:
     elif (checkpoint := _parent(config, folder)) and config.init.state == "all":
         state = checkpoints.read_state(checkpoint)
         _check_branch(checkpoint, state, config, fingerprint)
+    if checkpoint and not resuming:
+        _tell_of_new_base(checkpoint, stage_at(config, state["step"] + 1 if state else 1).rope_theta)
     if folder.has_steps():
         return Start(checkpoint, state, resuming, folder.provenance()["hardware"]["precision"], folder.conventions())
     if state:
@@ -49,6 +58,15 @@ def _parent(config: Config, folder: RunFolder) -> Path | None:
     # A run folder, or its latest link, may have moved on since this branch began.
     recorded = folder.parent_checkpoint() if folder.has_steps() else None
     return Path(checkpoints.locate(str(recorded or config.init.checkpoint)))
+
+
+def _tell_of_new_base(parent: Path, base: float) -> None:
+    """A branch that has the default may only have forgotten its parent's."""
+    theirs = read_json(parent / "config.json").get("codsworth", {}).get("model", {}).get("rope_theta", base)
+    if theirs != base and base == ModelConfig.rope_theta:
+        logger.warning(f"The RoPE base goes from {theirs:g} to the default. model.rope_theta={theirs:g} keeps it.")
+    elif theirs != base:
+        logger.info(f"The RoPE base goes from {theirs:g} to {base:g}.")
 
 
 def _check_branch(parent: Path, state: dict[str, Any], config: Config, fingerprint: str) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
+from codsworth.config.stages import stages
 from codsworth.data.batches import Batch
 from codsworth.data.samples import HASH_BITS
 from codsworth.model.loss import Objective
@@ -50,7 +51,7 @@ class Trainer:
     ) -> None:
         self.objective, self.gradient_sum, self.optimizers = objective, gradient_sum, optimizers
         self.mode, self.world = mode, world
-        self.seed, self.global_batch = config.seed, config.train.global_batch
+        self.seed, self.stages = config.seed, stages(config)
         self.clip, self.spike_factor = config.optim.clip, config.train.skip_spikes
         self.tokens, self.bad_in_a_row, self.spikes = 0, 0, SpikeFilter()
         self.loss_scale = LossScale() if mode.precision == "fp16" else None
@@ -146,7 +147,8 @@ class Trainer:
 
     def _seed(self, step: int, place: int) -> None:
         """Random state is never saved. It follows from where in the run, and where in the batch, this rank stands."""
-        seed = (self.seed * 0x9E3779B97F4A7C15 + step * self.global_batch + place) % 2**63
+        rows_before = sum(len(stage.among(range(step))) * stage.global_batch for stage in self.stages)
+        seed = (self.seed * 0x9E3779B97F4A7C15 + self.stages[0].global_batch + rows_before + place) % 2**63
         torch.default_generator.manual_seed(seed)
         if self.mode.device.type != "cpu":
             torch.get_device_module(self.mode.device).manual_seed(seed)

@@ -1,4 +1,4 @@
-"""plan.json: telling the user the plan, keeping it for the next launch, and shrinking it after a failure."""
+"""plan.json: telling the user a plan, and keeping it for the next launch."""
 
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -6,12 +6,11 @@ from typing import Any
 
 import psutil
 import torch
-from loguru import logger
 
 from codsworth.cluster import chips, memory
 from codsworth.config.validation import format_size
 from codsworth.errors import CodsworthError
-from codsworth.files import read_json, write_json
+from codsworth.files import read_json
 from codsworth.run.console import table
 from codsworth.tuning.estimate import Choice
 from codsworth.tuning.plan import Plan, smaller
@@ -34,18 +33,18 @@ def explain(choice: Choice, sent: int = 0) -> str:
 def read_plan(file: Path | None, workload: TrainingStep, world_size: int) -> Plan | None:
     """An earlier launch's, if that ran the same step on the same hardware."""
     saved = read_json(file) if file and file.exists() else {}
-    if saved.get("made_for") != _setting(workload, world_size):
-        return None
-    return Plan(**{field.name: saved[field.name] for field in fields(Plan) if field.name in saved})
+    for record in [*reversed(saved.get("stages", [])), saved]:
+        if record.get("made_for") == _setting(workload, world_size):
+            return Plan(**{field.name: record[field.name] for field in fields(Plan) if field.name in record})
+    return None
 
 
 class Tuned:
-    """What follows from the tuner's choice. Make it straight after tuning, while only the weights exist."""
+    """What follows from a stage's plan. Make it straight after tuning, while only the weights exist."""
 
     def __init__(self, choice: Choice, workload: TrainingStep, world_size: int) -> None:
         self.plan, self.workload, self.mode, self._world_size = choice.plan, workload, workload.mode, world_size
         self.traffic_bytes = workload.traffic(self.plan, world_size)
-        logger.info(explain(choice, self.traffic_bytes))
         needed, on_card = choice.tightest.total(self.plan), self.mode.device.type == "cuda"
         in_use = torch.cuda.memory_allocated() if on_card else psutil.Process().memory_info().rss
         self.predicted_bytes = in_use - workload.held_bytes + needed
@@ -58,17 +57,8 @@ class Tuned:
         writers = min(world_size, max(1, workload.footprint.layers)) if self.plan.shard > 1 and not on_card else 1
         self.background_save = workload.footprint.whole_state * min(1, 1.5 / writers) <= host_room
 
-    def shrink(self, file: Path) -> CodsworthError:
-        """Memory ran out on this rank. Its peers may be stuck in a collective, so the way on is a restart."""
-        plan = smaller(self.workload.footprint, self.workload.config.train, self._world_size, self.plan)
-        if plan is None:
-            return CodsworthError(
-                "Memory ran out, and the config leaves no smaller plan. Free some memory, then run this again."
-            )
-        write_json(file, self.record | asdict(plan))
-        return OutOfMemory(
-            f"Memory ran out. The same command goes on from the last checkpoint with a smaller plan: {plan}."
-        )
+    def smaller(self) -> Plan | None:
+        return smaller(self.workload.footprint, self.workload.config.train, self._world_size, self.plan)
 
 
 def _setting(workload: TrainingStep, world_size: int) -> dict[str, Any]:

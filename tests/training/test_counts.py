@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from codsworth.commands.bench import RandomSamples
 from codsworth.config.compose import compose
+from codsworth.config.stages import stage_at
 from codsworth.data.batches import read_ahead
 from codsworth.model.creation import create_model
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.training import parallelize as parallelizing
-from codsworth.training.loop import make_loader
 from codsworth.training.optimizers import create_optimizers
+from codsworth.training.staging import make_loader
 from codsworth.training.step import Trainer
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.probe import count_activations
@@ -66,7 +67,8 @@ def as_on_a_gpu(ranks, *overrides, compiled=False, log=None):
     optimizers = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, world)
     gradients = parallelizing.parallelize(objective, mode, plan, config.train, world)
     samples, tuned = RandomSamples(40 * ranks, config.train.seq_len, 320), SimpleNamespace(mode=mode, plan=plan)
-    with read_ahead(make_loader(config, samples, 0, tuned, world), range(9), lambda _: 128 * ranks) as batches:
+    loader = make_loader(config, samples, 0, stage_at(config, 1), tuned, world)
+    with read_ahead(loader, range(9), lambda _: 128 * ranks) as batches:
         return Trainer(objective, gradients, optimizers, mode, config, world), iter(list(batches))
 
 

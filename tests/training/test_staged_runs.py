@@ -1,0 +1,158 @@
+"""Stages in real runs. tests/data/test_stages.py has the properties of the batches themselves."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from harness import (
+    assert_same_run,
+    column,
+    command,
+    edited_copy,
+    metrics,
+    read,
+    run,
+    same_weights,
+    stories,
+    write_jsonl,
+)
+
+from codsworth.data.samples import Samples, read_sample
+from codsworth.data.tokenizer import load_tokenizer
+from codsworth.run.folder import RunFolder
+
+STAGES = "train.stages=[{from_step:3,global_batch:6,weights:[1,2]},{from_share:0.5,seq_len:64,rope_theta:30}]"
+
+
+@pytest.fixture(scope="module")
+def mixed(small, store, tmp_path_factory):
+    """A command line with plain text, and chat data that has no weight yet."""
+    folder = tmp_path_factory.mktemp("chat")
+    turns = [[{"role": "user", "content": "A story?"}, {"role": "assistant", "content": s}] for s in stories(60, 1)]
+    source = write_jsonl(folder / "chats.jsonl", [{"messages": messages} for messages in turns])
+    chat = f"{{name:chat,source:{source},dir:{folder}/store,text_field:messages,val_fraction:0.1,weight:0}}"
+    return [*small, f"data.mixture=[{{name:web,dir:{store}}},{chat}]", "model.dropout=0.1", "model.init_scale=1"]
+
+
+@pytest.fixture(scope="module")
+def staged(mixed, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("staged") / "run"
+    run([*mixed, STAGES, f"run.dir={folder}", "checkpoint.every=1", "checkpoint.keep=9", "eval.every=2"]).ok()
+    return folder
+
+
+def loss_by_transformers(folder, step):
+    """Of a step's batch, under the weights and the config.json that the step before has left."""
+    folder = RunFolder(Path(folder))
+    corpus, model = folder.corpus(), transformers.AutoModelForCausalLM.from_pretrained(at(folder.path, step - 1))
+    rows = Samples(corpus, folder.config(), folder.first_position(corpus)).at(step).rows(step)
+    samples = [read_sample(corpus.train[index], spans) for index, spans in rows]
+    logits = torch.cat([model(torch.tensor(sample["input_ids"])[None]).logits[0] for sample in samples])
+    labels = torch.cat([torch.tensor(sample["labels"]) for sample in samples])
+    return torch.nn.functional.cross_entropy(logits, labels).item(), int((labels != -100).sum())
+
+
+def at(folder, step):
+    return Path(folder, f"checkpoints/step_{step:08d}")
+
+
+def test_each_stage_has_its_own_shape_base_and_blend(staged):
+    described = [read(at(staged, step) / "config.json") for step in (4, 5)]
+    assert [(one["rope_theta"], one["max_position_embeddings"]) for one in described] == [(1e4, 32), (30, 64)]
+    assert column(staged, "tokens")[:2] == [14 * 32, 2 * 14 * 32]
+    assert [plan["micro_batch"] for plan in read(staged / "plan.json")["stages"]] == [14, 6, 6]
+    first, last = metrics(staged)[1], metrics(staged)[-1]
+    assert first["val_loss"] == pytest.approx(first["val_loss/web"]) != first["val_loss/chat"]
+    assert last["val_loss"] == pytest.approx((last["val_loss/web"] + 2 * last["val_loss/chat"]) / 3)
+    shown = run(["inspect", staged, "--step", "8"]).ok().output
+    assert shown.count("--- row") == 6 and "⟦" in shown and "⟦A story?" not in shown
+
+
+def test_eval_scores_each_checkpoint_as_its_stage_did(staged):
+    for step in (2, 8):
+        run(["eval", f"eval.model={at(staged, step)}", "eval.output=scores"]).ok()
+        for name in ("val_loss", "val_bpb/chat"):
+            assert read("scores")["val"][name] == pytest.approx(metrics(staged)[step - 1][name], abs=1e-5)
+
+
+def test_kills_at_the_boundaries_change_no_bit(mixed, staged):
+    recipe = [*mixed, STAGES, "run.dir=run", "checkpoint.every=1", "eval.every=2"]
+
+    def killed_in(fatal):
+        from codsworth.training.step import Trainer
+
+        take = Trainer.step
+        Trainer.step = lambda self, step, *rest: os.kill(os.getpid(), 9) if step == fatal else take(self, step, *rest)
+        command(recipe)
+
+    for step in (3, 4, 5, 6):  # The checkpoint of the step before may or may not be complete.
+        assert run(lambda step=step: killed_in(step)).codes == [-signal.SIGKILL]
+    run(recipe).ok()
+    assert same_weights("run", staged)
+    assert all(column("run", name) == column(staged, name) for name in ("loss", "val_loss", "val_loss/chat", "tokens"))
+
+
+@pytest.mark.parametrize("extra", [["data.packing=whole", "data.mask_documents=true"], ["data.packing=padded"]])
+def test_the_ranks_may_change_at_a_boundary(mixed, extra):
+    recipe = [*mixed, STAGES, *extra, "train.bitwise=true"]
+    run([*recipe, "run.dir=one"]).ok()
+    for ranks, stop in ((2, 4), (1, "null")):
+        run([*recipe, "run.dir=changing", f"train.stop_at={stop}", "data.num_workers=1"], ranks).ok()
+    assert same_weights("one", "changing") and column("one", "val_loss") == column("changing", "val_loss")
+
+
+def test_a_branch_that_changes_the_weights_and_the_base_equals_that_stage(mixed):
+    common = [*mixed, "schedule.decay_start=4", "checkpoint.every=1", "model.dropout=0"]
+    run([*common, "run.dir=planned", "train.stages=[{from_step:5,weights:[1,2],rope_theta:30}]"]).ok()
+    run([*common, "run.dir=parent", "train.stop_at=4"]).ok()
+    mixture = mixed[-3].replace("weight:0", "weight:2")
+    branch = [*common, mixture, "model.rope_theta=30", "init.checkpoint=parent"]
+    output = run([*branch, "init.state=all", "run.dir=branch"]).ok().output
+    assert same_weights("branch", "planned") and "repeats" not in output and "from 10000 to 30" in output
+    loss, targets = loss_by_transformers("branch", 8)
+    assert column("branch", "loss")[7] == pytest.approx(loss, abs=1e-4)
+    assert column("branch", "tokens")[7] - column("branch", "tokens")[6] == targets < 14 * 32
+
+    # In 4 steps the branch takes 19 rows of web, and its parent has seen them all.
+    assert "repeats about 60" in run([*branch, "train.steps=4", "run.dir=again"]).ok().output
+    assert "repeats" not in run([*branch, "train.steps=4", "init.continue_data=true", "run.dir=on"]).ok().output
+    assert column("on", "batch_hash") == column("planned", "batch_hash")[4:]
+
+
+def test_trained_weights_are_scored_before_the_first_step(mixed, staged):
+    run(["train", "--config", staged / "config.yaml", f"init.checkpoint={at(staged, 6)}", "init.state=all"]).ok()
+    records = metrics(next(Path("runs").iterdir()))
+    assert records[6]["before/val_loss/chat"] == records[5]["val_loss/chat"]
+    assert ["before/val_loss" in record for record in records] == [step == 7 for step in range(1, 9)]
+
+
+def test_a_transformers_model_takes_a_new_base_and_context_in_mid_run(small):
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "initializer_range": 0.5}
+    settings = transformers.LlamaConfig(vocab_size=320, num_hidden_layers=1, max_position_embeddings=32, **shape)
+    transformers.AutoModelForCausalLM.from_config(settings).save_pretrained("base")
+    load_tokenizer("bytes").save(Path("base"))
+    recipe = [*small, "model=pretrained", "model.name=base", "checkpoint.every=1", "checkpoint.keep=9", "run.dir=run"]
+    run([*recipe, "train.stages=[{from_step:5,seq_len:64}]"]).refused("context of 32", "rope_theta")
+    run([*recipe, "train.stages=[{from_step:5,seq_len:64,rope_theta:30}]"]).ok()
+    for step in (4, 8):
+        assert column("run", "loss")[step - 1] == pytest.approx(loss_by_transformers("run", step)[0], abs=1e-4)
+    assert read(at("run", 5) / "config.json")["rope_parameters"]["rope_theta"] == 30
+
+
+@pytest.mark.slow
+def test_a_model_that_keeps_its_first_base_is_refused(small):
+    launch = edited_copy(
+        ("model/transformer.py", "self.config = config", "self.config, self.base = config, config.rope_theta"),
+        ("model/transformer.py", "self.config.rope_theta", "self.base"),
+    )
+    launch(*small, "train.stages=[{from_step:5,rope_theta:30}]").refused("rope_theta", "transformer.py")
+
+
+def test_ranks_with_small_micro_batches_learn_the_same(mixed):
+    recipe = [*mixed, STAGES, "model.dropout=0"]
+    run([*recipe, "run.dir=one"]).ok()
+    run([*recipe, "run.dir=two", "train.micro_batch=2"], ranks=2).ok()
+    assert_same_run("one", "two")
