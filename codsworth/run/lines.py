@@ -143,7 +143,8 @@ def _described(settings: list[Settings]) -> list[str]:
             return len({repr([one[key] for key in by]) for one in settings})
 
         keys = [key for count, key in enumerate(keys) if told_apart(keys[: count + 1]) > told_apart(keys[:count])]
-    return [", ".join(f"{key}={one[key]}" for key in keys) for one in settings]
+    more = ["..."] if keys and len(keys) < len(settings[0]) else []
+    return [", ".join([*(f"{key}={one[key]}" for key in keys), *more]) for one in settings]
 
 
 def _order(found: object) -> tuple[bool, float, str]:

@@ -128,6 +128,18 @@ def test_a_summary_has_the_totals_and_an_older_run_gets_the_same(finished):
     assert totals == {name: summary[name] for name in ("parameters", "tokens", "flops", "hours")}
 
 
+def test_stages_count_at_their_own_context_and_a_branch_begins_at_its_parents_score(small, finished):
+    stages = "train.stages=[{from_step:3,seq_len:64,global_batch:4}]"
+    run([*small, stages, "train.steps=4", f"init.checkpoint={finished}", "run.dir=run"]).ok()
+    short = column(finished, "flops")[0] // (14 * 32)
+    assert read("run/summary.json")["flops"] == 2 * 14 * 32 * short + 2 * 4 * 64 * (short + 12 * 2 * 32 * 32)
+    [line] = over_training([read_curves(RunFolder(Path("run")), "tokens", ())])
+    assert line.marks["stage"].tolist() == [2 * 14 * 32] and "before/val_loss" not in line.series
+    scores = line.series["val_loss"]
+    assert scores.x.tolist() == [0, 2 * 14 * 32 + 2 * 4 * 64]
+    assert scores.seeds.tolist() == [[metrics("run")[0]["before/val_loss"], metrics("run")[-1]["val_loss"]]]
+
+
 def test_tensorboard_has_each_step_once_after_a_kill(small):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
