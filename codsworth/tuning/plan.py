@@ -104,8 +104,9 @@ def memory_by_part(footprint: Footprint, plan: Plan, seq_len: int) -> dict[str, 
         parts["logits and scratch"] = held + max(loss, backward, footprint.after_backward)
     else:
         sharded = footprint.sharded[plan.shard]
-        # The activations are gone by the end of the backward pass, and the gathered weights soon after.
-        later = max(sharded.after_backward, sharded.between_steps - sharded.gathered) - rows * kept
+        # The gathered weights go after the backward pass. So do the activations, but a CPU's heap keeps its pages.
+        freed = rows * kept if footprint.device == "cuda" else 0
+        later = max(sharded.after_backward, sharded.between_steps - sharded.gathered) - freed
         parts["gathered weights"] = sharded.gathered
         parts["logits and scratch"] = held + max(loss, backward + sharded.in_flight, later)
     if footprint.device == "cpu" and rows * footprint.input_row < LARGEST_ON_HEAP:

@@ -149,7 +149,8 @@ class TrainingStep:
             "gradients": weights.whole // ranks,
             "optimizer state": self.optimizer.whole_state // ranks,
         }
-        muon_scratch = weights.muon_stack * (5 + 3 * world_size // ranks * weights.updates)
+        # Two rounds are under way, each with a stack's worth going to every replica and as much coming back.
+        muon_scratch = weights.muon_stack * (8 + 4 * (world_size // ranks) * weights.updates)
         saved_at_once = 3 * max(weights.block, weights.outer) if over_gloo else weights.outer
         return Sharded(
             fixed,

@@ -10,18 +10,32 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from harness import Job, assert_same_run, column, command, metrics, read, run, until, weights_of, write_jsonl
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from codsworth import connect
 from codsworth.config.compose import compose
 from codsworth.config.schema import ModelConfig
+from codsworth.data.batches import Batch, MicroBatch
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
-from codsworth.model.creation import Loaded, build_own_rows, create_model, with_weights
+from codsworth.model.creation import Loaded, build_model, build_own_rows, create_model, with_weights
+from codsworth.model.loss import Objective
+from codsworth.model.mode import ComputeMode
 from codsworth.model.shards import Share
 from codsworth.model.wrapped import Wrapped
+from codsworth.training import sharding
+from codsworth.training.optimizers import create_optimizers
+from codsworth.training.parallelize import parallelize
+from codsworth.training.step import Trainer
+from codsworth.tuning.plan import Plan
+from codsworth.tuning.training_step import TrainingStep
 
 LONG = ["train.steps=20", "train.micro_batch=4", "optim.clip=0.5"]  # On 3 and 4 ranks, the shares are uneven.
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": 256}
@@ -200,8 +214,6 @@ def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small)
     recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2", "train.seq_len=256", "train.steps=4"]
 
     def squeezed():
-        from codsworth.model.loss import Objective
-
         backward, calls = Objective.backward, []
 
         def failing(*arguments):
@@ -221,19 +233,72 @@ def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small)
 
 
 @pytest.mark.slow
-def test_auto_shards_a_model_that_no_rank_could_hold(small):
-    """The kernel enforces the cap, which is less than the weights and their gradients."""
+def test_auto_shards_a_model_that_ddp_has_no_room_for(small):
+    """The kernel enforces the cap."""
     shape = ["model.layers=24", "model.width=512", "model.ffn=2048", "model.head_dim=128", "train.global_batch=4"]
     recipe = [*small, *shape, "train.seq_len=8", "train.steps=2", "optim=adamw", "eval.max_tokens=8", "run.dir=run"]
-    room = 760 << 20  # The weights take 360 MiB, and all that DDP holds four times that.
+    room = 900 << 20  # The weights take 360 MiB, and all that DDP holds four times that.
 
     def capped(*keys):
-        with connect():
-            resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
-            command([*recipe, *keys])
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + room,) * 2)
+        command([*recipe, *keys])
 
     run(lambda: capped("train.shard=false"), 4).refused("data limit")
     run(lambda: capped("train.stop_at=1"), 4).ok()
     run(lambda: capped("train.stop_at=2", "eval.every=0"), 4).ok()
     assert read("run/plan.json")["shard"] == 4 and column("run", "step") == [1, 2]
     assert [one["after_step"] for one in json.loads(Path("run/provenance.json").read_text())["launches"]] == [0, 1]
+
+
+@pytest.mark.slow
+def test_8b_fits_eight_h100s_and_its_step_sends_what_the_plan_says_among_64_ranks():
+    keys = ["model=8b", "train.seq_len=4096", "train.global_batch=256"]
+    assert "0 blocks recomputed, loss chunk 8192, sharded over 8 ranks" in run(["plan", *keys]).ok().output
+    sent = run(lambda: traced_step(keys, ranks=64, shard=8)).ok().values[0]
+    assert sent.pop("planned") == pytest.approx(sum(size for _, size in sent.values()), rel=0.01)
+    calls = {name: count for name, (count, _) in sent.items()}
+    # In each of 2 micro-batches, 36 blocks are gathered twice and the rest once. Replicas meet once, as does the norm.
+    assert calls["_allgather_base_"] == 2 * 73 and calls["_reduce_scatter_base_"] == 2 * 37
+    assert calls["allreduce_"] == 37 + 1 and calls["alltoall_base_"] == 2 * 4  # Muon's 207 stacks take four rounds.
+
+
+def traced_step(keys, ranks, shard):
+    """Rank 0's collectives, with their number and the bytes that they send, on tensors that have only a shape."""
+    from bench.fake_ranks import fake_world
+
+    config, sent = compose(keys), {}
+
+    class Traffic(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if any(kind is DTensor for kind in types):
+                return NotImplemented
+            if operation.namespace == "c10d":
+                name = operation.__name__.split(".")[0]
+                group = next(dist.ProcessGroup.unbox(one) for one in args if isinstance(one, torch.ScriptObject))
+                largest = max(one.nbytes for one in tree_leaves(args) if isinstance(one, torch.Tensor))
+                size = largest * (group.size() - 1) / group.size() * (2 if name == "allreduce_" else 1)
+                if name == "alltoall_base_":
+                    size = sum(args[4][1:]) * args[1].itemsize
+                sent[name] = tuple(map(sum, zip(sent.get(name, (0, 0)), (1, size))))
+            return operation(*args, **(kwargs or {}))
+
+    with fake_world(ranks) as world:
+        mesh = sharding._mesh(shard, world)  # It needs real tensors.
+        sharding._mesh = lambda *_: mesh
+        mode, plan = ComputeMode(world.device, "bf16", gpu=True), Plan(2, 2, 0, 8192, shard)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model, vocab_size = build_model(config.model, 50304, 4096)
+            objective = Objective(model, mode.dtype)
+
+            def optimizers():
+                return create_optimizers(model, model.roles(), config.optim, False, mode.dtype, world)
+
+            planned = TrainingStep(objective, vocab_size, optimizers().memory(), mode, config).traffic(plan, ranks)
+            gradient_sum = parallelize(objective, mode, plan, config.train, world)
+            trainer = Trainer(objective, gradient_sum, optimizers(), mode, config, world)
+            rows = [MicroBatch(*torch.zeros(2, 2, 4096, dtype=torch.long), None, None, place, 0) for place in (0, 2)]
+            with Traffic():
+                trainer.backward(1, Batch(rows, 256 * 4096), 1.0)
+                gradient_sum.norm(trainer._grads())
+                trainer.optimizers.step(1.0)
+    return sent | {"planned": planned}

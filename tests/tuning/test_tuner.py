@@ -15,7 +15,8 @@ from codsworth import connect, tune_batch_size
 from codsworth.cluster import cgroups, memory
 from codsworth.config.schema import TrainConfig
 from codsworth.tuning.estimate import Estimate, choose
-from codsworth.tuning.plan import Footprint, candidates, memory_by_part, peak
+from codsworth.tuning.plan import Footprint, Sharded, candidates, memory_by_part, peak
+from codsworth.tuning.sharding import possible_groups
 
 MIB = 2**20
 # Rows that are heavy in memory and light in arithmetic.
@@ -44,6 +45,28 @@ def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(seed):
     if plan.activation_checkpointing:  # One block fewer does not fit, whether or not it was among the candidates.
         fewer = replace(plan, activation_checkpointing=plan.activation_checkpointing - 1)
         assert peak(footprint, fewer, 512) > min(rooms)
+
+
+@pytest.mark.parametrize(
+    ("device", "room", "shard", "recomputed"),
+    [
+        ("cuda", 100, 1, False),  # DDP fits well.
+        ("cuda", 75, 8, False),  # DDP would have to recompute.
+        ("cuda", 18, 8, True),  # Recomputing inside a node beats sharding across two.
+        ("cuda", 9, 16, True),
+        ("cpu", 75, 1, True),  # Over gloo, only where nothing else fits.
+        ("cpu", 60, 8, False),
+    ],
+)
+def test_sharding_comes_in_where_ddp_fits_badly_and_stays_inside_a_node(device, room, shard, recomputed):
+    train, gib = TrainConfig(global_batch=64, seq_len=4096), 2**30
+    groups = possible_groups(train, 16, 8, last_resort=device == "cpu")
+    sharded = {size: Sharded({"state": 64 * gib // size}, gib, 0, 0, 0) for size in groups.sizes}
+    footprint = Footprint(device, 16, {"state": 64 * gib}, 0, gib, 0, 2 * MIB, 0, 0, 0, 0, True, groups, sharded)
+    needs = {plan: memory_by_part(footprint, plan, 4096) for plan in candidates(footprint, train, 16)}
+    plan = choose([Estimate(needs, memory.Budget(room * gib, "a limit"), "")]).plan
+    assert groups.sizes == (1, 8, 16) and (plan.shard, plan.activation_checkpointing > 0) == (shard, recomputed)
+    assert possible_groups(replace(train, bitwise=True), 16, 8).sizes == (1,)
 
 
 @pytest.mark.parametrize(
