@@ -29,7 +29,8 @@ def like_web_text(documents: int = 20_000) -> Store:
 
 def all_rows(store: Store, seq_len: int, packing: str) -> list[Spans]:
     if packing == "whole":
-        return list(DocumentWalk(store, Cursor(store.content, (0, 0), packing, 0), seq_len).first_epoch())
+        windows = DocumentWalk(store, Cursor(store.content, (0, 0), packing, 0), seq_len).first_epoch()
+        return [row for window in windows for row in window]
     rows = cut_rows(store, seq_len, packing)
     return [[rows.span(row)] for row in range(len(rows))]
 

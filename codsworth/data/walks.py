@@ -132,8 +132,9 @@ class DocumentWalk:
         in_window = (self._earlier if window == 0 else ()) + ((self.seq_len, row),) * bool(row)
         return replace(self.cursor, rows=self.cursor.rows + rows, at=self.cursor.at + window, in_window=in_window)
 
-    def first_epoch(self) -> Iterator[Spans]:
-        return (row for window in range(self._windows) for row in self._make(window, ()))
+    def first_epoch(self) -> Iterator[list[Spans]]:
+        """The rows of each of its windows."""
+        return (self._make(window, ()) for window in range(self._windows))
 
     @cached_property
     def _rows_in_a_window(self) -> int:

@@ -111,19 +111,25 @@ class Validation:
                 yield corpus, sample.rows[first : first + self.batch_rows]
 
     def _candidates(self, store: Store) -> Iterator[Spans]:
-        """Every row of a split, in an order in which the first few are spread over all of it.
+        """Every row of a split, in an order in which the first few are spread over all of it."""
+        if self.data.packing == "whole":  # Each window is a random sample of the documents.
+            for window in DocumentWalk(store, Cursor(store.content, (0, 0), "whole", 0), self.seq_len).first_epoch():
+                window.sort()
+                yield from (window[index] for index in _spread(len(window)))
+        else:
+            rows = cut_rows(store, self.seq_len, self.data.packing)
+            yield from ([rows.span(index)] for index in (_spread if self.conventions > 1 else range)(len(rows)))
 
-        Going round the split in strides of its golden section leaves no large gap, wherever it stops. So every source
-        in the split gets its share, and no seed is involved.
-        """
-        if self.data.packing == "whole":  # Its rows have no numbers to stride over.
-            yield from DocumentWalk(store, Cursor(store.content, (0, 0), "whole", 0), self.seq_len).first_epoch()
-            return
-        rows = cut_rows(store, self.seq_len, self.data.packing)
-        stride = max(1, round(GOLDEN * len(rows))) if self.conventions > 1 else 1
-        while len(rows) and math.gcd(stride, len(rows)) > 1:  # so that every row comes once
-            stride += 1
-        yield from ([rows.span(index * stride % len(rows))] for index in range(len(rows)))
+
+def _spread(count: int) -> Iterator[int]:
+    """Going round a split in strides of its golden section leaves no large gap, wherever it stops.
+
+    So every source in the split gets its share, and no seed is involved.
+    """
+    stride = max(1, round(GOLDEN * count))
+    while math.gcd(stride, count) > 1:  # so that every row comes once
+        stride += 1
+    return (index * stride % count for index in range(count))
 
 
 def _sample(store: Store, candidates: Iterator[Spans], most: int) -> Sample:

@@ -1,6 +1,5 @@
 """Giving a model another context and RoPE base in the middle of a run. Neither changes a weight."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +7,7 @@ from torch import nn
 
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import Loaded, describe_model
 from codsworth.model.identity import identify
 from codsworth.model.pretrained import Pretrained, read_settings
 
@@ -24,18 +23,19 @@ def set_context(loaded: Loaded, context: int, rope_theta: float) -> None:
     loaded.config, loaded.context = config, context
 
 
-def check_contexts(config: ModelConfig, contexts: Sequence[tuple[int, float]]) -> None:
-    """Before the first step: that the model can take each of these contexts, with its RoPE base."""
-    for context, base in contexts if config.name else ():
-        read_settings(replace(config, rope_theta=base), context)
-    for base in () if config.name else {base for _, base in contexts} - {config.rope_theta}:
-        wanted = replace(config, rope_theta=base)
-        changed = identify(config, 64, partial(_set_our_base, base=base))
-        if not changed.matches(identify(wanted, 64).probe):
-            raise UserError(
-                "The model in transformer.py keeps the RoPE base that it was built with, so no stage can change it. "
-                "Make it read self.config.rope_theta in each forward pass, or take rope_theta out of train.stages."
-            )
+def check_base_can_change(loaded: Loaded, base: float) -> None:
+    """Before the first step, since a model that ignored its new base would be saved as one that has it."""
+    if isinstance(loaded.model, Pretrained):
+        follows, fix = bool(_rotary_modules(loaded.model)), "Branch with another model.rope_theta instead"
+    else:
+        changed = identify(loaded.config, 64, partial(_set_our_base, base=base))
+        follows = changed.matches(identify(replace(loaded.config, rope_theta=base), 64).probe)
+        fix = "Make it read self.config.rope_theta in each forward pass"
+    if not follows:
+        raise UserError(
+            f"{describe_model(loaded.config)} keeps the RoPE base that it was built with, so no stage can change it. "
+            f"{fix}, or take rope_theta out of train.stages."
+        )
 
 
 def _set_our_base(model: nn.Module, base: float) -> None:
@@ -45,10 +45,17 @@ def _set_our_base(model: nn.Module, base: float) -> None:
 
 
 def _set_their_base(model: Pretrained, config: ModelConfig) -> None:
-    """transformers works out the frequencies once, in the constructor of a small module that has no weights."""
     model.settings.rope_parameters = read_settings(config, 1).get_text_config().rope_parameters
-    for module in model.modules():
-        has_frequencies = any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
-        if has_frequencies and getattr(module, "config", None) is model.settings:
-            for name, fresh in type(module)(model.settings).named_buffers():
-                setattr(module, name, fresh.to(module.get_buffer(name)))
+    for module in _rotary_modules(model):
+        for name, fresh in type(module)(model.settings).named_buffers():
+            setattr(module, name, fresh.to(module.get_buffer(name)))
+
+
+def _rotary_modules(model: Pretrained) -> list[nn.Module]:
+    """transformers works out the frequencies once, in the constructor of a small module that has no weights."""
+    return [
+        module
+        for module in model.modules()
+        if getattr(module, "config", None) is model.settings
+        and any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
+    ]

@@ -13,9 +13,10 @@ from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.errors import UserError
 from codsworth.evaluation.tasks import Item, load_tasks
-from codsworth.model.context import check_contexts
+from codsworth.model.context import check_base_can_change
 from codsworth.model.creation import Loaded, check_takes_masks, create_model, describe_model, padded_vocab, with_weights
 from codsworth.model.interface import LanguageModel, parameter_count
+from codsworth.model.pretrained import read_settings
 from codsworth.model.shards import Share
 from codsworth.run.folder import CONVENTIONS, RunFolder
 from codsworth.run.parent import with_parent_located
@@ -47,6 +48,8 @@ def make_model(config: Config, tokenizer_size: int, world: World, under: int = C
     torch.default_generator.manual_seed(config.seed)  # On the CPU, so that a seed means the same weights anywhere.
     shape = conventions.model_config(longest.model, under)
     loaded = create_model(shape, tokenizer_size, longest.train.seq_len, world.device, stand_in=widest > 1)
+    for base in {stage.rope_theta for stage in stages(config)} - {longest.model.rope_theta}:
+        check_base_can_change(loaded, base)
     if config.data.mask_documents:
         check_takes_masks(loaded)
     _check_roles(loaded)
@@ -56,8 +59,8 @@ def make_model(config: Config, tokenizer_size: int, world: World, under: int = C
 def in_longest_stage(config: Config) -> Config:
     """What the model is built for, since it may have a table of positions. It must be able to take every other."""
     longest = in_stage(config, max(stages(config), key=lambda stage: stage.seq_len))
-    if config.train.stages:
-        check_contexts(longest.model, [(stage.seq_len, stage.rope_theta) for stage in stages(config)])
+    for stage in stages(config) if config.model.name and config.train.stages else ():
+        read_settings(in_stage(config, stage).model, stage.seq_len)  # It refuses a context or a base.
     return longest
 
 

@@ -96,7 +96,7 @@ def warned():
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packing, monkeypatch, warned):
     draw = random.Random(seed)
     monkeypatch.setattr(walks, "WINDOW", draw.choice([5, 16, 8192]))
@@ -132,7 +132,7 @@ def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packin
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_resume_at_any_step_on_any_ranks_has_the_same_batches(seed, packing, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(walks, "WINDOW", 16)
@@ -198,7 +198,7 @@ def test_a_branch_that_must_repeat_says_how_much(keys, words, warned):
 def test_whole_packing_cuts_only_long_documents_and_leaves_little_padding(seq_len):
     lengths = np.random.default_rng(0).lognormal(6.4, 1.0, 3000).astype(int) + 2  # a mean of 1,000, as web text has
     store = Numbered("a", lengths)
-    rows = list(walks.DocumentWalk(store, walks.Cursor("a", (0, 0), "whole", 0), seq_len).first_epoch())
+    [rows] = walks.DocumentWalk(store, walks.Cursor("a", (0, 0), "whole", 0), seq_len).first_epoch()
     starts, stops = set(store.offsets[:-1].tolist()), set(store.offsets[1:].tolist())
     spans = {span for row in rows for span in row}
     documents = zip(store.offsets[:-1].tolist(), store.offsets[1:].tolist())

@@ -28,6 +28,14 @@ CASES = {
     "bitwise": ["train.bitwise=true", "train.micro_batch=5", "model.dropout=0.1"],
     "padded": ["data.packing=padded", "optim=adamw", "model.tied=false"],
     "edited": [],
+    **{
+        f"stages-{packing}": [
+            f"data.packing={packing}",
+            "data.mixture=[{source:stories.jsonl,dir:store,name:a},{source:more.jsonl,dir:more,weight:0}]",
+            "train.stages=[{from_step:3,weights:[1,2],seq_len:64},{from_step:6,seq_len:16,rope_theta:100}]",
+        ]
+        for packing in ("packed", "whole")
+    },
     "experts": ["model=pretrained", "model.name=base", "data.tokenizer=bytes"],
 }
 

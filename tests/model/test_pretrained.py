@@ -12,7 +12,9 @@ from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model import storage
-from codsworth.model.creation import create_model
+from codsworth.model.context import check_base_can_change, set_context
+from codsworth.model.creation import check_takes_masks, create_model
+from codsworth.model.kernels import document_mask
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.model.pretrained import load_pretrained
@@ -181,3 +183,31 @@ def test_the_tuner_sees_the_activations_of_experts_that_are_never_cast():
         step = TrainingStep(Objective(loaded.model, mode.dtype), 320, OptimizerMemory(0, 0, 0), mode, config)
         rows.append(step.measure(16, 1).block_row)
     assert rows[1] > rows[0] / 2 > 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox"])
+def test_masked_documents_in_one_row_are_as_if_each_were_alone(kind):
+    loaded = create_model(ModelConfig(name=saved(kind)), 257, 16)
+    check_takes_masks(loaded)
+    model, ids, positions = loaded.model.eval(), torch.randint(256, (1, 16)), torch.tensor([[*range(5), *range(11)]])
+    alone = torch.cat([model(ids[:, :5]), model(ids[:, 5:])], 1)
+    torch.testing.assert_close(model(ids, positions, document_mask(positions)), alone, atol=1e-5, rtol=0)
+    assert not torch.allclose(model(ids), alone, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("mamba", "does not follow a mask"), ("mistral", "sliding window of 4")])
+def test_a_model_that_a_mask_cannot_confine_is_refused(kind, cause):
+    with pytest.raises(UserError, match=cause):
+        check_takes_masks(create_model(ModelConfig(name=saved(kind)), 257, 16))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "gemma3_text"])
+def test_a_new_base_in_mid_run_equals_being_built_with_it(kind):
+    layers = {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
+    name = saved(kind, LLAMA_LIKE | layers | {"initializer_range": 0.5, "rotary_pct": 1.0})
+    loaded, built = (create_model(ModelConfig(name=name, rope_theta=base), 257, 16) for base in (1e4, 30.0))
+    ids = torch.randint(256, (1, 16))
+    assert not torch.allclose(loaded.model(ids), built.model(ids), atol=1e-3)
+    check_base_can_change(loaded, 30.0)
+    set_context(loaded, 16, 30.0)
+    assert torch.equal(loaded.model(ids), built.model(ids))

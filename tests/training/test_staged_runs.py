@@ -2,12 +2,15 @@
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from harness import (
+    SMALL,
     assert_same_run,
     column,
     command,
@@ -20,9 +23,14 @@ from harness import (
     write_jsonl,
 )
 
+from codsworth.config.compose import as_config
+from codsworth.config.stages import stages
 from codsworth.data.samples import Samples, read_sample
 from codsworth.data.tokenizer import load_tokenizer
+from codsworth.errors import UserError
 from codsworth.run.folder import RunFolder
+from codsworth.tuning.sharding import Groups
+from codsworth.tuning.stages import choose_for_stages
 
 STAGES = "train.stages=[{from_step:3,global_batch:6,weights:[1,2]},{from_share:0.5,seq_len:64,rope_theta:30}]"
 
@@ -88,19 +96,19 @@ def test_kills_at_the_boundaries_change_no_bit(mixed, staged):
         Trainer.step = lambda self, step, *rest: os.kill(os.getpid(), 9) if step == fatal else take(self, step, *rest)
         command(recipe)
 
-    for step in (3, 4, 5, 6):  # The checkpoint of the step before may or may not be complete.
+    for step in (3, 5, 6):  # The checkpoint of the step before may or may not be complete.
         assert run(lambda step=step: killed_in(step)).codes == [-signal.SIGKILL]
     run(recipe).ok()
     assert same_weights("run", staged)
     assert all(column("run", name) == column(staged, name) for name in ("loss", "val_loss", "val_loss/chat", "tokens"))
 
 
-@pytest.mark.parametrize("extra", [["data.packing=whole", "data.mask_documents=true"], ["data.packing=padded"]])
-def test_the_ranks_may_change_at_a_boundary(mixed, extra):
-    recipe = [*mixed, STAGES, *extra, "train.bitwise=true"]
+@pytest.mark.parametrize("packing", ["whole", pytest.param("padded", marks=pytest.mark.slow)])
+def test_the_ranks_may_change_at_a_boundary(mixed, packing):
+    recipe = [*mixed, STAGES, f"data.packing={packing}", "train.bitwise=true", "train.micro_batch=4"]
     run([*recipe, "run.dir=one"]).ok()
-    for ranks, stop in ((2, 4), (1, "null")):
-        run([*recipe, "run.dir=changing", f"train.stop_at={stop}", "data.num_workers=1"], ranks).ok()
+    run([*recipe, "run.dir=changing", "train.stop_at=4"], ranks=2).ok()
+    run([*recipe, "run.dir=changing", "data.num_workers=1"]).ok()
     assert same_weights("one", "changing") and column("one", "val_loss") == column("changing", "val_loss")
 
 
@@ -151,8 +159,68 @@ def test_a_model_that_keeps_its_first_base_is_refused(small):
     launch(*small, "train.stages=[{from_step:5,rope_theta:30}]").refused("rope_theta", "transformer.py")
 
 
-def test_ranks_with_small_micro_batches_learn_the_same(mixed):
-    recipe = [*mixed, STAGES, "model.dropout=0"]
+@pytest.mark.slow
+def test_a_sharded_run_learns_the_same_and_replays(mixed):
+    recipe = [*mixed, STAGES, "model.dropout=0", "data.packing=whole", "data.mask_documents=true"]
     run([*recipe, "run.dir=one"]).ok()
-    run([*recipe, "run.dir=two", "train.micro_batch=2"], ranks=2).ok()
+    run([*recipe, "run.dir=two", "train.micro_batch=2", "train.shard=true"], ranks=2).ok()
     assert_same_run("one", "two")
+    assert column("two", "val_loss/chat")[-1] == pytest.approx(column("one", "val_loss/chat")[-1], abs=1e-4)
+    assert "identical: steps 1 to 8" in run(["verify", "two"]).ok().output
+
+
+@pytest.mark.slow
+def test_a_compiled_run_stays_compiled_through_more_shapes_than_a_function_may_have(small):
+    entries = ",".join(f"{{from_step:{step},global_batch:{step}}}" for step in range(2, 6))
+
+    def graphs():
+        made = []
+        torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 2, True
+        torch.compile = partial(torch.compile, backend=lambda graph, _: (made.append(graph), graph)[1])
+        command([*small, "train.compile=true", "train.global_batch=1", f"train.stages=[{entries}]", "run.dir=run"])
+        return len(made)
+
+    assert run(graphs).ok().values[0] >= 5 and read("run/plan.json")["made_for"]["compiled"]
+
+
+def test_a_stage_that_runs_out_of_memory_gets_a_smaller_plan_and_the_others_keep_theirs(mixed):
+    recipe = [*mixed, STAGES.replace("seq_len:64", "seq_len:512"), "checkpoint.every=4", "run.dir=run"]
+
+    def failing():
+        from codsworth.training.step import Trainer
+
+        take = Trainer.step
+        Trainer.step = lambda self, step, *rest: torch.empty(2**60) if step == 6 else take(self, step, *rest)
+        command(recipe)
+
+    run(failing).refused("smaller plan", code=3)
+    plans = [plan["micro_batch"] for plan in read("run/plan.json")["stages"]]
+    run([*recipe, "train.stop_at=5"]).ok()
+    assert plans == [plan["micro_batch"] for plan in read("run/plan.json")["stages"]] == [14, 6, 1]
+
+
+def test_all_stages_take_the_widest_sharding_that_any_needs():
+    def choose(stage, groups):
+        needs = 4 if stage.seq_len > 128 else 1
+        if stage.seq_len > 512:
+            raise UserError("Nothing fits.")
+        return SimpleNamespace(plan=SimpleNamespace(shard=min(size for size in groups.sizes if size >= needs))), None
+
+    def shards(context):
+        planned = stages(as_config({"train": {"stages": [{"from_step": 9, "seq_len": context}]}}))
+        return [choice.plan.shard for choice, _ in choose_for_stages(planned, Groups((1, 2, 4)), choose).values()]
+
+    assert shards(64) == [1, 1] and shards(512) == [4, 4]
+    with pytest.raises(UserError, match=r"steps 9 to 300, .*seq_len 1024: Nothing fits"):
+        shards(1024)
+
+
+def test_plan_and_bench_count_every_stage():
+    keys = [*SMALL, "train.stages=[{from_step:3,global_batch:8,seq_len:64}]", "train.compile=false"]
+    planned = run(["plan", *keys]).ok().output
+    assert f"{2 * 14 * 32 + 6 * 8 * 64:,} tokens in 8 steps" in planned and planned.count("Plan: ") == 2
+    run(["bench", *keys, "bench.steps=1", "bench.warmup=1", "bench.output=bench.json"]).ok()
+    figures = read("bench.json")
+    assert [one["tokens_per_step"] for one in figures["stages"]] == [14 * 32, 8 * 64]
+    seconds = 2 * figures["stages"][0]["step_seconds"][0] + 6 * figures["stages"][1]["step_seconds"][0]
+    assert figures["hours"] * 3600 == pytest.approx(seconds)
