@@ -126,7 +126,7 @@ class Objective(nn.Module):
     def _logits_buffer(self, tokens: int, head: Tensor) -> Tensor:
         """On CPU it is kept between calls, because the system zeroes every page of a fresh one."""
         kept = self._logits
-        if kept is None or len(kept) < tokens:
+        if kept is None or not tokens <= len(kept) <= self.chunk:
             kept = self._logits = None  # The old one goes first.
             kept = head.new_empty(tokens, len(head))
         self._logits = kept if head.device.type == "cpu" else None

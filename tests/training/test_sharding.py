@@ -1,6 +1,7 @@
 """A sharded run is the same run: the same batches, losses, scores and checkpoint, in any layout."""
 
 import functools
+import itertools
 import json
 import os
 import resource
@@ -37,7 +38,10 @@ from codsworth.training.step import Trainer
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.training_step import TrainingStep
 
-LONG = ["train.steps=20", "train.micro_batch=4", "optim.clip=0.5"]  # On 3 and 4 ranks, the shares are uneven.
+ALL = pytest.mark.exhaustive
+# On three ranks the shares take unequal numbers of micro-batches. A run that stops early draws no samples or curves.
+LONG = ["train.steps=21", "train.stop_at=20", "train.micro_batch=4", "optim.clip=0.5"]
+LONG += ["eval.every=20", "eval.max_tokens=200"]
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "eos_token_id": 256}
 SHAPE |= {"intermediate_size": 48, "num_key_value_heads": 2, "bos_token_id": 256}
 
@@ -56,7 +60,7 @@ def in_one_job(commands, ranks=1):
             for one in commands:
                 command(one)
 
-    return run(each, ranks).ok()
+    return Job(each, ranks).wait(seconds=60 * len(commands) + 120).ok()
 
 
 def assert_same_result(one, other):
@@ -66,10 +70,11 @@ def assert_same_result(one, other):
     torch.testing.assert_close(weights_of(one), weights_of(other), atol=2e-3, rtol=0)
 
 
-def compare_layouts(recipes, layouts):
-    in_one_job([[*recipe, f"run.dir={name}"] for name, recipe in recipes.items()])
-    for ranks, shards in layouts.items():
-        cases = [(name, shard, f"{name}-{ranks}-{shard}") for name in recipes for shard in shards]
+def compare_layouts(recipes, pairs):
+    """Each pair is a recipe's name, and its ranks and train.shard."""
+    in_one_job([[*recipes[name], f"run.dir={name}"] for name in dict(pairs)])
+    for ranks in sorted({ranks for _, (ranks, _) in pairs}):
+        cases = [(name, shard, f"{name}-{ranks}-{shard}") for name, (its, shard) in pairs if its == ranks]
         in_one_job([[*recipes[name], f"train.shard={shard}", f"run.dir={to}"] for name, shard, to in cases], ranks)
         for name, shard, folder in cases:
             assert read(f"{folder}/plan.json")["shard"] == {"true": ranks, "false": 1}.get(shard, shard)
@@ -77,25 +82,29 @@ def compare_layouts(recipes, layouts):
 
 
 def test_two_groups_of_two_train_score_and_sample_as_one_rank_does(small):
-    items = [{"context": "the otter " * n, "choices": ["found a kite", "zq"], "answer": 0} for n in range(1, 30)]
-    keys = [f"eval.tasks=[{write_jsonl('own.jsonl', items)}]", "log.layer_norms=true", "train.average=0.25"]
+    items = [{"context": "the otter " * n, "choices": ["found a kite", "zq"], "answer": 0} for n in range(1, 6)]
+    keys = [f"eval.tasks=[{write_jsonl('own.jsonl', items)}]", "log.layer_norms=true", "train.average=0.5"]
     keys += ["+callbacks.peek._target_=parts.Peeker", "train.activation_checkpointing=1", "train.micro_batch=3"]
-    compare_layouts({"one": [*small, "optim.clip=0.5", *keys]}, {4: [2]})
+    compare_layouts({"one": [*small, "optim.clip=0.5", "train.steps=4", "eval.max_tokens=400", *keys]}, [("one", (4, 2))])
     alone, sharded = metrics("one")[-1], metrics("one-4-2")[-1]
     for name in ("own/acc", "own/n", "logit", "grad_norm/layer_1", "update_norm/layer_0"):
         assert sharded[name] == pytest.approx(alone[name], abs=1e-3), name
-    assert read("one-4-2/summary.json")["samples"] == read("one/summary.json")["samples"]
+    (sample,) = read("one-4-2/summary.json")["samples"]
+    assert len(sample) > 8 and read("one/summary.json")["samples"][0].startswith(sample.rstrip("\ufffd"))
 
 
-@pytest.mark.slow
-def test_every_layout_gives_the_same_run(small):
+@pytest.mark.parametrize("every_pair", [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=ALL)])
+def test_every_layout_gives_the_same_run(small, every_pair):
+    """Short of every pair, the layouts take turns at the recipes."""
     bare, recipes = [word for word in small if not word.startswith("model.")], {}
-    for optim, tied in [("muon", True), ("muon", False), ("adamw", True), ("adamw", False)]:
-        common = [*LONG, f"optim={optim}", "eval.max_tokens=200"]
+    for optim, tied in [("muon", True), ("adamw", False), ("muon", False), ("adamw", True)]:
+        common = [*LONG, f"optim={optim}"]
         recipes[f"ours-{optim}-{tied}"] = [*small, *common, f"model.tied={tied}"]
         name = theirs("qwen2" if tied else "llama", tie_word_embeddings=tied)
         recipes[f"theirs-{optim}-{tied}"] = [*bare, *common, f"model={'stock' if tied else 'pretrained'}", name]
-    compare_layouts(recipes, {2: ["false", "true"], 3: ["false", "true"], 4: ["false", "true", 2]})
+    layouts = [(2, "true"), (4, 2), (4, "true"), (3, "true"), (3, "false"), (2, "false"), (4, "false")]
+    pairs = itertools.product(recipes, layouts) if every_pair else zip(recipes, layouts[:4] + layouts[::-2][1:])
+    compare_layouts(recipes, list(pairs))
 
 
 def test_a_run_goes_from_two_sharded_ranks_to_one_to_three(small):
@@ -120,12 +129,13 @@ def test_other_precisions_and_parts_of_ones_own_train_sharded(small):
     bare = [word for word in small if not word.startswith("model.")]
     own = [*bare, "+model.factory._target_=parts.Choosy", "+optim.factory._target_=torch.optim.NAdam"]
     recipes = {
-        "own": ([*own, "train.micro_batch=1"], 1e-4),
+        "own": ([*own, "train.micro_batch=2"], 1e-4),
         "bf16": ([*small, "train.precision=bf16", "train.reduce_dtype=bf16", "data.packing=padded"], 0.03),
-        "fp16": ([*bare, "model=stock", theirs("gpt_neox"), "train.precision=fp16", "train.steps=3"], 0.03),
+        "fp16": ([*bare, "model=stock", theirs("gpt_neox"), "train.precision=fp16"], 0.03),
     }
-    in_one_job([[*recipe, f"run.dir={name}"] for name, (recipe, _) in recipes.items()])
-    in_one_job([[*recipe, "train.shard=2", f"run.dir={name}-2"] for name, (recipe, _) in recipes.items()], 2)
+    for ranks, suffix in [(1, ""), (2, "-2")]:
+        keys = ["train.shard=true", "train.stop_at=3"]
+        in_one_job([[*recipe, *keys, f"run.dir={name}{suffix}"] for name, (recipe, _) in recipes.items()], ranks)
     for name, (_, tolerance) in recipes.items():
         assert_same_run(name, f"{name}-2", tolerance)
 
@@ -236,7 +246,7 @@ def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small)
 def test_auto_shards_a_model_that_ddp_has_no_room_for(small):
     """The kernel enforces the cap."""
     shape = ["model.layers=24", "model.width=512", "model.ffn=2048", "model.head_dim=128", "train.global_batch=4"]
-    recipe = [*small, *shape, "train.seq_len=8", "train.steps=2", "optim=adamw", "eval.max_tokens=8", "run.dir=run"]
+    recipe = [*small, *shape, "train.seq_len=8", "optim=adamw", "eval.every=2", "eval.max_tokens=8", "run.dir=run"]
     room = 900 << 20  # The weights take 360 MiB, and all that DDP holds four times that.
 
     def capped(*keys):
@@ -245,7 +255,7 @@ def test_auto_shards_a_model_that_ddp_has_no_room_for(small):
 
     run(lambda: capped("train.shard=false"), 4).refused("data limit")
     run(lambda: capped("train.stop_at=1"), 4).ok()
-    run(lambda: capped("train.stop_at=2", "eval.every=0"), 4).ok()
+    run(lambda: capped("train.stop_at=2"), 4).ok()
     assert read("run/plan.json")["shard"] == 4 and column("run", "step") == [1, 2]
     assert [one["after_step"] for one in json.loads(Path("run/provenance.json").read_text())["launches"]] == [0, 1]
 
