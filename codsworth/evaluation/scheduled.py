@@ -19,6 +19,7 @@ from codsworth.model.checks import evaluating
 from codsworth.model.creation import Loaded
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
+from codsworth.model.shards import is_sharded
 from codsworth.run.console import describe_scores
 
 
@@ -89,12 +90,13 @@ class Evaluation:
         return scores
 
     def draw_samples(self) -> None:
-        """Two continuations of the validation text's first words. Every rank must call this, and rank 0 gets them."""
+        """Continuations of the validation text's first words. Every rank must call this, and rank 0 gets them."""
+        count, tokens = (1, 16) if is_sharded(self._objective) else (2, 48)  # Sharded, each token gathers the model.
         first_ids = self._validation.corpus.val[0].read(0, min(8, self._validation.seq_len))
         opening = self._tokenizer.decode(first_ids)
         with evaluating(self._objective), self._mode.eagerly(), in_lockstep(self._objective, self._world):
             if self._world.is_main:
-                pieces = [generate(self._loaded, self._tokenizer, opening, 48, seed=n) for n in range(2)]
+                pieces = [generate(self._loaded, self._tokenizer, opening, tokens, seed=n) for n in range(count)]
                 self._samples = [opening + "".join(one) for one in pieces]
 
     def samples(self) -> list[str]:

@@ -98,7 +98,7 @@ class Saver:
             self._write_shards(self._shards, partial, tensors, step, copy)
         if self._world.is_main:
             tensors = {name: _on_host(own, copy) for name, own in tensors.items()}
-            self._writing = self._writer.submit(self._write, partial, step, values, tensors, healthy)
+            self._writing = self._writer.submit(self._write, partial, step, values, tensors, healthy, began)
         elif self._shards:
             self._writing = self._writer.submit(self._shards.finish)
         if not copy:
@@ -128,9 +128,9 @@ class Saver:
                 written.result()
 
     def _write(
-        self, partial: Path, step: int, values: dict[str, Any], tensors: dict[str, Tensors], healthy: bool
+        self, partial: Path, step: int, values: dict[str, Any], tensors: dict[str, Tensors], healthy: bool, began: float
     ) -> None:
-        began, path = time.monotonic(), checkpoints.path_of(self._folder.checkpoints, step)
+        path = checkpoints.path_of(self._folder.checkpoints, step)
         storage.check_finite(self._loaded, tensors.get(storage.WEIGHTS, {}), step)
 
         def fill(folder: Path) -> dict[str, str]:

@@ -64,7 +64,7 @@ def test_a_branch_from_a_released_mixture_goes_on_in_each_corpus():
     with tarfile.open(ROOT / "tests/formats/format-1-mixture.tar.xz") as files:
         files.extractall(filter="data")
     parent, overrides = read("expected.json")["run"], read("expected.json")["overrides"]
-    keys = ["data.mixture=[{dir:more,weight:7},{dir:store,weight:3}]", "train.steps=5", "train.global_batch=8"]
+    keys = ["data.mixture=[{dir:more,weight:7},{dir:store,weight:3}]", "train.stop_at=5", "train.global_batch=8"]
     run(["train", *overrides, *keys, f"init.checkpoint={parent}", "init.state=all", "run.dir=branch"]).ok()
 
     def rows(folder, step):

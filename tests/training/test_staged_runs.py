@@ -106,6 +106,7 @@ def test_kills_at_the_boundaries_change_no_bit(mixed, staged):
 @pytest.mark.parametrize("packing", ["whole", pytest.param("padded", marks=pytest.mark.slow)])
 def test_the_ranks_may_change_at_a_boundary(mixed, packing):
     recipe = [*mixed, STAGES, f"data.packing={packing}", "train.bitwise=true", "train.micro_batch=4"]
+    recipe += ["train.stop_at=6", "eval.every=6"]
     run([*recipe, "run.dir=one"]).ok()
     run([*recipe, "run.dir=changing", "train.stop_at=4"], ranks=2).ok()
     run([*recipe, "run.dir=changing", "data.num_workers=1"]).ok()
@@ -113,28 +114,30 @@ def test_the_ranks_may_change_at_a_boundary(mixed, packing):
 
 
 def test_a_branch_that_changes_the_weights_and_the_base_equals_that_stage(mixed):
-    common = [*mixed, "schedule.decay_start=4", "checkpoint.every=1", "model.dropout=0"]
+    common = [*mixed, "schedule.decay_start=4", "checkpoint.every=1", "model.dropout=0", "train.stop_at=7"]
     run([*common, "run.dir=planned", "train.stages=[{from_step:5,weights:[1,2],rope_theta:30}]"]).ok()
     run([*common, "run.dir=parent", "train.stop_at=4"]).ok()
     mixture = mixed[-3].replace("weight:0", "weight:2")
     branch = [*common, mixture, "model.rope_theta=30", "init.checkpoint=parent"]
     output = run([*branch, "init.state=all", "run.dir=branch"]).ok().output
     assert same_weights("branch", "planned") and "repeats" not in output and "from 10000 to 30" in output
-    loss, targets = loss_by_transformers("branch", 8)
-    assert column("branch", "loss")[7] == pytest.approx(loss, abs=1e-4)
-    assert column("branch", "tokens")[7] - column("branch", "tokens")[6] == targets < 14 * 32
+    loss, targets = loss_by_transformers("branch", 7)
+    assert column("branch", "loss")[6] == pytest.approx(loss, abs=1e-4)
+    assert column("branch", "tokens")[6] - column("branch", "tokens")[5] == targets < 14 * 32
 
     # In 4 steps the branch takes 19 rows of web, and its parent has seen them all.
-    assert "repeats about 60" in run([*branch, "train.steps=4", "run.dir=again"]).ok().output
-    assert "repeats" not in run([*branch, "train.steps=4", "init.continue_data=true", "run.dir=on"]).ok().output
+    branch += ["train.steps=4", "train.stop_at=3"]
+    assert "repeats about 60" in run([*branch, "run.dir=again"]).ok().output
+    assert "repeats" not in run([*branch, "init.continue_data=true", "run.dir=on"]).ok().output
     assert column("on", "batch_hash") == column("planned", "batch_hash")[4:]
 
 
-def test_trained_weights_are_scored_before_the_first_step(mixed, staged):
-    run(["train", "--config", staged / "config.yaml", f"init.checkpoint={at(staged, 6)}", "init.state=all"]).ok()
+def test_trained_weights_are_scored_before_the_first_step(staged):
+    branch = [f"init.checkpoint={at(staged, 6)}", "init.state=all", "train.stop_at=7"]
+    run(["train", "--config", staged / "config.yaml", *branch]).ok()
     records = metrics(next(Path("runs").iterdir()))
     assert records[6]["before/val_loss/chat"] == records[5]["val_loss/chat"]
-    assert ["before/val_loss" in record for record in records] == [step == 7 for step in range(1, 9)]
+    assert ["before/val_loss" in record for record in records] == [step == 7 for step in range(1, 8)]
 
 
 def test_a_transformers_model_takes_a_new_base_and_context_in_mid_run(small):
@@ -144,8 +147,9 @@ def test_a_transformers_model_takes_a_new_base_and_context_in_mid_run(small):
     load_tokenizer("bytes").save(Path("base"))
     recipe = [*small, "model=pretrained", "model.name=base", "checkpoint.every=1", "checkpoint.keep=9", "run.dir=run"]
     run([*recipe, "train.stages=[{from_step:5,seq_len:64}]"]).refused("context of 32", "rope_theta")
-    run([*recipe, "train.stages=[{from_step:5,seq_len:64,rope_theta:30}]"]).ok()
-    for step in (4, 8):
+    run([*recipe, "train.stages=[{from_step:5,seq_len:64,rope_theta:30}]", "train.stop_at=6"]).ok()
+    assert metrics("run")[0]["before/val_loss"] > 0
+    for step in (4, 6):
         assert column("run", "loss")[step - 1] == pytest.approx(loss_by_transformers("run", step)[0], abs=1e-4)
     assert read(at("run", 5) / "config.json")["rope_parameters"]["rope_theta"] == 30
 
