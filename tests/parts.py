@@ -65,19 +65,24 @@ class Choosy(nn.Module):
         def __init__(self):
             super().__init__()
             self.always, self.seldom = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.register_buffer("seen", torch.zeros(8))
 
         def forward(self, x, rare):
+            self.seen += x.detach().mean((0, 1)) * self.training
             return x + self.always(x) + (self.seldom(x) * rare[..., None] if rare.any() else 0)
 
-    def __init__(self, vocab_size):
+    def __init__(self, vocab_size, skip=0, share=False):
         super().__init__()
         self.embed, self.out = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
-        self.blocks = nn.ModuleList([self.Block(), self.Block()])
+        self.blocks, self.skip = nn.ModuleList([self.Block(), self.Block()]), skip
+        if share:
+            self.blocks[1].always = self.blocks[0].always
 
     def forward(self, ids):
         x = self.embed(ids)
         for block in self.blocks:
-            x = block(x, ids == ord("Z"))
+            if not (self.training and torch.rand(()) < self.skip):
+                x = block(x, ids == ord("Z"))
         return self.out(x)
 
 

@@ -113,7 +113,10 @@ def _build_stand_in(config: ModelConfig, tokenizer_size: int, context: int) -> t
     logger.disable(__name__)  # The real one gives the same warnings.
     try:
         with hollow.without_matrices():
-            return build_model(config, tokenizer_size, context, shape_only=True)
+            model, vocab_size = build_model(config, tokenizer_size, context, shape_only=True)
+        if derived := hollow.other_tensor_without_values(model):
+            raise RuntimeError(f"{derived} is made from a matrix")
+        return model, vocab_size
     except (RuntimeError, TypeError) as error:
         logger.enable(__name__)
         logger.warning(f"Each rank builds the whole model, since its constructor needs values: {first_line(error)}")

@@ -31,6 +31,15 @@ def without_matrices() -> Iterator[None]:
         yield
 
 
+def other_tensor_without_values(model: nn.Module) -> str | None:
+    """The name of a buffer or attribute that took after such a matrix, if there is one."""
+    for path, module in model.named_modules():
+        for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                return f"{path}.{name}"
+    return None
+
+
 def move(model: nn.Module, device: torch.device) -> None:
     """Move a model to the device. Its matrices without values get random ones, in one copy for each shape.
 

@@ -1,6 +1,6 @@
 """Opening a run's data and making its model, with the checks that belong to each."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 from loguru import logger
@@ -79,14 +79,27 @@ def shard_groups(config: Config, model: LanguageModel, gpu: bool, world_size: in
     """A CPU's network is too slow to shard by choice, and a user's own parts may not be written for it."""
     own_parts = config.model.factory or config.optim.factory or config.callbacks
     groups = possible_groups(config.train, world_size, node_size, last_resort=not gpu or bool(own_parts))
-    if model.get_blocks() and all(parameter.ndim for parameter in model.parameters()):
-        return groups
-    if 1 not in groups.sizes:
+    obstacle = _obstacle_to_sharding(model)
+    if obstacle and 1 not in groups.sizes:
         raise UserError(
-            f"{describe_model(config.model)} cannot be sharded: that needs a list of blocks, and no parameter without "
-            "a dimension. Give it get_blocks() and parameters of the shape (1,), or remove train.shard."
+            f"{describe_model(config.model)} cannot be sharded, because {obstacle}. Change that, or remove train.shard."
         )
-    return Groups()
+    return Groups() if obstacle else groups
+
+
+def _obstacle_to_sharding(model: LanguageModel) -> str | None:
+    blocks = model.get_blocks()
+    homes = defaultdict(set)  # for each parameter, the blocks that have it; None is the rest of the model
+    names = [f"{name}." for name, module in model.named_modules() if module in blocks]
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        homes[parameter].add(next((block for block in names if name.startswith(block)), None))
+    obstacles = {
+        "it has no list of blocks, nor get_blocks()": not blocks,
+        "a parameter has the shape () and not (1,)": any(not parameter.ndim for parameter in homes),
+        "a block shares a parameter with another part": len(names) < len(blocks) or max(map(len, homes.values())) > 1,
+        "its layerdrop skips blocks at random": any(getattr(module, "layerdrop", 0) for module in model.modules()),
+    }
+    return next((obstacle for obstacle, found in obstacles.items() if found), None)
 
 
 def check_batch_is_shareable(config: Config, world_size: int, from_step: int = 1) -> None:

@@ -36,10 +36,10 @@ class ShardedMuon(Muon):
 
         if own_size:
             by_matrix = pieces.view(share.ranks, *shapes[self.rank]).transpose(0, 1)  # (S, ranks, height, ...)
-            laid_out = by_matrix.flatten(1, 2)
-            whole = laid_out[:, : len(stacks[self.rank][0])]
+            laid_out = by_matrix.clone(memory_format=torch.contiguous_format)
+            whole = laid_out.flatten(1, 2)[:, : len(stacks[self.rank][0])]  # without the last rank's padding
             whole.copy_(orthogonalize(whole.flatten(0, -3)).reshape(whole.shape))
-            by_matrix.copy_(laid_out.reshape(by_matrix.shape))
+            by_matrix.copy_(laid_out)
         updates = like.new_empty(sum(sizes), dtype=self.dtype)
         for_all_replicas = pieces.repeat(self.world_size // share.ranks)
         work = dist.all_to_all_single(updates, for_all_replicas, sizes, [own_size] * self.world_size, async_op=True)

@@ -6,7 +6,7 @@ then summed straight into the ranks' rows. Several groups are replicas, which ad
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.nn.utils import get_total_norm
 from codsworth.cluster.roles import FOREVER
 from codsworth.cluster.world import World
 from codsworth.data.batches import MicroBatch
+from codsworth.errors import UserError
 from codsworth.model.checks import rehearsing
 from codsworth.model.loss import IGNORE, Objective
 from codsworth.model.mode import DTYPES, ComputeMode
@@ -35,6 +36,7 @@ class ShardedSum:
         self.divisor, self._world = float(world.world_size), world  # FSDP takes the mean over ranks.
         world.note_collective()
         _shard(objective, _mesh(ranks, world), mode, DTYPES[reduce_dtype])
+        self._fillers = 0  # passes still to come that are not part of the run
         self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         # FSDP takes the first module that runs for the root of all, and an evaluation would start inside it.
         ids = torch.zeros(1, 2, dtype=torch.long, device=mode.device)
@@ -47,15 +49,20 @@ class ShardedSum:
         for parameter in self._parameters:
             parameter.grad = None
         filler = micro_batches[0]._replace(targets=torch.full_like(micro_batches[0].targets, IGNORE))
-        return [filler] * (max(self._world.gather(len(micro_batches))) - len(micro_batches)) + micro_batches
+        self._fillers = max(self._world.gather(len(micro_batches))) - len(micro_batches)
+        return [filler] * self._fillers + micro_batches
 
     @contextmanager
     def micro_batch(self, last: bool) -> Iterator[None]:
         self.forward.set_requires_all_reduce(last)
-        yield
+        self._fillers -= 1
+        with rehearsing(self.forward) if self._fillers >= 0 else nullcontext():
+            yield
 
     def finish(self) -> None:
         _zero_missing_gradients(self._parameters)
+        for buffer in self.forward.buffers():  # As under DDP, one that changes in training follows rank 0's.
+            dist.broadcast(buffer, 0)
 
     def norm(self, grads: list[Tensor]) -> Tensor:
         return over_all_shards(get_total_norm(grads), like=self._parameters[0])
@@ -81,10 +88,9 @@ def _shard(objective: Objective, mesh: DeviceMesh, mode: ComputeMode, reduce_dty
     # The rest stays gathered, in fp32, from the forward pass on: the loss adds chunk after chunk to the head's .grad.
     for_the_rest = MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
     fully_shard(objective, mesh=mesh, mp_policy=for_the_rest, reshard_after_forward=False)
-    warnings.filterwarnings(
-        "ignore", r"FSDP2-wrapped module \(FSDPObjective\) returned a view"
-    )  # It is only read.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPObjective\) returned a view")  # It is only read.
     objective.register_forward_hook(_after_objective)
+    _hold_to_one_route(objective, blocks)
     _make_callable(as_written(objective.model), objective, mode)
     if dist.get_backend() == "gloo":
         for module in (*blocks, objective):
@@ -113,6 +119,31 @@ def _zero_missing_gradients(parameters: Sequence[Tensor]) -> None:
     for parameter in parameters:
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
+
+
+def _hold_to_one_route(objective: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """A rank that skipped a block would gather the next one's rows with its peers' rows of this one, and not notice."""
+    first: list[nn.Module] = []
+    route: list[nn.Module] | None = None  # of the objective's forward pass, while there is one
+
+    def start(*_: object) -> None:
+        nonlocal route
+        route = []
+
+    @torch.compiler.disable
+    def reach(module: nn.Module, *_: object) -> None:
+        nonlocal route
+        if route is not None:
+            route.append(module)
+            if first and first[: len(route)] != route:
+                raise UserError("A sharded model must call the same blocks in every pass. Set train.shard=false.")
+            if module is objective:
+                first[:], route = route, None
+
+    objective.register_forward_pre_hook(start)
+    objective.register_forward_hook(reach)
+    for block in blocks:
+        block.register_forward_pre_hook(reach, prepend=True)
 
 
 def _make_callable(model: nn.Module, objective: Any, mode: ComputeMode) -> None:

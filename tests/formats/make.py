@@ -28,6 +28,7 @@ CASES = {
     "bitwise": ["train.bitwise=true", "train.micro_batch=5", "model.dropout=0.1"],
     "padded": ["data.packing=padded", "optim=adamw", "model.tied=false"],
     "edited": [],
+    "sharded": ["train.shard=true", "train.average=0.7"],
     **{
         f"stages-{packing}": [
             f"data.packing={packing}",
@@ -66,7 +67,7 @@ def half_done_run(case):
     if case == "branch":
         run(["train", *BASE, "run.dir=parent", "train.stop_at=2"]).ok()
         make_portable(Path("parent"))
-    launch = edited_copy(*EDIT) if case == "edited" else lambda *argv: run(argv)
+    launch = edited_copy(*EDIT) if case == "edited" else lambda *argv: run(argv, ranks=1 + (case == "sharded"))
     launch("train", *overrides, "run.dir=whole").ok()
     launch("train", *overrides, "train.stop_at=4").ok()
     (folder,) = Path("runs").iterdir()

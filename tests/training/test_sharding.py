@@ -26,6 +26,7 @@ from codsworth.config.schema import ModelConfig
 from codsworth.data.batches import Batch, MicroBatch
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
+from codsworth.model import transformer
 from codsworth.model.creation import Loaded, build_model, build_own_rows, create_model, with_weights
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
@@ -85,7 +86,9 @@ def test_two_groups_of_two_train_score_and_sample_as_one_rank_does(small):
     items = [{"context": "the otter " * n, "choices": ["found a kite", "zq"], "answer": 0} for n in range(1, 6)]
     keys = [f"eval.tasks=[{write_jsonl('own.jsonl', items)}]", "log.layer_norms=true", "train.average=0.5"]
     keys += ["+callbacks.peek._target_=parts.Peeker", "train.activation_checkpointing=1", "train.micro_batch=3"]
-    compare_layouts({"one": [*small, "optim.clip=0.5", "train.steps=4", "eval.max_tokens=400", *keys]}, [("one", (4, 2))])
+    compare_layouts(
+        {"one": [*small, "optim.clip=0.5", "train.steps=4", "eval.max_tokens=400", *keys]}, [("one", (4, 2))]
+    )
     alone, sharded = metrics("one")[-1], metrics("one-4-2")[-1]
     for name in ("own/acc", "own/n", "logit", "grad_norm/layer_1", "update_norm/layer_0"):
         assert sharded[name] == pytest.approx(alone[name], abs=1e-3), name
@@ -111,7 +114,8 @@ def test_a_run_goes_from_two_sharded_ranks_to_one_to_three(small):
     """Experts, which transformers renames and splits on disk, and of which the last rank has none."""
     bare = [word for word in small if not word.startswith("model.")]
     experts = [*bare, "model=pretrained", theirs("mixtral", num_local_experts=2, num_experts_per_tok=1)]
-    recipes = {"ours": [*small, "model.tied=false", "train.average=0.7", "train.micro_batch=4"], "experts": experts}
+    ours = ["model.tied=false", "train.average=0.7", "train.micro_batch=4", "model.layers=1"]  # a stack of one matrix
+    recipes = {"ours": [*small, *ours], "experts": experts}
     for ranks, stop in [(2, 3), (1, 5), (3, "null")]:
         keys = ["train.shard=true", f"train.stop_at={stop}", "checkpoint.every=2"]
         in_one_job([[*recipe, *keys, f"run.dir={name}"] for name, recipe in recipes.items()], ranks)
@@ -138,6 +142,8 @@ def test_other_precisions_and_parts_of_ones_own_train_sharded(small):
         in_one_job([[*recipe, *keys, f"run.dir={name}{suffix}"] for name, (recipe, _) in recipes.items()], ranks)
     for name, (_, tolerance) in recipes.items():
         assert_same_run(name, f"{name}-2", tolerance)
+    in_one_job([[*recipes["own"][0], "train.stop_at=3", "run.dir=replicated"]], 2)
+    torch.testing.assert_close(weights_of("own-2"), weights_of("replicated"), atol=1e-3, rtol=0)  # with its buffers
 
 
 @pytest.mark.parametrize("kind", ["ours", "fresh", "trained"])
@@ -182,7 +188,21 @@ def test_what_cannot_be_sharded_is_refused_in_one_line(small):
     with pytest.raises(UserError, match=r"train\.bitwise .* train\.shard"):
         compose(["train.bitwise=true", "train.shard=true"])
     run([*small, "train.shard=3"], ranks=2).refused("train.shard=3", "divide")
-    run([*small, "train.shard=2", "+model.factory._target_=parts.Plain"], ranks=2).refused("cannot be sharded")
+    own = [*small, "train.shard=2", "+model.factory._target_=parts.Choosy"]
+    run([*own, "+model.factory.share=true"], ranks=2).refused("cannot be sharded", "shares a parameter")
+    run([*own, "+model.factory.skip=0.3"], ranks=2).refused("the same blocks in every pass")
+
+
+def test_a_model_with_a_buffer_made_from_a_matrix_gets_no_stand_in(monkeypatch):
+    make = transformer.MLP.__init__
+
+    def with_a_mask(self, config):
+        make(self, config)
+        self.register_buffer("mask", torch.ones_like(self.down_proj.weight))
+
+    assert create_model(ModelConfig(), 257, 16, stand_in=True).is_stand_in
+    monkeypatch.setattr(transformer.MLP, "__init__", with_a_mask)
+    assert not create_model(ModelConfig(), 257, 16, stand_in=True).is_stand_in
 
 
 def test_a_warning_a_kill_in_mid_save_and_a_full_disk_lose_nothing(small, finished):
