@@ -42,7 +42,7 @@ def is_chat(inputs: list[Input], data: DataConfig) -> bool:
     """Going by a corpus's first records. Among texts, one that merely looks like a conversation stays text."""
     if data.prompt_field:
         return True
-    kinds = chain.from_iterable(_kinds(source, data) for source in inputs[:RECORDS_TO_JUDGE_BY])
+    kinds = chain.from_iterable(_kinds(source, data) for source in inputs)
     first = list(islice(kinds, RECORDS_TO_JUDGE_BY))
     return first[:1] == ["list"] or first.count("written out") > len(first) / 2
 
