@@ -228,3 +228,11 @@ def test_plan_and_bench_count_every_stage():
     assert [one["tokens_per_step"] for one in figures["stages"]] == [14 * 32, 8 * 64]
     seconds = 2 * figures["stages"][0]["step_seconds"][0] + 6 * figures["stages"][1]["step_seconds"][0]
     assert figures["hours"] * 3600 == pytest.approx(seconds)
+
+
+@pytest.mark.slow
+def test_the_shipped_experiment_goes_through_its_stages_to_a_chat_model():
+    keys = ["data.max_tokens=1e5", "data.tokenizer=bytes", "train.steps=10", "eval.max_tokens=500", "model.layers=1"]
+    assert run(["train", "+experiment=staged", *keys, "run.dir=run"]).ok().output.count("Next stage") == 4
+    assert column("run", "val_loss/chat")[-1] < column("run", "val_loss/chat")[0]
+    run(["sample", "run", "--chat", "What does os.getcwd do?", "--max-tokens=8"]).ok()
