@@ -26,10 +26,10 @@ INCIDENTAL = (
 
 
 def average(checkpoints: list[Path], output: Path) -> None:
-    if len(checkpoints) < 2:
-        raise UserError("Name two checkpoints or more, such as RUN/checkpoints/step_*.")
     check_unused(output)
     sources = sorted(_open(checkpoints), key=lambda source: source.state["step"])
+    if len(sources) < 2:
+        raise UserError("Name two checkpoints or more, such as RUN/checkpoints/step_*.")
     last = sources[-1]  # The mean takes its context, its step and its run.
     for source in sources[:-1]:
         _check_alike(source, last)

@@ -49,6 +49,9 @@ class RowCollator:
         inputs, positions, starts = batch["input_ids"], None, None
         if self.mask_documents:
             ends_document = (inputs == self.end_id) & batch["attention_mask"].bool()
+            for ends, sample in zip(ends_document, samples):
+                if (known := sample.get("ends_document")) is not None:
+                    ends[: len(known)] = torch.from_numpy(known)
             is_start = ends_document.roll(1, 1)
             is_start[:, 0] = True
             index = torch.arange(inputs.shape[1])

@@ -32,7 +32,10 @@ def as_sample(tokens: np.ndarray, place: int = 0, trained: np.ndarray | None = N
 
 
 def read_sample(store: Store, spans: Spans, place: int = 0) -> dict[str, Any]:
-    return as_sample(read_tokens(store, spans), place, read_trained(store, spans))
+    sample = as_sample(read_tokens(store, spans), place, read_trained(store, spans))
+    if store.has_masks:  # Some templates end each turn with the end-of-text id, so that cannot tell.
+        sample["ends_document"] = np.concatenate([store.ends_document(*span) for span in spans])[:-1]
+    return sample
 
 
 def read_tokens(store: Store, spans: Spans) -> np.ndarray:
@@ -96,9 +99,12 @@ class Samples:
         self._walks = open_walks(corpus, self.first, self._stages[0].seq_len)
         for index, walk in enumerate(self._walks):
             if not has_rows(walk) and any(stage.weights[index] for stage in self._stages):
+                context = walk.cursor.block or walk.seq_len
+                staged = context != config.train.seq_len
                 raise UserError(
                     f"The corpus in {walk.store.path} has {walk.store.tokens} training tokens, too few for one "
-                    f"sequence of train.seq_len={walk.cursor.block or walk.seq_len}. Add text, or lower train.seq_len."
+                    f"sequence of {'the longest context in train.stages, ' if staged else 'train.seq_len='}{context}. "
+                    f"Add text, or {'set data.packing=whole' if staged else 'lower train.seq_len'}."
                 )
         self._current = self._following(self.first)
 

@@ -118,6 +118,12 @@ class Store:
         passed = np.searchsorted(edges[before:last], np.arange(start, min(stop, self.tokens)), "right")
         return (before + passed) % 2 == 1
 
+    def ends_document(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """For each token of read(start, stop), whether it is its document's last."""
+        stop = min(stop, self.tokens)
+        first, last = np.searchsorted(self.offsets, [start, stop], "right").tolist()
+        return np.isin(np.arange(start, stop), self.offsets[first:last] - 1)
+
     def span_of(self, document: int) -> tuple[int, int]:
         start, stop = self.offsets[document : document + 2].tolist()
         return start, stop

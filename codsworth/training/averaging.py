@@ -12,12 +12,16 @@ from codsworth.model.shards import local
 from codsworth.model.tensor_files import read_like
 
 
+def first_averaged_step(train: TrainConfig) -> int:
+    return train.steps - math.ceil(round(train.average * train.steps, 6)) + 1
+
+
 class WeightAverage:
     """Training goes on from the weights themselves. Only the last step puts their mean in their place."""
 
     def __init__(self, model: nn.Module, train: TrainConfig) -> None:
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._first, self._last = train.steps - math.ceil(round(train.average * train.steps, 6)) + 1, train.steps
+        self._first, self._last = first_averaged_step(train), train.steps
         self._means: dict[str, torch.Tensor] = {}
         self._count = 0
 

@@ -35,7 +35,7 @@ def first_position(config: Config, folder: RunFolder, start: Start, corpus: Corp
 
     left = [*parent.corpora, *parent.set_aside]
     theirs = [_take(left, cursor.content) for cursor in fresh.corpora]
-    first = fresh
+    first = replace(fresh, set_aside=tuple(left))
     if start.state or config.init.continue_data:
         cursors = tuple(_going_on(ours, their, config) for ours, their in zip(fresh.corpora, theirs))
         first = replace(parent, step=start.step, corpora=cursors, set_aside=tuple(left))
@@ -45,6 +45,16 @@ def first_position(config: Config, folder: RunFolder, start: Start, corpus: Corp
     for index, epochs in enumerate(Samples(corpus, config, first).epochs()):
         if repeats[index] and (their := theirs[index]):
             _warn_of_repeats(corpus.train[index], first.corpora[index], their, epochs, state, config)
+    dropped = sum(cursor.rows for cursor in parent.corpora if cursor in left) * state["parts"]["data"]["seq_len"]
+    known = {cursor.content for cursor in (*parent.corpora, *parent.set_aside)}
+    for store in corpus.train:
+        if dropped and store.content not in known and not store.has_masks:  # It may be the old one, grown by a file.
+            logger.log(
+                "WARNING" if start.state or config.init.continue_data else "INFO",
+                f"{store.path} is new to this branch, which leaves out a corpus of its parent's. If the two share "
+                f"text, up to about {min(dropped, store.tokens):,} tokens come again. To add text without that, give "
+                "it an entry of its own in data.mixture.",
+            )
     return first
 
 

@@ -9,6 +9,7 @@ from loguru import logger
 from codsworth.cluster import chips
 from codsworth.cluster.world import World
 from codsworth.config.schema import Config
+from codsworth.config.stages import stages_from
 from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus
 from codsworth.data.samples import Samples
@@ -18,10 +19,13 @@ from codsworth.model.mode import ComputeMode
 from codsworth.run import provenance
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import copy_metrics
+from codsworth.training.averaging import first_averaged_step
 from codsworth.training.optimizers import optimizer_name
 from codsworth.training.schedule import decay_start, rate_share
 from codsworth.training.start import Start
 from codsworth.tuning.stages import TunedRun
+
+MOST_CUT = 0.1  # of the conversations
 
 
 def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
@@ -89,6 +93,10 @@ def _forecast(config: Config, folder: RunFolder, corpus: Corpus, samples: Sample
     for store, (_, epochs) in zip(corpus.train, samples.epochs()):
         again = ", reshuffled each time" if epochs > 1 else ""
         logger.info(f"{train.steps:,} steps take {epochs:.3g} epochs of {store.path} ({store.tokens:,} tokens){again}.")
+    _warn_of_long_conversations(config, corpus)
+    averaged = stages_from(config, first_averaged_step(train)) if train.average else []
+    if len({stage.rope_theta for stage in averaged}) > 1:
+        logger.warning("train.average reaches back over a change of the RoPE base, so it mixes two models. Lower it.")
     warmup = config.schedule.warmup if config.init.state == "weights" else 0
     if warmup and rate_share(config.schedule, train.steps, min(warmup, train.steps)) < 0.9:
         logger.warning(f"This run is too short for schedule.warmup={warmup}, so it never reaches its peak rate.")
@@ -103,3 +111,14 @@ def _forecast(config: Config, folder: RunFolder, corpus: Corpus, samples: Sample
         "WARNING" if needed > free else "INFO",
         f"Peak disk use: up to {format_size(needed)}, and {format_size(free)} is free.",
     )
+
+
+def _warn_of_long_conversations(config: Config, corpus: Corpus) -> None:
+    for index, store in enumerate(corpus.train):
+        contexts = [stage.seq_len for stage in stages_from(config, 1) if stage.weights[index]]
+        if store.has_masks and contexts and (share := (next(store.lengths()) > max(contexts) + 1).mean()) > MOST_CUT:
+            logger.warning(
+                f"{share:.0%} of the conversations in {store.path} are longer than the context of {max(contexts)}. "
+                "They are cut, so answers lose their questions, and a row may have nothing to train on. "
+                "Raise train.seq_len."
+            )

@@ -83,5 +83,11 @@ def _check_branch(parent: Path, state: dict[str, Any], config: Config, fingerpri
             f"{parent} was not trained on the default corpus. Repeat its run's overrides, "
             "or add --config RUN/config.yaml."
         )
+    before, now = state["parts"]["data"]["seq_len"], stage_at(config, state["step"] + 1).seq_len
+    if config.train.stages and now < before:
+        logger.warning(
+            f"The context falls from the parent's {before} to {now}. If more steps have moved the stages' from_share, "
+            "give each stage its from_step instead."
+        )
     if state["decayed"]:
         logger.warning("The parent's rate had begun to decay. To extend a run, branch from before its decay.")

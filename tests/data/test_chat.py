@@ -14,9 +14,11 @@ from harness import SMALL, column, command, flip_byte, read, run, stories, write
 
 from codsworth import TokenStore, connect
 from codsworth.config.validation import build
+from codsworth.data.batches import RowCollator
 from codsworth.data.chat import Chat
 from codsworth.data.corpus import open_corpus
 from codsworth.data.prepare import parts, shards
+from codsworth.data.samples import read_sample
 from codsworth.data.templates import DEFAULT, Template
 from codsworth.data.tokenizer import byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
@@ -265,3 +267,38 @@ def test_the_masked_loss_and_the_answers_are_transformers_own_on_a_real_chat_mod
     assert column("run", "val_loss")[-1] == pytest.approx(expected, abs=5e-5)
     said = run(["sample", "run", "--chat", "What is 2 + 2?", "--temperature=0", "--max-tokens=8"]).ok().output
     assert said == pipeline_says("run/checkpoints/latest", chats[1][:1]) + "\n" and len(said.split()) > 2
+
+
+def test_masked_documents_are_whole_conversations_although_turns_end_like_documents():
+    Path("eos.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}")
+    write_chats(exchanges((f"Say {n}", str(n)) for n in range(30)))
+    corpus = opened(data=CHAT | {"tokenizer": "bytes", "chat_template": "eos.jinja"})
+    store, end = corpus.train[0], corpus.tokenizer.end_id
+    first, second, third = store.offsets[1:4].tolist()
+    assert (store.read(0, first) == end).sum() > 1
+    batch = RowCollator(end, mask_documents=True)([read_sample(store, [(2, second), (second, third)])])
+    assert batch.starts.tolist() == [0, first - 2, second - 2, third - 3]
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "trained"),
+    [
+        (exchanges([("Say 4", "4")]), {"text_field": "messages"}, "4<|im_end|>"),
+        ([{"q": "2+2", "a": 4}], {"prompt_field": "q", "text_field": "a"}, "4<|im_end|>"),
+        ([{"instruction": "2+2", "text": "4"}], {"prompt_field": "instruction+input"}, "4<|im_end|>"),
+        (['[{"from": "zoe@example.org", "subject": "Hi"}]'], {}, None),
+    ],
+)
+def test_bare_lists_numbers_and_absent_inputs_are_chat_and_mail_is_not(rows, keys, trained):
+    write_jsonl("rows.jsonl", rows * 20)
+    write_jsonl("held.jsonl", rows * 2)
+    corpus = opened(data={"source": "rows.jsonl", "val_source": "held.jsonl", "tokenizer": "bytes"} | keys)
+    store = corpus.train[0]
+    mask = store.trained(*store.span_of(0))
+    assert trained == (mask if mask is None else corpus.tokenizer.decode(store.read(*store.span_of(0))[mask]))
+
+
+def test_conversations_that_outgrow_the_context_are_pointed_out():
+    write_chats()
+    keys = ["data.source=chat.jsonl", "data.text_field=messages", "data.tokenizer=bytes", "train.stop_at=1"]
+    assert "100% of the conversations" in run(["train", *SMALL, *keys]).ok().output

@@ -128,7 +128,8 @@ def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packin
         position = samples.position(last)
     for store in everything:
         assert_epochs_are_whole(store, seen[store.path], packing, block=24)
-    assert any(len(seen[store.path]) > store.tokens for store in everything) and not warned
+    assert any(len(seen[store.path]) > store.tokens for store in everything)
+    assert all("is new to this branch" in warning for warning in warned)
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -192,6 +193,16 @@ def test_a_branch_that_must_repeat_says_how_much(keys, words, warned):
     said = int(warning.split("about ")[1].split()[0].replace(",", ""))
     assert said == pytest.approx(len(read(parent, range(1, 11)) & read(child, range(11, 21))), rel=0.15)
     assert words in warning and "20%" in warning
+
+
+def test_a_branch_remembers_a_corpus_that_it_leaves_out_and_warns_that_a_new_one_may_overlap(warned):
+    web, other = [Numbered("web", [100] * 200)], [Numbered("other", [100] * 300)]
+    config = config_for(web, "packed", steps=20, global_batch=5, seq_len=8)
+    read = Samples(mixture_of(web), config).position(10)
+    between = branch(changed(config, init={"state": "weights"}), other, read, 8)
+    assert len(warned) == 1 and "up to about 400 tokens" in warned[0]
+    back = branch(changed(config, init={"state": "weights", "continue_data": True}), web, between, 8)
+    assert back.corpora == read.corpora
 
 
 @pytest.mark.parametrize("seq_len", [128, 1024, 8192])

@@ -58,7 +58,7 @@ def _kinds(source: Input, data: DataConfig) -> Iterator[str]:
                 yield "list"
             elif isinstance(record.content, str) and not _is_empty(record):
                 turns = _parse(record.content)
-                yield "written out" if turns and _role(turns[0]) else "text"
+                yield "written out" if turns and _is_message(turns[0]) else "text"
 
 
 def conversations(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[Conversation]:
@@ -138,6 +138,11 @@ def _message(turn: object, which: str) -> tuple[Message, bool]:
     if undecoded_at(text) is not None:
         raise _Malformed(f"has undecodable bytes in {which}. Set data.encoding (cp1252 is usual on Windows)")
     return {"role": ROLES[role], "content": text}, _field(turn, "weight") != 0
+
+
+def _is_message(turn: object) -> bool:
+    """An e-mail has a "from" too, but neither a speaker that we know nor its text under these names."""
+    return _role(turn) in ROLES or bool(isinstance(turn, dict) and _role(turn) and _field(turn, "content", "value"))
 
 
 def _role(turn: object) -> str:

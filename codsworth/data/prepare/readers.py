@@ -51,7 +51,12 @@ def read_json(source: Input, data: DataConfig) -> Iterator[Record]:
 def is_json_lines(source: Input, data: DataConfig) -> bool:
     """As opposed to an array, or objects spread over several lines. The extension doesn't tell."""
     with open_text(source, data.encoding) as stream:
-        return not re.match(r"\s*(\[|\{[ \t]*\n)", stream.read(4096))
+        opening = stream.read(records.BLOCK)
+    # A line may also be a bare list of messages, unless text_field asks for a field of each one.
+    first, _, rest = opening.lstrip().partition("\n")
+    if re.match(r'\[\s*\{\s*"(role|from|content|value)"', first) and rest.lstrip().startswith("["):
+        return f'"{data.text_field}":'.casefold() not in first.casefold()
+    return not re.match(r"\s*(\[|\{[ \t]*\n)", opening)
 
 
 def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:

@@ -11,6 +11,7 @@ from codsworth.config.schema import DataConfig
 RECORD_LIMIT = 256 * 2**20  # characters in one JSON or CSV record
 BLOCK = 1 << 20
 _ANSWERS = ("completion", "response", "answer", "output")
+_OFTEN_ABSENT = ("input", "context")
 _USUAL = {  # names of fields, for advice
     "text_field": ("content", "body", "document", "messages", "conversations", "conversation", *_ANSWERS),
     "prompt_field": ("prompt", "instruction", "question", "input"),
@@ -48,6 +49,9 @@ def prompt_fields(data: DataConfig) -> list[str]:
 
 def content_in(value: object, data: DataConfig) -> Field | Exchange | Bad:
     """What a JSON object or a row holds under data.text_field and data.prompt_field."""
+    if data.prompt_field and isinstance(value, dict):  # An answer may be a number, and Alpaca may leave out its input.
+        optional = {name: None for name in prompt_fields(data)[1:] if name in _OFTEN_ABSENT and not match(name, value)}
+        value = optional | {key: str(one) if type(one) in (int, float) else one for key, one in value.items()}
     answer = _field(value, data.text_field, "text_field")
     if not data.prompt_field or value is None or isinstance(answer, Bad):
         return answer
