@@ -10,11 +10,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from codsworth.config import limits
 from codsworth.config.groups import GROUPS, Files
-from codsworth.config.interpolation import escaped
+from codsworth.config.interpolation import escaped, resolved_key
 from codsworth.config.keys import KEYS, SECTIONS, Tree, by_key, by_section, leaves, owner, unknown_key
 from codsworth.config.overrides import Override
 from codsworth.config.saved import foreign_values, to_dict
 from codsworth.config.schema import Config
+from codsworth.config.sizing import SHAPE_KEYS
+from codsworth.config.validation import with_shape
 from codsworth.errors import UserError, one_line
 
 
@@ -66,6 +68,19 @@ class Draft:
         except OmegaConfBaseException as error:
             raise UserError(f"The config cannot be composed: {one_line(error)}. Correct that value.") from error
 
+    def fill_in_shape(self) -> None:
+        """What model.size stands for, before anything can refer to ${model.width}. Only typed keys of a shape stay."""
+        if self.values["model.size"] is None:
+            return
+        fixed = [key for key in SHAPE_KEYS if key in self.typed]
+        tree = self.tree()
+        given = {key: resolved_key(tree, key) for key in ("model.size", *fixed)}
+        shape = by_key(with_shape(by_section(given)))
+        self.values |= {key: shape[key] for key in SHAPE_KEYS if key in shape}
+        for choice, keys in self.groups.items():
+            if keys and set(keys) <= set(SHAPE_KEYS) - set(fixed):
+                self.warnings.append(f"{choice} has no effect: model.size stands in for its shape.")
+
     def _remove_sub_key(self, key: str) -> None:
         if not (known := owner(key)):
             raise unknown_key(key)
@@ -115,6 +130,7 @@ def draft_config(
         draft.set("train.tokens", None)
     elif {"train.steps", "train.tokens"} <= {*draft.typed} - {*given} and draft.values["train.tokens"]:
         draft.warnings.append("train.steps has no effect: train.tokens stands in for it. Keep one of them.")
+    draft.fill_in_shape()
     return draft
 
 

@@ -17,7 +17,7 @@ def _keys(section: str, names: str) -> tuple[str, ...]:
     return tuple(f"{section}.{name}" for name in names.split())
 
 
-_SHAPE = _keys("model", "layers width heads kv_heads head_dim ffn tied")
+_SHAPE = _keys("model", "size layers width heads kv_heads head_dim ffn tied")
 _INIT = _keys("model", "init_scale embed_scale")
 _RATES = _keys("optim", "lr embed_lr head_lr gain_lr")
 _OUR_OPTIMIZERS = _keys("optim", "momentum beta1 beta2 eps")
@@ -71,6 +71,7 @@ _READERS = [
     (_keys("cluster", "requeue max_requeues"), "train prepare eval submit"),
     (_keys("plan", "card gpus mfu"), "plan"),
     (_keys("bench", "steps warmup output trace"), "bench"),
+    (_keys("ladder", "sizes tokens_per_parameter predict"), "ladder"),
 ]
 _DATA = tuple(key for key in KEYS if key.startswith("data."))
 # Any other data key says how text becomes a store, which these commands do when they find none.

@@ -1,7 +1,8 @@
 """OmegaConf's ${...}, with one ${now:...} for a whole launch."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import cast
 
@@ -37,8 +38,19 @@ def resolve(trees: Sequence[DictConfig], clock: Clock | None) -> list[Config]:
 
 
 def resolved(tree: DictConfig) -> Tree:
-    try:
+    with _explained():
         return cast(Tree, OmegaConf.to_container(tree, resolve=True, throw_on_missing=True, enum_to_str=True))
+
+
+def resolved_key(tree: DictConfig, key: str) -> object:
+    with _explained():
+        return OmegaConf.select(tree, key, throw_on_missing=True)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except MissingMandatoryValue as error:
         key = error.full_key
         raise UserError(f"This config needs a value for {key}. Add {key}=... to the command.") from error

@@ -15,6 +15,7 @@ WHOLE_NUMBER = 10**18  # fits a 64-bit integer
 NUMBER = 1e38  # fits a 32-bit float
 MOST: dict[str, float] = {
     "seed": 2**64 - 1,
+    "model.size": 10**12,
     "model.layers": 1024,
     "model.width": 2**17,
     "model.heads": 4096,
@@ -35,6 +36,7 @@ MOST: dict[str, float] = {
     "cluster.gpus": 1024,
     "cluster.tasks": 1024,
     "plan.gpus": 2**20,
+    "ladder.predict": 10**12,
 }
 
 

@@ -34,6 +34,7 @@ class ModelConfig:
     weights: Literal["trained", "fresh"] = recipe("trained", "Set by the group: model=stock starts model.name afresh")
     factory: dict[str, Any] | None = recipe(None, "Your own model: +model.factory._target_=pkg.Net, and its arguments")
     router_loss: float | Auto = recipe("auto", "Weight of the experts' balancing loss; auto is the model's", least=0)
+    size: int | None = recipe(None, "Stands in for the shape: parameters outside the embedding and head", least=1000)
     layers: int = recipe(4, "Transformer blocks", least=1)
     width: int = recipe(128, "Size of the residual stream", least=1)
     heads: int = recipe(4, "Query heads", least=1)
@@ -240,6 +241,13 @@ class BenchConfig:
 
 
 @dataclass(frozen=True)
+class LadderConfig:
+    sizes: tuple[int, ...] = execution((), "ladder: each rung's model.size; by default chosen from ladder.predict")
+    tokens_per_parameter: float = execution(20.0, "ladder: training tokens for each of those parameters", above=0)
+    predict: int | None = execution(None, "ladder: the model.size whose result to predict", least=1000)
+
+
+@dataclass(frozen=True)
 class Config:
     seed: int = recipe(0, "Seeds the init, the sample order and dropout", least=0)
     run: RunConfig = RunConfig()
@@ -258,3 +266,4 @@ class Config:
     plan: PlanConfig = PlanConfig()
     bench: BenchConfig = BenchConfig()
     callbacks: dict[str, Any] | None = recipe(None, "Your own: +callbacks.NAME._target_=pkg.Thing, and its arguments")
+    ladder: LadderConfig = LadderConfig()

@@ -9,11 +9,12 @@ from typing import TypeVar
 from codsworth.config import limits, mixture
 from codsworth.config.coercion import coerce
 from codsworth.config.keys import KEYS, by_key, unknown_key
-from codsworth.config.schema import Config, DataConfig
+from codsworth.config.schema import Config, DataConfig, ModelConfig
+from codsworth.config.sizing import SHAPE_KEYS, shape_for
 from codsworth.config.stages import check_stages, steps_for, typed_entries
 from codsworth.errors import UserError
 
-__all__ = ["KEYS", "build", "build_section", "corpora", "format_size", "parse_size", "settled"]
+__all__ = ["KEYS", "build", "build_section", "corpora", "format_size", "parse_size", "settled", "with_shape"]
 
 Section = TypeVar("Section")
 
@@ -21,7 +22,7 @@ Section = TypeVar("Section")
 def build(values: Mapping[str, object]) -> Config:
     """Check nested values against the schema and each other. Missing keys take their defaults."""
     limits.check_tree(values, "The config")
-    config = settled(build_section(Config, values))
+    config = settled(build_section(Config, with_shape(values)))
     _check_model(config)
     _check_training(config)
     _check_targets(config)
@@ -48,6 +49,20 @@ def build_section(section: type[Section], values: object, prefix: str = "") -> S
         elif value is not None:  # YAML reads a section with nothing under it as null.
             checked[name] = build_section(field.type, value, f"{prefix}{name}.")
     return section(**checked)
+
+
+def with_shape(values: Mapping[str, object]) -> Mapping[str, object]:
+    """With model.size replaced by the shape that it stands for, around those keys of the shape that `values` has."""
+    given = values.get("model")
+    if not isinstance(given, Mapping) or given.get("size") is None:
+        return values
+    model = build_section(ModelConfig, given, "model.")
+    if model.name or model.factory:
+        other = "model.name" if model.name else "model.factory"
+        raise UserError(f"model.size shapes Codsworth's own model, and {other} names another. Remove one of them.")
+    assert model.size
+    fixed = {name: getattr(model, name) for name in given if f"model.{name}" in SHAPE_KEYS}
+    return {**values, "model": {**given, **asdict(shape_for(model.size, **fixed)), "size": None}}
 
 
 def settled(config: Config) -> Config:
