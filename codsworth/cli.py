@@ -22,7 +22,7 @@ from codsworth.config.limits import MOST
 from codsworth.errors import CodsworthError, Diverged, UserError, explaining_disk_errors, suggest
 
 Call = dict[str, object]  # the keyword arguments of a command's function
-JOBS = ("train", "prepare", "eval")  # These run for hours, under Slurm too.
+JOBS = ("train", "prepare", "eval", "ladder")  # These run for hours, under Slurm too.
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,12 @@ COMMANDS = {
         "+experiment=350m bench.output=bench.json",
         ("bench", "model", "train"),
     ),
+    "ladder": Command(
+        "commands.ladder:ladder",
+        "Train a few small sizes, and predict the score of a large one",
+        "ladder.predict=1e6 data.source=corpus/ run.dir=runs/ladder",
+        ("ladder",),
+    ),
     "eval": Command(
         "commands.evaluate:evaluate",
         "Score a checkpoint, a run or any transformers causal LM",
@@ -73,7 +79,7 @@ COMMANDS = {
     ),
     "submit": Command(
         "commands.submit:submit",
-        "Send train, prepare or eval to Slurm",
+        "Send train, prepare, eval or ladder to Slurm",
         "train +experiment=350m cluster.nodes=2",
         ("cluster",),
     ),
@@ -85,7 +91,9 @@ COMMANDS = {
         "commands.compare:report", "Draw the curves of one run or several", "runs/sweep --x optim.lr --output lr.pdf"
     ),
     "compare": Command(
-        "commands.compare:compare", "Rank runs, and show where two of them part", "runs/sweep --output sweep.csv"
+        "commands.compare:compare",
+        "Rank runs, or set two runs or ladders side by side",
+        "runs/sweep --output sweep.csv",
     ),
     "average": Command(
         "commands.average:average",
@@ -239,7 +247,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
             add("--seed", type=_seed, default=0)
             add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
         case "inspect":
-            add("path", type=Path, help="a token store or a run folder")
+            add("path", type=Path, help="a token store, a run folder or a ladder's")
             add("--step", type=int, help="for a run: show the text of this step's batch")
         case "report":
             add("runs", nargs="+", type=Path, metavar="RUN")

@@ -64,6 +64,9 @@ def connect(
 @contextmanager
 def join(settings: DistConfig, folder: Path, device: Device | None = None) -> Iterator[World]:
     """connect() as the dist keys ask, with any rendezvous file in `folder`. In here, no wait is unlimited."""
+    if current and current.watchdog.is_strict:  # One command runs another, and watches over both.
+        yield current
+        return
     launch = _override(detect())
     with ExitStack() as stack:
         stack.enter_context(signals.caught())

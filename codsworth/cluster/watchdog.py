@@ -62,6 +62,10 @@ class Watchdog:
         if links:
             self._thread.start()
 
+    @property
+    def is_strict(self) -> bool:
+        return self._strict
+
     def be_strict(self, on_beat: Callable[[], None]) -> None:
         """For Codsworth's own commands: a single rank is watched too, and so is work done alone."""
         self._strict, self._on_beat = True, on_beat

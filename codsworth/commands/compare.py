@@ -1,4 +1,4 @@
-"""`codsworth compare` and `codsworth report`: runs side by side."""
+"""`codsworth compare` and `codsworth report`: runs, or two ladders, side by side."""
 
 import difflib
 import math
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from codsworth.config.recipe import differing_keys, value
 from codsworth.errors import UserError
+from codsworth.ladder.contrast import contrast
+from codsworth.ladder.folder import LadderFolder
 from codsworth.run import provenance, tables
 from codsworth.run.folder import RunFolder
 from codsworth.run.metrics import METRICS, Record, iter_metrics
@@ -25,18 +27,22 @@ def report(runs: list[Path], output: Path, x: str = "step", y: list[str] | None 
 
 def compare(runs: list[Path], output: Path | None = None) -> None:
     write = tables.writer_for(output) if output else None
-    folders = _find_runs(runs)
-    columns = _ranking(folders)
+    ladders = [LadderFolder(path) for path in runs]
+    if len(ladders) == 2 and all(ladder.exists() for ladder in ladders):
+        columns, lines = contrast(*ladders)
+    else:
+        folders = _find_runs(runs)
+        columns, lines = _ranking(folders), _contrast(*folders) if len(folders) == 2 else []
     print(tables.as_plain(columns))
-    if len(folders) == 2:
-        print("\n" + "\n".join(_contrast(*folders)))
+    if lines:
+        print("\n" + "\n".join(lines))
     if write:
         write(columns)
         print(f"\nWrote {output}.")
 
 
 def _find_runs(paths: list[Path]) -> list[RunFolder]:
-    """A sweep's folder stands for its runs, and what else `runs/*` matches is passed over."""
+    """The folder of a sweep or a ladder stands for its runs, and what else `runs/*` matches is passed over."""
     runs = []
     for path in paths:
         nearby = [path] if RunFolder(path).exists() else sorted([*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])

@@ -1,4 +1,4 @@
-"""`codsworth inspect`: what is in a token store, or what a run saw at one step."""
+"""`codsworth inspect`: what is in a token store, what a run saw at one step, or how a ladder stands."""
 
 import itertools
 from collections import deque
@@ -14,6 +14,8 @@ from codsworth.data.prepare.build import summary_lines
 from codsworth.data.samples import Samples, read_tokens, read_trained
 from codsworth.data.store import Store
 from codsworth.errors import UserError
+from codsworth.ladder.folder import LadderFolder
+from codsworth.ladder.output import as_text
 from codsworth.run import checkpoints
 from codsworth.run.console import table
 from codsworth.run.folder import RunFolder
@@ -28,8 +30,20 @@ def inspect(path: Path, step: int | None) -> None:
         _inspect_run(RunFolder.existing(path))
     elif step is not None:
         raise UserError(f"--step needs a run folder, and {path} is not one.")
+    elif LadderFolder(path).exists():
+        _inspect_ladder(LadderFolder(path))
     else:
         _inspect_store(Store(path))
+
+
+def _inspect_ladder(ladder: LadderFolder) -> None:
+    if findings := ladder.findings():
+        print(as_text(findings))
+        return
+    print(f"{ladder.path} is a ladder that has not finished.")
+    begun = ladder.begun()
+    for size in ladder.config().ladder.sizes:
+        print(_progress(begun[size]) if size in begun else f"The rung of size {size:,} has not begun.")
 
 
 def _inspect_store(store: Store) -> None:
@@ -54,12 +68,15 @@ def _inspect_store(store: Store) -> None:
         print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
 
 
-def _inspect_run(run: RunFolder) -> None:
-    config = run.config()
+def _progress(run: RunFolder) -> str:
     [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
     scores = "  ".join(f"{name} {x:.4f}" for name, x in last.items() if is_score(name, last) and is_number(x))
-    print(f"{run.path}: step {last['step']} of {value(config, 'train.steps')}  {scores}")
-    if foreign := describe_foreign(config):
+    return f"{run.path}: step {last['step']} of {value(run.config(), 'train.steps')}  {scores}"
+
+
+def _inspect_run(run: RunFolder) -> None:
+    print(_progress(run))
+    if foreign := describe_foreign(run.config()):
         print(f"Unknown to this Codsworth: {foreign}")
     print(f"Checkpoints: {checkpoints.steps_in(run / 'checkpoints')}. Add --step N for the text of a step's batch.")
 

@@ -18,10 +18,12 @@ import torch
 
 from codsworth.cluster.submitted import run_command
 from codsworth.commands.evaluate import model_to_score
+from codsworth.commands.ladder import check_folder, check_ranks, checked_plan, claim, introduce, waiting_rungs
 from codsworth.config.compose import to_yaml
 from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import ClusterConfig, Config
-from codsworth.data.corpus import prepared_folders
+from codsworth.config.validation import corpora
+from codsworth.data.corpus import Corpus, prepared_folders
 from codsworth.errors import CodsworthError, UserError, first_line, require
 from codsworth.run.folder import RunFolder
 from codsworth.run.parent import with_parent_located
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 Stage = tuple[str, list[Config]]  # a command, and a config for each of its jobs
 Flags = dict[str, object]  # sbatch's, by their long names. True is a flag with no value; False and None leave it out.
+WITHOUT_GPUS = ("prepare", "ladder")  # A ladder's own job only fits the law.
 
 
 def submit(command: str, configs: list[Config]) -> None:
@@ -50,12 +53,14 @@ def submit(command: str, configs: list[Config]) -> None:
     if cluster.dry_run:
         _show(stages, frozen, local)
         return
+    for config in configs if command == "ladder" else ():
+        claim(config)
     snapshot(frozen)
     after = None
     for name, stage in stages:
         command_lines = [_freeze(name, config, frozen / f"{name}-{index}.yaml") for index, config in enumerate(stage)]
         if local:
-            _run_here(name, stage, command_lines, frozen)
+            _run_here(name, stage, command_lines, frozen, may_fail=(command, name) == ("ladder", "train"))
         else:
             after = _send_to_slurm(name, stage, command_lines, frozen, after)
 
@@ -73,6 +78,8 @@ def _stages(command: str, configs: list[Config]) -> list[Stage]:
         for config in configs:
             model_to_score(config.eval)
         return [(command, configs)]
+    if command == "ladder":
+        return _ladder_stages(configs)
     unprepared = {repr((c.data, c.model.name)): c for c in configs if not prepared_folders(with_parent_located(c))}
     if command == "prepare":
         return [(command, configs)]
@@ -86,6 +93,26 @@ def _stages(command: str, configs: list[Config]) -> list[Stage]:
             unfinished.append(config)
     preparations = [changed(config, cluster={"nodes": 1}) for config in unprepared.values()]
     return [stage for stage in (("prepare", preparations), (command, unfinished)) if stage[1] and unfinished]
+
+
+def _ladder_stages(ladders: list[Config]) -> list[Stage]:
+    """The rungs are an array of ordinary runs, and a small job without GPUs fits each law when they have ended."""
+    for ladder in ladders:
+        check_folder(ladder)
+    waiting = {run_path(rung): rung for ladder in ladders for rung in waiting_rungs(ladder).values()}
+    if not _runs_here(cluster := ladders[0].cluster):
+        check_ranks(waiting.values(), cluster.nodes * _tasks(cluster))
+    fits = [changed(one, ladder={"fit_only": True}, cluster={"nodes": 1, "tasks": 1}) for one in ladders]
+    before = _stages("train", list(waiting.values()))
+    for ladder in ladders:
+        if stores := prepared_folders(ladder):
+            introduce(ladder, checked_plan(ladder, Corpus.open(stores, [weight for _, weight in corpora(ladder.data)])))
+    return [*before, ("ladder", fits)]
+
+
+def _tasks(cluster: ClusterConfig) -> int:
+    """On each node."""
+    return max(cluster.gpus, 1) if cluster.tasks == "auto" else cluster.tasks
 
 
 def _freeze(command: str, config: Config, file: Path) -> list[str]:
@@ -145,7 +172,7 @@ def _show(stages: list[Stage], frozen: Path, local: bool) -> None:
     for index, (name, configs) in enumerate(stages):
         print(f"# Would run {len(configs)} x {name} {'on this machine' if local else 'with this script'}.")
         if not local:
-            parameters = _slurm_parameters(name, configs[0], "PREPARE_JOB" if index else None)
+            parameters = _slurm_parameters(name, configs[0], f"{stages[index - 1][0].upper()}_JOB" if index else None)
             log_dir, count = configs[0].cluster.log_dir, len(configs) if len(configs) > 1 else None
             line = f"{_python(frozen)} -u -m submitit.core._submit {shlex.quote(log_dir)}"
             print(_make_sbatch_string(line, log_dir, map_count=count, **parameters))
@@ -166,13 +193,13 @@ def _slurm_parameters(command: str, config: Config, after: str | None) -> dict[s
 
 
 def _sbatch_flags(command: str, config: Config, after: str | None) -> Flags:
-    cluster, preparing = config.cluster, command == "prepare"
+    cluster, on_cpu = config.cluster, command in WITHOUT_GPUS
     user = _user_flags(cluster)
     users_gpus = [name for name, value in user.items() if "gpu" in name or (name == "gres" and "gpu" in str(value))]
     flags: Flags = {
         "job-name": cluster.job_name or f"{config.run.name}-{command}",
         "nodes": cluster.nodes,
-        "ntasks-per-node": max(cluster.gpus, 1) if cluster.tasks == "auto" else cluster.tasks,
+        "ntasks-per-node": _tasks(cluster),
         "cpus-per-task": cluster.cpus,
         "mem": cluster.memory,
         "time": cluster.time,
@@ -187,12 +214,13 @@ def _sbatch_flags(command: str, config: Config, after: str | None) -> Flags:
     if not {"gres", "gpus", "gpus-per-task"}.intersection(users_gpus):
         flags["gpus-per-node"] = cluster.gpus or None  # Per task, they could lose NCCL its peer access.
     flags |= user
-    if preparing:
+    if on_cpu:
         flags |= dict.fromkeys(["gpus-per-node", *users_gpus])
-    if preparing and cluster.cpu_partition:
+    if on_cpu and cluster.cpu_partition:
         flags |= {"partition": cluster.cpu_partition, "nodelist": None, "constraint": None}
     if after:  # That job has waited for any dependency of the user's.
-        flags |= {"dependency": f"afterok:{after}", "kill-on-invalid-dep": "yes"}
+        ending = "afterany" if command == "ladder" else "afterok"  # A law is fitted without the rungs that diverged.
+        flags |= {"dependency": f"{ending}:{after}", "kill-on-invalid-dep": "yes"}
     return {name: value for name, value in flags.items() if value is not None and value is not False}
 
 
@@ -210,12 +238,14 @@ def _user_flags(cluster: ClusterConfig) -> Flags:
     return flags
 
 
-def _run_here(command: str, configs: list[Config], command_lines: list[list[str]], frozen: Path) -> None:
+def _run_here(
+    command: str, configs: list[Config], command_lines: list[list[str]], frozen: Path, may_fail: bool
+) -> None:
     import submitit
 
     for config, command_line in zip(configs, command_lines):
         cluster = config.cluster
-        uses_gpus = command != "prepare" and config.dist.device == "auto"
+        uses_gpus = command not in WITHOUT_GPUS and config.dist.device == "auto"
         gpus = min(cluster.gpus, torch.cuda.device_count()) if uses_gpus else 0
         tasks = max(gpus, 1) if cluster.tasks == "auto" else cluster.tasks
         script = "\n".join([_users_gpus(cluster), *_preamble(cluster), f'exec {_python(frozen)} "$@"'])
@@ -231,7 +261,10 @@ def _run_here(command: str, configs: list[Config], command_lines: list[list[str]
         if not job.task(0).paths.result_pickle.exists():
             log = job.task(0).paths.stdout
             ending = "\n".join(log.read_text().splitlines()[-5:])
-            raise CodsworthError(f"Job {job.job_id} failed. The end of {log}:\n{ending}")
+            failure = f"Job {job.job_id} failed. The end of {log}:\n{ending}"
+            if not may_fail:
+                raise CodsworthError(failure)
+            print(failure)
         print(f"Job {job.job_id} has ended.", flush=True)
 
 
@@ -242,5 +275,5 @@ def _users_gpus(cluster: ClusterConfig) -> str:
 
 
 def _announce(command: str, job: "Job[None]", config: Config) -> None:
-    where = f", run folder {run_path(config)}" if command == "train" else ""
+    where = {"train": f", run folder {run_path(config)}", "ladder": f", results in {run_path(config)}"}.get(command, "")
     print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}", flush=True)

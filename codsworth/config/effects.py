@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from codsworth.config.compose import Composed
 from codsworth.config.keys import KEYS, owner
 from codsworth.config.saved import describe_foreign
-from codsworth.config.schema import Config
+from codsworth.config.schema import Config, TrainConfig
+from codsworth.config.sizing import TOLERANCE, size_of
 from codsworth.config.stages import without_steps
 
 
@@ -71,13 +72,14 @@ _READERS = [
     (_keys("cluster", "requeue max_requeues"), "train prepare eval submit"),
     (_keys("plan", "card gpus mfu"), "plan"),
     (_keys("bench", "steps warmup output trace"), "bench"),
-    (_keys("ladder", "sizes tokens_per_parameter predict"), "ladder"),
+    (_keys("ladder", "sizes tokens_per_parameter predict keep scale_batch fit_only"), "ladder"),
 ]
 _DATA = tuple(key for key in KEYS if key.startswith("data."))
 # Any other data key says how text becomes a store, which these commands do when they find none.
 READ_BY = dict.fromkeys(_DATA, ("train", "prepare", "eval")) | {
     key: tuple(commands.split()) for keys, commands in _READERS for key in keys
 }
+READ_BY |= {key: (*commands, "ladder") for key, commands in READ_BY.items() if "train" in commands}  # for its rungs
 
 
 @dataclass(frozen=True)
@@ -146,9 +148,26 @@ IDLE = [
         lambda c: c.init.state == "all" and c.schedule.name == "wsd",
         "a branch with init.state=all has no new warmup",
     ),
-    Idle(("train.stop_at",), lambda c: (c.train.stop_at or 0) > c.train.steps, "the run ends before that step"),
     Idle(
-        ("log.profile",), lambda c: not any(0 < n <= c.train.steps for n in c.log.profile), "the run has no such step"
+        ("train.stop_at",), lambda c: (c.train.stop_at or 0) > c.train.steps, "the run ends before that step", "train"
+    ),
+    Idle(
+        ("log.profile",),
+        lambda c: not any(0 < n <= c.train.steps for n in c.log.profile),
+        "the run has no such step",
+        only_in="train",
+    ),
+    Idle(
+        _keys("train", "steps tokens"),
+        lambda c: c.ladder.predict or c.ladder.tokens_per_parameter != "auto" or c.train.steps == TrainConfig.steps,
+        "ladder.tokens_per_parameter gives each run its length",
+        only_in="ladder",
+    ),
+    Idle(
+        ("model.size",),
+        lambda c: c.ladder.predict and abs(size_of(c.model) / c.ladder.predict - 1) > TOLERANCE,
+        "ladder.predict is the size to predict",
+        only_in="ladder",
     ),
     Idle(("checkpoint.keep_weights_only",), lambda c: not c.checkpoint.keep_every, "checkpoint.keep_every is 0"),
     Idle(_keys("wandb", "project entity"), lambda c: c.wandb.mode == "disabled", "wandb.mode is disabled"),

@@ -242,9 +242,14 @@ class BenchConfig:
 
 @dataclass(frozen=True)
 class LadderConfig:
-    sizes: tuple[int, ...] = execution((), "ladder: each rung's model.size; by default chosen from ladder.predict")
-    tokens_per_parameter: float = execution(20.0, "ladder: training tokens for each of those parameters", above=0)
-    predict: int | None = execution(None, "ladder: the model.size whose result to predict", least=1000)
+    sizes: tuple[int, ...] = execution((), "ladder: each rung's model.size; by default five, chosen from predict")
+    tokens_per_parameter: float | Auto = execution(
+        "auto", "ladder: each run's length; auto is 20, or without predict that of the config's own run", above=0
+    )
+    predict: int | None = execution(None, "ladder: the model.size to predict; by default the config's", least=1000)
+    keep: tuple[str, ...] = execution((), "ladder: keys of the shape that all sizes share; by default those typed")
+    scale_batch: bool = execution(True, "ladder: shrink a batch or a warmup that would starve a short rung")
+    fit_only: bool = execution(False, "ladder: train nothing, and fit the rungs that have finished")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from codsworth.run.metrics import EVALUATIONS, METRICS
 
 FORMAT = 2
 CONVENTIONS = 3  # of a new run; see training/conventions.py
+LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
 WRITTEN = (
     *("config.yaml", "code", "checkpoints", METRICS, EVALUATIONS),
@@ -136,7 +137,7 @@ class RunFolder:
 
     def check_recipe(self, config: Config) -> None:
         if not (self / "provenance.json").exists():
-            if taken := [name for name in WRITTEN if os.path.lexists(self / name)]:
+            if taken := [name for name in (*WRITTEN, LADDER) if os.path.lexists(self / name)]:
                 raise UserError(f"{self.path} has a {taken[0]} and is not a run folder. Choose another run.dir.")
         elif self.provenance() and self.has_steps():
             saved = self.config()

@@ -13,6 +13,7 @@ from codsworth.config.interpolation import Clock
 from codsworth.config.recipe import changed, recipe_hash, run_path
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.files import digest, read_json, write_json
+from codsworth.run.rungs import as_ladders, with_size
 from codsworth.run.sweeps import in_their_folders
 
 RUNS = Path("runs")
@@ -30,10 +31,14 @@ def from_command_line(
 ) -> list[Config]:
     """`commands` is one command, or "submit" and the one that it submits."""
     words = sweep(overrides) if multirun else [overrides]
+    if commands[-1] == "ladder" and not saved:
+        words = [with_size(one) for one in words]
     runs = compose_runs(commands[-1], words, saved, config_dir, _clock())
     _warn(runs, commands)
     if commands[-1] == "train":
         return in_their_folders(runs, words)
+    if commands[-1] == "ladder":
+        return as_ladders(runs)
     return [_with_scoring_context(run) if commands[-1] == "eval" else run.config for run in runs]
 
 
