@@ -26,7 +26,6 @@ FEWEST_STEPS = 100
 FARTHEST = 10  # times the largest rung
 LARGEST_ERROR = 0.03  # of the self-check
 LARGEST_NOISE = 0.02
-LARGEST_DOUBT = 0.1  # half of the interval, as a share of the prediction
 
 Row = dict[str, Any]  # one run of the ladder, or the predicted one
 
@@ -159,7 +158,6 @@ def _left_out(lost: Sequence[Row]) -> Iterator[str]:
 
 
 def _doubts_of_fit(scored: Sequence[Row], found: law.Law, check: Mapping[str, float]) -> Iterator[str]:
-    [(bpb, low, high)] = found.predictions
     worse = [larger for smaller, larger in itertools.pairwise(scored) if larger["val_bpb"] >= smaller["val_bpb"]]
     signs = {
         f"the self-check is off by {check['error']:+.1%}": abs(check["error"]) > LARGEST_ERROR,
@@ -168,8 +166,6 @@ def _doubts_of_fit(scored: Sequence[Row], found: law.Law, check: Mapping[str, fl
     }
     if seen := [sign for sign, is_seen in signs.items() if is_seen]:
         yield f"The fit is poor: {'; '.join(seen)}. Do not rely on the prediction. Add larger rungs to ladder.sizes."
-    elif (high - low) / 2 / bpb > LARGEST_DOUBT:
-        yield "The interval is too wide to say much. Add larger rungs to ladder.sizes, spread over a wider range."
 
 
 def _too_far(rows: Sequence[Row], target: Row) -> str | None:
