@@ -102,7 +102,7 @@ def _ladder_stages(ladders: list[Config]) -> list[Stage]:
     waiting = {run_path(rung): rung for ladder in ladders for rung in waiting_rungs(ladder).values()}
     if not _runs_here(cluster := ladders[0].cluster):
         check_ranks(waiting.values(), cluster.nodes * _tasks(cluster))
-    fits = [changed(one, ladder={"fit_only": True}, cluster={"nodes": 1, "tasks": 1}) for one in ladders]
+    fits = [changed(one, ladder={"fit_only": True}) for one in ladders]
     before = _stages("train", list(waiting.values()))
     for ladder in ladders:
         if stores := prepared_folders(ladder):
@@ -214,6 +214,8 @@ def _sbatch_flags(command: str, config: Config, after: str | None) -> Flags:
     if not {"gres", "gpus", "gpus-per-task"}.intersection(users_gpus):
         flags["gpus-per-node"] = cluster.gpus or None  # Per task, they could lose NCCL its peer access.
     flags |= user
+    if command == "ladder":  # Not in its config, which it hands on to the predicted run.
+        flags |= {"nodes": 1, "ntasks-per-node": 1}
     if on_cpu:
         flags |= dict.fromkeys(["gpus-per-node", *users_gpus])
     if on_cpu and cluster.cpu_partition:
@@ -247,7 +249,7 @@ def _run_here(
         cluster = config.cluster
         uses_gpus = command not in WITHOUT_GPUS and config.dist.device == "auto"
         gpus = min(cluster.gpus, torch.cuda.device_count()) if uses_gpus else 0
-        tasks = max(gpus, 1) if cluster.tasks == "auto" else cluster.tasks
+        tasks = max(gpus, 1) if cluster.tasks == "auto" or command == "ladder" else cluster.tasks
         script = "\n".join([_users_gpus(cluster), *_preamble(cluster), f'exec {_python(frozen)} "$@"'])
         executor = submitit.LocalExecutor(cluster.log_dir, python=shlex.join(["bash", "-c", script, "-"]))
         executor.update_parameters(tasks_per_node=tasks, timeout_min=10**7, stderr_to_stdout=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.config.compose import read_config, to_yaml
-from codsworth.config.recipe import changed, differing_keys, run_path, value
+from codsworth.config.recipe import changed, differing_keys, recipe_hash, run_path, value
 from codsworth.config.schema import Config
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
@@ -92,4 +92,4 @@ def folder_of(ladder: Config) -> LadderFolder:
 
 
 def _question(ladder: Config) -> tuple[object, ...]:
-    return ladder.ladder.sizes, ladder.ladder.predict
+    return ladder.ladder.sizes, ladder.ladder.predict, recipe_hash(ladder)
