@@ -22,7 +22,7 @@ from codsworth.run.metrics import is_number, last_record
 from codsworth.run.rungs import FEWEST_RUNGS, effective_size, predicted_run, rung, rungs
 from codsworth.training.step import LARGEST_LOSS
 
-FEWEST_STEPS = 100
+FEWEST_STEPS = 80
 FARTHEST = 10  # times the largest rung
 LARGEST_ERROR = 0.03  # of the self-check
 LARGEST_NOISE = 0.02
@@ -31,7 +31,7 @@ Row = dict[str, Any]  # one run of the ladder, or the predicted one
 
 
 def describe(config: Config, size: int, ladder: Config, corpus: Corpus) -> Row:
-    """All that is known of a run before it is trained. FLOPs are counted as for MFU."""
+    """A run's shape, length and cost. FLOPs are counted as for MFU."""
     model = config.model
     multiplied = size_of(model) + padded_vocab(model, corpus.tokenizer.size) * model.width
     flops = sum((6 * multiplied + 12 * model.layers * model.width * one.seq_len) * one.tokens for one in stages(config))
@@ -45,7 +45,6 @@ def describe(config: Config, size: int, ladder: Config, corpus: Corpus) -> Row:
         "steps": config.train.steps,
         "tokens": total_tokens(config),
         "flops": flops,
-        "epochs": max(epochs for _, epochs in Samples(corpus, config).epochs()),
     }
 
 
@@ -55,6 +54,9 @@ def plan(ladder: Config, corpus: Corpus) -> Findings:
     assert predict
     rows = [describe(config, size, ladder, corpus) for size, config in rungs(ladder).items()]
     target = describe(predicted_run(ladder), predict, ladder, corpus)
+    epochs = max(end for _, end in Samples(corpus, ladder).epochs())  # of the corpus that is read most often
+    for row in (*rows, target):  # Asking for each rung could mean packing its documents again.
+        row["epochs"] = epochs * row["tokens"] / target["tokens"]
     is_starved = bool(differing_keys([rung(ladder, predict), ladder]))
     return {
         "tokens_per_parameter": ladder.ladder.tokens_per_parameter,

@@ -17,7 +17,7 @@ from codsworth.run.rungs import predicted_run
 from codsworth.run.tables import Column, mean_of
 
 FORMS = dict.fromkeys(("size", "layers", "width", "global_batch", "warmup", "steps", "tokens"), ",")
-FORMS |= {"flops": ".2e", "epochs": ".2g"}
+FORMS |= {"flops": ".2e", "epochs": ",.3f"}
 
 
 def write(ladder: Config, findings: Findings) -> None:
