@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from codsworth.config import limits
+from codsworth.config import limits, versions
 from codsworth.config.groups import GROUPS, Files
 from codsworth.config.interpolation import escaped, resolved_key
 from codsworth.config.keys import KEYS, SECTIONS, Tree, by_key, by_section, leaves, owner, unknown_key
@@ -16,7 +16,7 @@ from codsworth.config.overrides import Override
 from codsworth.config.saved import foreign_values, to_dict
 from codsworth.config.schema import Config
 from codsworth.config.sizing import SHAPE_KEYS
-from codsworth.config.validation import with_shape
+from codsworth.config.validation import version_named, with_shape
 from codsworth.errors import UserError, one_line
 
 
@@ -28,7 +28,9 @@ class Draft:
     foreign: dict[str, object]
     typed: list[str]
     warnings: list[str]
-    groups: dict[str, list[str]] = field(default_factory=dict)
+    groups: dict[str, list[str]]
+    defaults: dict[str, object]  # those of its version
+    names_version: bool
 
     def set(self, key: str, new: object) -> None:
         known = owner(key) or key
@@ -52,7 +54,7 @@ class Draft:
         for one in covered:
             self.foreign.pop(one, None)
             if one in KEYS:
-                self.values[one] = _defaults()[one]
+                self.values[one] = deepcopy(self.defaults[one])
             else:
                 self.values.pop(one, None)
         if not covered:
@@ -96,14 +98,16 @@ class Draft:
         self.typed = [one for one in self.typed if one != key and not one.startswith(f"{key}.")]
 
 
-def _defaults() -> dict[str, object]:
-    return by_key(to_dict(Config()))
-
-
 def draft_config(
-    overrides: list[Override], start: Config | None, files: Callable[[tuple[tuple[str, str], ...]], Files]
+    overrides: list[Override],
+    start: Config | None,
+    files: Callable[[tuple[tuple[str, str], ...]], Files],
+    version: str,
 ) -> Draft:
-    """`start` is a saved config, if there is one, and `files` composes the groups that the overrides choose."""
+    """`start` is a saved config, if there is one, and `files` composes the groups that the overrides choose.
+
+    `version` is the recipe version to take if none of these names one.
+    """
     chosen: dict[str, str] = {}
     for override in overrides:
         if override.key in GROUPS and override.removes:
@@ -112,7 +116,7 @@ def draft_config(
             chosen[override.key] = str(override.value)
     if start and "experiment" in chosen:
         raise UserError("A saved config already is an experiment. Remove +experiment, and override single keys.")
-    draft = _before_overrides(files(tuple(chosen.items())), chosen, start)
+    draft = _before_overrides(files(tuple(chosen.items())), chosen, start, overrides, version)
 
     given = {override.key: override.value for override in overrides if not override.removes}
     if start and "init.checkpoint" in given:  # A branch from a run's config is not that run.
@@ -134,7 +138,9 @@ def draft_config(
     return draft
 
 
-def _before_overrides(files: Files, chosen: Mapping[str, str], start: Config | None) -> Draft:
+def _before_overrides(
+    files: Files, chosen: Mapping[str, str], start: Config | None, overrides: list[Override], version: str
+) -> Draft:
     if dotted := next((name for name in files.tree if "." in str(name)), None):
         raise unknown_key(dotted)
     from_files = by_key(deepcopy(files.tree))
@@ -142,9 +148,56 @@ def _before_overrides(files: Files, chosen: Mapping[str, str], start: Config | N
         f"{group}={name}": [key for key in from_files if key.startswith(f"{group}.")] for group, name in chosen.items()
     }
     typed = [key for key in files.own_keys if from_files.get(key) is not None or key == "hydra"]
-    draft = Draft(_defaults() | from_files, {}, typed, list(files.warnings), groups)
-    if start:  # It stands in for everything but the groups that were chosen.
-        kept = {key: item for key, item in by_key(to_dict(start)).items() if key.partition(".")[0] not in chosen}
-        draft.foreign = {key: item for key, item in kept.items() if key in foreign_values(start)}
-        draft.values |= {key: escaped(item) for key, item in kept.items() if key not in draft.foreign}
+    # A saved config stands in for everything but the groups that were chosen.
+    saved = by_key(to_dict(start)) if start else {}
+    kept = {key: item for key, item in saved.items() if key.partition(".")[0] not in chosen}
+    foreign = {key: item for key, item in kept.items() if start and key in foreign_values(start)}
+    kept = {key: escaped(item) for key, item in kept.items() if key not in foreign}
+
+    # Which defaults lie beneath depends on what is said above them: the version, the model and the optimizer.
+    said = _after(overrides, from_files | kept)
+    version = version_named(said, version)
+    bearing = versions.changes(version, said, _experiments(files), chosen)
+    defaults = by_key(to_dict(Config())) | {"recipe": version, **bearing.defaults, **bearing.adamw}
+    fresh = defaults | from_files | _changes_to_files(bearing, files)
+    draft = Draft(deepcopy(fresh | kept), foreign, typed, list(files.warnings), groups, defaults, "recipe" in said)
+    if start and start.recipe != version:
+        draft.warnings += _warn_of_saved_values(start.recipe, version, kept, defaults, overrides)
     return draft
+
+
+def _after(overrides: list[Override], values: dict[str, object]) -> dict[str, object]:
+    for override in overrides:
+        if override.removes:
+            values = {key: item for key, item in values.items() if not f"{key}.".startswith(f"{override.key}.")}
+        else:
+            values = values | {override.key: override.value}
+    return values
+
+
+def _experiments(files: Files) -> list[str]:
+    """The chosen one, and any that it builds on."""
+    return [file.removeprefix("experiment/") for file in files.keys_by_file if file.startswith("experiment/")]
+
+
+def _changes_to_files(bearing: versions.Version, files: Files) -> dict[str, object]:
+    """A version's values for the files that we ship, each of which yields where that file would."""
+    elsewhere = {key for file, keys in files.keys_by_file.items() if file != "optim/adamw" for key in keys}
+    changes = {key: item for key, item in bearing.adamw.items() if key not in elsewhere}
+    for values in bearing.experiments.values():
+        changes |= {key: item for key, item in values.items() if key not in files.own_keys}
+    return changes
+
+
+def _warn_of_saved_values(
+    before: str, version: str, kept: dict[str, object], defaults: dict[str, object], overrides: list[Override]
+) -> list[str]:
+    """A saved config does not say which of its values were typed, so another version replaces none of them."""
+    overridden = {override.key for override in overrides}
+    moved = [key for key in KEYS if versions.default_of(key, before) != versions.default_of(key, version)]
+    if not (stale := [key for key in moved if key in kept.keys() - overridden and kept[key] != defaults[key]]):
+        return []
+    return [
+        f"recipe={version} leaves the saved config's {', '.join(f'{key}={kept[key]}' for key in stale)}. "
+        f"For the defaults of {version}, add {' '.join(repr(f'~{key}') for key in stale)}."
+    ]

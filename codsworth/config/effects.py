@@ -32,6 +32,7 @@ _FOR_SLURM = _keys(
 _READERS = [
     (("seed",), "train bench"),
     (("callbacks",), "train"),
+    (("recipe",), "train bench plan"),
     (_keys("run", "dir tag"), "train"),
     (_keys("run", "name"), "train submit"),
     (_keys("model", "name"), "train bench plan prepare fetch"),

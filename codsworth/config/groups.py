@@ -8,7 +8,7 @@ import builtins
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, cast
 
@@ -31,7 +31,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 GROUPS = ("experiment", "model", "data", "optim", "cluster")
 # In a checkout, people put their own experiments beside these.
-SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m")
+SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m", "staged", "124m-chat")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Files:
     tree: Tree
     own_keys: list[str]  # those that the user's own files set
     warnings: list[str]
+    keys_by_file: dict[str, list[str]]  # by names such as optim/adamw, for each file that was read
 
 
 def choices(group: str, config_dir: Path = Path("conf")) -> list[str]:
@@ -69,18 +70,25 @@ def compose_files(chosen: Mapping[str, str], config_dir: Path) -> Files:
     warnings = [warning for group, name in chosen.items() for warning in _check_choice(group, name, config_dir)]
     groups = [group for group in chosen if group != "experiment"]
     overrides = [f"{group}={chosen[group]}" for group in groups]
-    plain, own_keys = _compose(overrides, config_dir)
+    plain = _compose(overrides, config_dir)
     if not (experiment := chosen.get("experiment")):
-        return Files(plain, own_keys, warnings)
+        return replace(plain, warnings=warnings)
 
-    tree, with_experiment = _compose([*overrides, f"+experiment={experiment}"], config_dir)
+    whole = _compose([*overrides, f"+experiment={experiment}"], config_dir)
+
+    def outside_groups(keys: list[str]) -> list[str]:
+        return [key for key in keys if key.partition(".")[0] not in groups]
+
     # In Hydra an experiment's inline values beat a group chosen on the command line. Here the command line wins.
-    tree |= {group: plain.get(group, {}) for group in groups}
-    own_keys += [key for key in with_experiment if key.partition(".")[0] not in groups]
-    name, usual_name = (by_key(one).get("run.name", "demo") for one in (tree, plain))
+    tree = whole.tree | {group: plain.tree.get(group, {}) for group in groups}
+    own_keys = plain.own_keys + outside_groups(whole.own_keys)
+    keys_by_file = {
+        file: plain.keys_by_file.get(file, outside_groups(keys)) for file, keys in whole.keys_by_file.items()
+    }
+    name, usual_name = (by_key(one).get("run.name", "demo") for one in (tree, plain.tree))
     if name == usual_name and isinstance(run := tree.setdefault("run", {}), dict):
         run["name"] = escaped(experiment)
-    return Files(tree, own_keys, warnings)
+    return Files(tree, own_keys, warnings, keys_by_file)
 
 
 def _check_choice(group: str, name: str, config_dir: Path) -> Iterator[str]:
@@ -93,23 +101,29 @@ def _check_choice(group: str, name: str, config_dir: Path) -> Iterator[str]:
     text = yaml_files.read_text(path)
     if group == "experiment" and _package(text) != "_global_":
         raise UserError(f"{path} would be ignored. Make '# @package _global_' its first line.")
-    if own.exists() and yaml_files.read_text(own) != text:
+    if own.exists() and _without_comments(yaml_files.read_text(own)) != _without_comments(text):
         yield f"{own} has no effect, because Codsworth has its own {group} of that name. Rename your file."
 
 
-def _compose(overrides: list[str], config_dir: Path) -> tuple[Tree, list[str]]:
+def _compose(overrides: list[str], config_dir: Path) -> Files:
     primary = OmegaConf.load(CONF / "config.yaml")
     folders = [folder.resolve() for folder in (CONF, config_dir) if folder.is_dir()]
     primary.hydra = {"searchpath": [escaped(f"{_CheckedFiles.scheme()}://{folder}") for folder in folders]}
     ConfigStore.instance().store("codsworth", primary)
     _CheckedFiles.own_keys.clear()
+    _CheckedFiles.keys_by_file.clear()
     try:
         composed = hydra.compose("codsworth", overrides)
     except UserError:
         raise
     except Exception as error:  # Hydra answers a malformed defaults list with errors of many kinds.
         raise UserError(f"The config cannot be composed: {one_line(error)}. Check your files under conf/.") from error
-    return cast(Tree, OmegaConf.to_container(composed)), list(_CheckedFiles.own_keys)
+    tree = cast(Tree, OmegaConf.to_container(composed))
+    return Files(tree, list(_CheckedFiles.own_keys), [], dict(_CheckedFiles.keys_by_file))
+
+
+def _without_comments(text: str) -> list[str]:
+    return [line for line in re.sub(r"(^|\s)#.*", "", text).splitlines() if line.strip()]
 
 
 def _package(text: str) -> str | None:
@@ -122,6 +136,7 @@ class _CheckedFiles(ConfigSource):
     wipe out a group."""
 
     own_keys: ClassVar[list[str]] = []  # Hydra makes the instances, so what they learn is collected here.
+    keys_by_file: ClassVar[dict[str, list[str]]] = {}
 
     @staticmethod
     def scheme() -> str:
@@ -136,9 +151,10 @@ class _CheckedFiles(ConfigSource):
         tree = yaml_files.parse(path, text, lambda text: OmegaConf.to_container(OmegaConf.create(text)), section)
         if not section:
             tree = {key: node for key, node in tree.items() if node is not None or key not in (*SECTIONS, "defaults")}
+        values = {key: node for key, node in tree.items() if key != "defaults"}
+        keys = self.keys_by_file[f"{group}/{name}"] = list(by_key({section: values} if section else values))
         if Path(self.path) != CONF.resolve() or (group == "experiment" and name not in SHIPPED_EXPERIMENTS):
-            values = {key: node for key, node in tree.items() if key != "defaults"}
-            self.own_keys.extend(by_key({section: values} if section else values))
+            self.own_keys.extend(keys)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), {"package": _package(text)})
 
     def available(self) -> bool:

@@ -20,7 +20,7 @@ Clock = Callable[[Config], datetime]
 ANY_TIME = datetime(2001, 1, 1, 1, 1, 1)
 
 
-def resolve(trees: Sequence[DictConfig], clock: Clock | None) -> list[Config]:
+def resolve(trees: Sequence[DictConfig], clock: Clock | None) -> list[Tree]:
     """Replaces the resolver for `now`, so call it inside groups.own_hydra()."""
     asked = []
     moment = ANY_TIME
@@ -30,11 +30,11 @@ def resolve(trees: Sequence[DictConfig], clock: Clock | None) -> list[Config]:
         return moment.strftime(str(pattern))
 
     OmegaConf.register_new_resolver("now", now, replace=True)
-    configs = [build(resolved(tree)) for tree in trees]
+    values = [resolved(tree) for tree in trees]
     if not asked:
-        return configs
-    moment = clock(configs[0]) if clock else datetime.now()
-    return [build(resolved(tree)) for tree in trees]
+        return values
+    moment = clock(build(values[0])) if clock else datetime.now()
+    return [resolved(tree) for tree in trees]
 
 
 def resolved(tree: DictConfig) -> Tree:

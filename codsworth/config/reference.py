@@ -4,12 +4,13 @@ import json
 
 from codsworth.config.groups import GROUPS, choices
 from codsworth.config.keys import KEYS
+from codsworth.config.versions import LATEST, default_of
 
 
 def help_text(sections: tuple[str, ...]) -> str:
     groups = [f"  {'+' * (group == 'experiment')}{group}={' | '.join(choices(group))}" for group in GROUPS]
     keys = [
-        f"  {f'{key}={_show(field.default)}':<38} {field.metadata['doc']}"
+        f"  {f'{key}={_show(_for_a_new_run(key))}':<38} {field.metadata['doc']}"
         for key, field in KEYS.items()
         if key.startswith(sections)
     ]
@@ -18,10 +19,14 @@ def help_text(sections: tuple[str, ...]) -> str:
 
 def markdown_table() -> str:
     rows = [
-        f"| `{key}` | `{_show(field.default)}` | {field.metadata['kind']} | {field.metadata['doc']} |"
+        f"| `{key}` | `{_show(_for_a_new_run(key))}` | {field.metadata['kind']} | {field.metadata['doc']} |"
         for key, field in KEYS.items()
     ]
     return "\n".join(["| Key | Default | Kind | Meaning |", "|---|---|---|---|", *rows]) + "\n"
+
+
+def _for_a_new_run(key: str) -> object:
+    return LATEST if key == "recipe" else default_of(key)
 
 
 def _show(value: object) -> str:

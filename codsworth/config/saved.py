@@ -12,7 +12,8 @@ from codsworth.config.keys import KEYS, SECTIONS, Tree, by_key, by_section, leav
 from codsworth.config.mixture import OWN_KEYS
 from codsworth.config.schema import Config
 from codsworth.config.stages import typed_entries
-from codsworth.config.validation import build_section, settled, with_shape
+from codsworth.config.validation import build_section, settled, under_version
+from codsworth.config.versions import FIRST
 from codsworth.errors import UserError
 
 
@@ -48,7 +49,7 @@ def read_config(path: Path) -> Config:
         raise UserError(f"{path}: {unknown_key(section)}")
     foreign = {key: value for key, value in values.items() if _objection(key, value)}
     known = {key: value for key, value in values.items() if key not in foreign}
-    config = settled(build_section(Config, with_shape(by_section(known))))
+    config = settled(build_section(Config, under_version(by_section(known), FIRST)))
     return with_foreign(config, foreign)
 
 

@@ -1,7 +1,8 @@
 """Every config key, once: its type, default, meaning, and whether it can change the result.
 
-The defaults are the demo. Run folder names hash only values that differ from them, so a new key whose default keeps
-the old behaviour renames no run. For the same reason a released default must never change.
+The defaults are the demo under recipe=v1, and versions.py has those that a later version changes.
+Run folder names hash only values that differ from them, so a new key whose default keeps the old behaviour
+renames no run. For the same reason a released default must never change.
 """
 
 from dataclasses import dataclass, field
@@ -272,3 +273,4 @@ class Config:
     bench: BenchConfig = BenchConfig()
     callbacks: dict[str, Any] | None = recipe(None, "Your own: +callbacks.NAME._target_=pkg.Thing, and its arguments")
     ladder: LadderConfig = LadderConfig()
+    recipe: Literal["v1", "v2"] = recipe("v1", "The version of the defaults and of the shipped experiments")

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from codsworth.config import limits, mixture
 from codsworth.config.coercion import coerce
-from codsworth.config.keys import KEYS, by_key, unknown_key
+from codsworth.config.keys import KEYS, by_key, by_section, unknown_key
 from codsworth.config.schema import Config, DataConfig, ModelConfig
 from codsworth.config.sizing import SHAPE_KEYS, shape_for
 from codsworth.config.stages import check_stages, steps_for, typed_entries
+from codsworth.config.versions import defaults_for
 from codsworth.errors import UserError
 
-__all__ = ["KEYS", "build", "build_section", "corpora", "format_size", "parse_size", "settled", "with_shape"]
+__all__ = ["KEYS", "build", "build_section", "corpora", "format_size", "parse_size", "settled"]
 
 Section = TypeVar("Section")
 
@@ -49,6 +50,24 @@ def build_section(section: type[Section], values: object, prefix: str = "") -> S
         elif value is not None:  # YAML reads a section with nothing under it as null.
             checked[name] = build_section(field.type, value, f"{prefix}{name}.")
     return section(**checked)
+
+
+def version_named(values: Mapping[str, object], otherwise: str) -> str:
+    return str(coerce("recipe", KEYS["recipe"], values.get("recipe", otherwise)))
+
+
+def under_version(values: Mapping[str, object], otherwise: str) -> Mapping[str, object]:
+    """Nested values over the defaults of the recipe version that they name, or else of `otherwise`."""
+    values, version = with_shape(values), version_named(values, otherwise)
+    beneath = by_section({"recipe": version, **defaults_for(version, by_key(values))})
+    merged = dict(values)
+    for name, node in beneath.items():
+        given = values.get(name)
+        if given is None:
+            merged[name] = node
+        elif isinstance(given, Mapping) and isinstance(node, Mapping):
+            merged[name] = {**node, **given}
+    return merged
 
 
 def with_shape(values: Mapping[str, object]) -> Mapping[str, object]:

@@ -10,6 +10,7 @@ import yaml
 from codsworth.config.keys import KEYS, by_section
 from codsworth.config.recipe import recipe_keys, value
 from codsworth.config.validation import corpora
+from codsworth.config.versions import default_of
 from codsworth.export.source import Source
 from codsworth.model import carried
 from codsworth.run.folder import RunFolder
@@ -106,7 +107,9 @@ def _recipe(run: RunFolder) -> str:
     config, record = run.config(), run.provenance()
     values = {key: value(config, key) for key in recipe_keys(config)}
     if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
-        values = {key: x for key, x in values.items() if not (key.startswith("model.") and _is_default(key, x))}
+        values = {
+            key: x for key, x in values.items() if not (key.startswith("model.") and _is_default(key, x, config.recipe))
+        }
     given = {key: x for key, x in values.items() if x not in (None, ())}
     recipe = yaml.safe_dump(by_section(_shareable(json.loads(json.dumps(given)))), sort_keys=False, allow_unicode=True)
     versions = ", ".join(f"{name} {record['versions'].get(name)}" for name in ("codsworth", "torch"))
@@ -114,8 +117,8 @@ def _recipe(run: RunFolder) -> str:
     return f"Trained with {versions}{commit}.\n\n````yaml\n{recipe}````"
 
 
-def _is_default(key: str, found: object) -> bool:
-    return key in KEYS and found == KEYS[key].default
+def _is_default(key: str, found: object, version: str) -> bool:
+    return key in KEYS and found == default_of(key, version)
 
 
 def _shareable(node: Any) -> Any:

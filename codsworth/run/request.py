@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from loguru import logger
@@ -15,13 +16,16 @@ from codsworth.config.schema import Config, TrainConfig
 from codsworth.files import digest, read_json, write_json
 from codsworth.run.rungs import as_ladders, with_size
 from codsworth.run.sweeps import in_their_folders
+from codsworth.run.version_choice import under_their_versions
 
 RUNS = Path("runs")
+ABOUT_A_RUN = ("train", "prepare", "plan", "bench")  # the commands whose overrides may name a run that has begun
 
 
 def from_python(given: ConfigLike) -> Config:
     """The config for `codsworth.train`."""
-    composed = compose_any(given, _clock())
+    clock = _clock()
+    [composed] = under_their_versions(lambda version: [compose_any(given, clock, version)], [()])
     _warn([composed], ["train"])
     return in_their_folders([composed], [()])[0]
 
@@ -33,7 +37,8 @@ def from_command_line(
     words = sweep(overrides) if multirun else [overrides]
     if commands[-1] == "ladder" and not saved:
         words = [with_size(one) for one in words]
-    runs = compose_runs(commands[-1], words, saved, config_dir, _clock())
+    compose = partial(compose_runs, commands[-1], words, saved, config_dir, _clock())
+    runs = under_their_versions(compose, words) if commands[-1] in ABOUT_A_RUN else compose()
     _warn(runs, commands)
     if commands[-1] == "train":
         return in_their_folders(runs, words)
@@ -57,7 +62,16 @@ def _warn(runs: list[Composed], commands: Sequence[str]) -> None:
 
 def _clock() -> Clock | None:
     """What ${now:...} asks. A lone process outside Slurm has nobody to agree with."""
-    return _agreed_time if detect().world_size > 1 or slurm_job() else None
+    if detect().world_size == 1 and not slurm_job():
+        return None
+    times: list[datetime] = []
+
+    def once(config: Config) -> datetime:  # A command is composed under each recipe version, the first one first.
+        if not times:
+            times.append(_agreed_time(config))
+        return times[0]
+
+    return once
 
 
 def _agreed_time(config: Config) -> datetime:

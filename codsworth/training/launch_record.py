@@ -81,6 +81,7 @@ def record_launch(
     world.on_main(write)
     return {
         "conventions": start.conventions,
+        "recipe": config.recipe,
         "optimizer": optimizer_name(config.optim),
         "data": corpus.fingerprint,
         "hardware": machine,

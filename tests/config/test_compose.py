@@ -11,7 +11,7 @@ from codsworth.errors import UserError
 
 
 def test_the_demo_is_the_base_config():
-    assert compose(["+experiment=demo"]) == compose([]) == Config()
+    assert compose(["+experiment=demo"]) == compose([]) and compose(["recipe=v1"]) == Config()
 
 
 @pytest.mark.parametrize("name", choices("experiment"))
@@ -22,7 +22,7 @@ def test_every_experiment_survives_being_saved(name):
 
 
 def test_a_group_on_the_command_line_beats_an_experiment():
-    assert compose(["+experiment=350m", "model=tiny"]).model == Config().model
+    assert compose(["+experiment=350m", "model=tiny"]).model == compose([]).model
     assert compose(["+experiment=shakespeare", "optim=adamw"]).optim == compose(["optim=adamw"]).optim
 
 
@@ -84,7 +84,9 @@ def test_only_the_recipe_names_the_folder():
     def folder(*overrides):
         return str(run_path(compose(overrides)))
 
-    assert folder() == folder("train.micro_batch=2", "checkpoint.every=5") == "runs/demo-44136fa3"
+    assert (
+        folder() == folder("train.micro_batch=2", "checkpoint.every=5") != folder("recipe=v1") == "runs/demo-44136fa3"
+    )
     assert len({folder(), folder("seed=1"), folder("data.source=x"), folder("run.tag=b")}) == 4
     assert folder("train.bitwise=true") != folder("train.bitwise=true", "train.micro_batch=2")
 

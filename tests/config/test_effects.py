@@ -23,7 +23,7 @@ MODELS = {
 }
 # Of the model's keys, those that training heeds for each kind. Written out, so that a new one needs a decision here.
 FOR_ANY_MODEL = {"name", "weights", "factory", "trust_remote_code"}
-SHAPE = {"layers", "width", "heads", "kv_heads", "head_dim", "ffn", "vocab_size", "tied"}
+SHAPE = {"size", "layers", "width", "heads", "kv_heads", "head_dim", "ffn", "vocab_size", "tied"}
 HEEDED = {
     "ours": SHAPE | {"rope_theta", "norm_eps", "dropout", "init_scale", "embed_scale"},
     "pretrained": {"rope_theta", "dropout", "router_loss"},

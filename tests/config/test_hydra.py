@@ -71,7 +71,7 @@ def test_a_tilde_removes_a_key():
     mine = experiment("train: {steps: 9}\ncallbacks: {a: {_target_: p.A, every: 2}, b: {_target_: p.B}}\n")
     config = compose([mine, "~train.steps=9", "~callbacks.a.every", "~callbacks.b"])
     assert config.train.steps == Config().train.steps and config.callbacks == {"a": {"_target_": "p.A"}}
-    assert compose(["+experiment=350m", "~model"]).model == Config().model
+    assert compose(["+experiment=350m", "~model"]).model == compose([]).model
     for override, message in [("~train.steps=8", "is 9"), ("~callbacks.c", "removes nothing"), ("~seeed", "mean seed")]:
         with pytest.raises(UserError, match=message):
             compose([mine, override])

@@ -53,7 +53,7 @@ def test_every_spelling_names_one_run():
     ]
     assert len({run_path(config) for config in configs}) == 1 and not differing_keys(configs)
     assert run_path(configs[0]) != run_path(compose([*TYPED, "callbacks.probe.every=6"]))
-    assert compose(["callbacks={}"]) == Config()
+    assert compose(["callbacks={}"]) == compose([])
 
 
 def test_a_sweep_over_a_sub_key_differs_in_that_sub_key():

@@ -9,6 +9,8 @@ import pytest
 from harness import ROOT, column, edited_copy, read, run, spawn, stories, write_jsonl
 
 from codsworth import TokenStore
+from codsworth.config.compose import read_config
+from codsworth.config.versions import LATEST
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 
@@ -26,7 +28,10 @@ def unpack(archive):
 
 
 def assert_goes_on_as_released(expected, launch):
-    assert "Resuming" in launch("train", *expected["overrides"]).ok().output  # found by its default name
+    output = launch("train", *expected["overrides"]).ok().output
+    assert "Resuming" in output  # found by its default name
+    version = read_config(Path(expected["run"], "config.yaml")).recipe
+    assert output.count(f"began under recipe={version}") == (version != LATEST)
     assert column(expected["run"], "batch_hash") == expected["batch_hash"]
     for name in expected.keys() & {"loss", "val_loss"}:
         assert column(expected["run"], name) == pytest.approx(expected[name], abs=1e-4)
@@ -75,8 +80,12 @@ def test_the_released_model_file_still_fits_todays_source(archive):
 
 
 @each(lambda name: "program" in name)
-def test_a_released_program_gives_the_same_results(archive):
+def test_a_released_program_resumes_its_run_and_gives_the_same_results(archive):
     expected = unpack(archive)
+    shape = "model.layers=1 model.width=8 model.heads=2 model.kv_heads=2 model.head_dim=4 model.ffn=16"
+    data = "data.source=stories.jsonl data.tokenizer=bytes data.dir=store"
+    steps = "train.steps=4 train.seq_len=16 train.global_batch=4 train.precision=fp32 schedule.warmup=1"
+    run(f"train recipe=v1 {shape} {data} {steps} train.stop_at=1".split()).ok()  # A new run would take the latest.
     spawn(sys.executable, "program.py").ok()
     results = read("results.json")
     assert results.pop("losses") == pytest.approx(expected.pop("losses"), abs=1e-4)

@@ -1,0 +1,69 @@
+"""Recipe versions: how the defaults improve without harming anyone's run.
+
+The schema and the files under conf/ hold v1's values for good. A later version is a table of those that it changes.
+Once a version is released, its table is as fixed as they are, because run folders are named by the values.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from codsworth.config.keys import KEYS
+
+Values = Mapping[str, object]  # by dotted key
+
+
+@dataclass(frozen=True)
+class Version:
+    """Whatever the user types, or says in a file of their own, wins over all of these."""
+
+    defaults: Values = field(default_factory=dict)  # over the schema's, and under groups and experiments
+    adamw: Values = field(default_factory=dict)  # over those and conf/optim/adamw.yaml, when optim.name is adamw
+    experiments: Mapping[str, Values] = field(default_factory=dict)  # over that file of conf/experiment/
+    tuned_by_hand: tuple[str, ...] = ()  # experiments that take neither `defaults` nor `adamw`
+    pretrained: Values = field(default_factory=dict)  # in place of all the above, when fine-tuning model.name
+
+
+VERSIONS = {
+    "v1": Version(),
+    "v2": Version(
+        defaults={
+            "optim.eps": 1e-10,
+        },
+        adamw={},
+        experiments={"124m": {}, "350m": {}, "124m-chat": {}, "staged": {}, "shakespeare": {}},
+        tuned_by_hand=("shakespeare",),
+        pretrained={},
+    ),
+}
+FIRST, *_, LATEST = VERSIONS
+
+
+def default_of(key: str, version: str = LATEST) -> object:
+    """What a run from scratch with Muon gets."""
+    return VERSIONS[version].defaults.get(key, KEYS[key].default)
+
+
+def changes(version: str, values: Values, experiments: Collection[str] = (), groups: Collection[str] = ()) -> Version:
+    """Those parts of a version that bear on a run, as `defaults`, `adamw` and `experiments`.
+
+    `values` is what has been said of the run, and `experiments` names those that it builds on. `groups` are those
+    chosen on the command line, in whose sections an experiment has no say.
+    """
+    table = VERSIONS[version]
+    if values.get("model.name") and values.get("model.weights") != "fresh":
+        return Version(table.pretrained)
+
+    def part(whole: Values, in_groups: bool) -> Values:
+        return {key: item for key, item in whole.items() if (key.partition(".")[0] in groups) == in_groups}
+
+    defaults, adamw = table.defaults, table.adamw if values.get("optim.name") == "adamw" else {}
+    if set(experiments) & set(table.tuned_by_hand):
+        defaults, adamw = part(defaults, in_groups=True), part(adamw, in_groups=True)
+    in_use = {name: part(table.experiments.get(name, {}), in_groups=False) for name in experiments}
+    return Version(defaults, adamw, in_use)
+
+
+def defaults_for(version: str, values: Values) -> dict[str, object]:
+    """The defaults that differ from the schema's, for a run that has no files."""
+    bearing = changes(version, values)
+    return {**bearing.defaults, **bearing.adamw}
