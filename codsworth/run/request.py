@@ -19,7 +19,7 @@ from codsworth.run.sweeps import in_their_folders
 from codsworth.run.version_choice import under_their_versions
 
 RUNS = Path("runs")
-ABOUT_A_RUN = ("train", "prepare", "plan", "bench")  # the commands whose overrides may name a run that has begun
+ABOUT_A_RUN = ("train", "prepare", "plan", "bench", "ladder")  # Their overrides may name a run that has begun.
 
 
 def from_python(given: ConfigLike) -> Config:
@@ -35,14 +35,15 @@ def from_command_line(
 ) -> list[Config]:
     """`commands` is one command, or "submit" and the one that it submits."""
     words = sweep(overrides) if multirun else [overrides]
-    if commands[-1] == "ladder" and not saved:
+    is_ladder = commands[-1] == "ladder"
+    if is_ladder and not saved:
         words = [with_size(one) for one in words]
     compose = partial(compose_runs, commands[-1], words, saved, config_dir, _clock())
-    runs = under_their_versions(compose, words) if commands[-1] in ABOUT_A_RUN else compose()
+    runs = under_their_versions(compose, words, is_ladder) if commands[-1] in ABOUT_A_RUN else compose()
     _warn(runs, commands)
     if commands[-1] == "train":
         return in_their_folders(runs, words)
-    if commands[-1] == "ladder":
+    if is_ladder:
         return as_ladders(runs)
     return [_with_scoring_context(run) if commands[-1] == "eval" else run.config for run in runs]
 

@@ -1,9 +1,11 @@
 """The recipe version of a command that names none: its run's, if that has begun; else its parent's; else the latest.
 
 Every rank works this out by itself, before the ranks meet, since the folder in which they meet depends on it. They
-agree because only runs with steps count, and a launch takes no step until all of its ranks have met.
+agree because only runs with steps count, and a launch takes no step until all of its ranks have met. Nor
+does a ladder save its config before that.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,18 +14,21 @@ from pathlib import Path
 from loguru import logger
 
 from codsworth.cluster.launch import detect
-from codsworth.config.compose import Composed
+from codsworth.config.compose import Composed, read_config
 from codsworth.config.recipe import run_path, value
 from codsworth.config.schema import Config
 from codsworth.config.versions import FIRST, LATEST, VERSIONS
 from codsworth.errors import UserError
 from codsworth.files import read_json
-from codsworth.run.folder import RunFolder
+from codsworth.run.folder import LADDER, RunFolder
+from codsworth.run.rungs import as_ladders
 from codsworth.run.sweeps import in_their_folders
 
 
-def under_their_versions(compose: Callable[[str], list[Composed]], words: Sequence[Sequence[str]]) -> list[Composed]:
-    """`compose` gives a command's runs under a version, and `words` has the overrides of each."""
+def under_their_versions(
+    compose: Callable[[str], list[Composed]], words: Sequence[Sequence[str]], ladders: bool = False
+) -> list[Composed]:
+    """`compose` gives a command's runs, or its `ladders`, under a version, and `words` has the overrides of each."""
     candidates: dict[str, list[Composed]] = {}
     refusals: dict[str, UserError] = {}
     for version in VERSIONS:
@@ -37,7 +42,7 @@ def under_their_versions(compose: Callable[[str], list[Composed]], words: Sequen
     if not candidates:
         raise refusals[LATEST]
 
-    placed = {version: in_their_folders(runs, words) for version, runs in candidates.items()}
+    placed = {name: as_ladders(runs) if ladders else in_their_folders(runs, words) for name, runs in candidates.items()}
     chosen, notes = [], []
     for index in range(len(words)):
         version, note = _choose({version: configs[index] for version, configs in placed.items()})
@@ -57,7 +62,7 @@ def _choose(configs: dict[str, Config]) -> tuple[str, str | None]:
     """From one run's config under each version, the version to take, and why if it is an earlier one."""
     for version, config in reversed(configs.items()):
         folder = RunFolder(run_path(config))
-        if folder.has_steps() and _version_of_run(folder) == version:
+        if version == (_version_of_run(folder) if folder.has_steps() else _version_of_ladder(folder.path)):
             note = f"{folder.path} began under recipe={version}, and keeps it. For a new run, add recipe={LATEST}"
             where = " and another run.dir." if len(set(map(run_path, configs.values()))) == 1 else "."
             return version, note + where if version != LATEST else None
@@ -70,6 +75,12 @@ def _choose(configs: dict[str, Config]) -> tuple[str, str | None]:
 def _version_of_run(folder: RunFolder) -> object:
     with suppress(UserError):  # Whoever goes on to use the folder says what is wrong with it.
         return value(folder.config(), "recipe") if folder.exists() else None
+    return None
+
+
+def _version_of_ladder(path: Path) -> object:
+    with suppress(UserError):
+        return value(read_config(path / LADDER), "recipe") if os.path.exists(path / LADDER) else None
     return None
 
 

@@ -10,6 +10,7 @@ from codsworth.config.compose import compose, to_yaml
 from codsworth.config.recipe import differing_keys, run_path
 from codsworth.config.stages import stages, total_tokens
 from codsworth.errors import UserError
+from codsworth.ladder.folder import folder_of
 from codsworth.run.request import from_command_line
 from codsworth.run.rungs import predicted_run, rungs
 
@@ -61,6 +62,16 @@ def test_a_saved_ladder_is_the_same_ladder():
     assert (ladder.ladder.tokens_per_parameter, ladder.ladder.keep) == (pytest.approx(10, rel=0.02), ("layers",))
     Path("saved.yaml").write_text(to_yaml(ladder))
     assert ladders("", Path("saved.yaml")) == [ladder]
+
+
+@pytest.mark.parametrize("where", ["", "run.dir=D"])
+def test_a_ladder_keeps_its_recipe_version_for_new_rungs_too(where):
+    [fresh], [begun] = ladders(f"ladder.predict=1e6 {where}"), ladders(f"ladder.predict=1e6 recipe=v1 {where}")
+    run_path(begun).mkdir(parents=True)
+    folder_of(begun).claim(begun)
+    [wider] = ladders(f"ladder.predict=4e6 {where}")
+    assert fresh.recipe != "v1" and run_path(wider) == run_path(begun)
+    assert {rung.recipe for rung in rungs(wider).values()} == {"v1"} and wider.optim == begun.optim
 
 
 def test_a_length_or_size_that_the_ladder_replaces_is_named():
