@@ -15,7 +15,7 @@ MIXTURE = "data.mixture=[{dir:a,weight:7},{dir:b,weight:3}]"
 
 def test_each_entry_changes_what_it_names_from_its_step_on():
     entries = "[{from_step:11,global_batch:8,weights:[0,1]},{from_share:0.8,seq_len:256,rope_theta:1e5}]"
-    assert stages(compose([MIXTURE, "train.steps=20", f"train.stages={entries}"])) == [
+    assert stages(compose(["train.global_batch=16", MIXTURE, "train.steps=20", f"train.stages={entries}"])) == [
         Stage(range(1, 11), 16, 128, (7, 3), 1e4),
         Stage(range(11, 17), 8, 128, (0, 1), 1e4),
         Stage(range(17, 21), 8, 256, (0, 1), 1e5),
@@ -34,7 +34,7 @@ def test_tokens_are_rounded_up_to_a_whole_step_whatever_the_stages(seed):
 
 def test_a_run_that_is_too_short_for_its_shares_says_so():
     entries = "[{from_share:0.5,seq_len:8},{from_share:0.6,global_batch:4},{from_share:0.9,seq_len:2}]"
-    config = compose(["train.steps=2", f"train.stages={entries}"])
+    config = compose(["train.global_batch=16", "train.steps=2", f"train.stages={entries}"])
     assert [(stage.seq_len, stage.global_batch) for stage in stages(config)] == [(128, 16), (8, 4)]
     assert [line[:15] for line in warnings([Composed(config)], ["train"])] == ["train.stages[0]", "train.stages[2]"]
 
