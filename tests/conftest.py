@@ -3,6 +3,7 @@ import os
 import harness
 import pytest
 from harness import SMALL, run, stories, write_jsonl
+from loguru import logger
 
 
 def pytest_addoption(parser):
@@ -63,3 +64,11 @@ def finished(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     run([*small, f"run.dir={folder}", "checkpoint.every=2", "checkpoint.keep=9"]).ok()
     return folder
+
+
+@pytest.fixture
+def warned():
+    lines = []
+    sink = logger.add(lambda line: lines.append(line.record["message"]), level="WARNING")
+    yield lines
+    logger.remove(sink)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from harness import column, run, same_weights
-from loguru import logger
 
 from codsworth.cli import COMMANDS
 from codsworth.config import effects
@@ -30,14 +29,6 @@ HEEDED = {
     "stock": {"rope_theta", "dropout", "router_loss", "vocab_size"},
     "factory": {"vocab_size"},
 }
-
-
-@pytest.fixture
-def warned():
-    lines = []
-    sink = logger.add(lambda line: lines.append(line.record["message"]), level="WARNING")
-    yield lines
-    logger.remove(sink)
 
 
 def typing(words, multirun=False):

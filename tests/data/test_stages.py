@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from loguru import logger
 
 from codsworth import create_distributed_dataloader
 from codsworth.config.compose import as_config
@@ -85,14 +84,6 @@ def assert_epochs_are_whole(store, seen, packing, block):
     for first in range(0, len(seen), len(epoch)):
         one = seen[first : first + len(epoch)]
         assert len(set(one)) == len(one) and set(one) <= set(epoch)
-
-
-@pytest.fixture
-def warned():
-    lines = []
-    sink = logger.add(lambda line: lines.append(line.record["message"]), level="WARNING")
-    yield lines
-    logger.remove(sink)
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
