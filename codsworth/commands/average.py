@@ -21,6 +21,7 @@ from codsworth.run.lineage import MEAN_OF
 # Entries of config.json that say how a model was trained, and not what it computes.
 INCIDENTAL = (
     *("context", "max_position_embeddings", "probe", "dropout", "attention_dropout", "init_scale", "embed_scale"),
+    "init",
     *("trust_remote_code", "transformers_version", "_name_or_path", "use_cache", "eos_token_id", "bos_token_id"),
 )
 

@@ -21,6 +21,7 @@ from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.training.auto import choose_precision
 from codsworth.training.optimizers import check_optimizer, create_optimizers
+from codsworth.training.rules import Scale
 from codsworth.training.setup import check_batch_is_shareable, in_longest_stage, shard_groups
 from codsworth.tuning.estimate import choose
 from codsworth.tuning.sharding import Groups
@@ -55,7 +56,8 @@ def estimate(config: Config) -> None:
     longest = in_longest_stage(config)
     with _shapes_only(config.model):
         model, vocab_size = build_model(longest.model, tokenizer_size, longest.train.seq_len, shape_only=True)
-        optimizer = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, _FirstRank(gpus)).memory()
+        scale = Scale.of(config, model)
+        optimizer = create_optimizers(model, model.roles(), config.optim, scale, mode.dtype, _FirstRank(gpus)).memory()
         objective = Objective(model, mode.dtype)
 
         def fit(stage: Stage, groups: Groups) -> Chosen:

@@ -49,6 +49,9 @@ class ModelConfig:
     dropout: float = recipe(0.0, "Attention dropout", least=0, below=1)
     init_scale: float = recipe(0.25, "Hidden matrices start with standard deviation init_scale/sqrt(fan-in)", above=0)
     embed_scale: float = recipe(0.5, "The embedding starts with standard deviation embed_scale/sqrt(width)", above=0)
+    init: Literal["plain", "scaled"] = recipe(
+        "plain", "scaled starts each block's output sqrt(layers) times smaller, and a narrow model's logits larger"
+    )
     trust_remote_code: bool = execution(False, "Let a model run the Python code that it carries")
 
 
@@ -94,16 +97,18 @@ class OptimConfig:
     name: str = recipe("muon", "Set by the group: optim=muon or optim=adamw")
     factory: dict[str, Any] | None = recipe(None, "Your own: +optim.factory._target_=torch.optim.NAdam, and arguments")
     lr: float | Auto = recipe(
-        "auto", "Peak rate of hidden matrices; auto is 0.02 for Muon, and scales with width for others", above=0
+        "auto", "Peak rate of hidden matrices; here and below, auto is the recipe's rule", above=0
     )
-    embed_lr: float | Auto = recipe("auto", "Peak rate of an untied embedding; auto scales with width", above=0)
-    head_lr: float | Auto = recipe("auto", "Peak rate of the head, tied or not; auto scales with width", above=0)
+    embed_lr: float | Auto = recipe("auto", "Peak rate of an untied embedding", above=0)
+    head_lr: float | Auto = recipe("auto", "Peak rate of the head, tied or not", above=0)
     gain_lr: float | Auto = recipe("auto", "Peak rate of norm gains and biases", above=0)
-    momentum: float = recipe(0.95, "Muon's Nesterov momentum", least=0, below=1)
+    momentum: float | Auto = recipe(0.95, "Muon's Nesterov momentum", least=0, below=1)
+    momentum_warmup: int = recipe(0, "Steps over which that momentum rises to its value", least=0)
+    lookahead: float = recipe(0.0, "With Muon, the share of the weights' mean move to add to each", least=0, below=1)
     beta1: float = recipe(0.8, "AdamW's decay of the gradient's mean", least=0, below=1)
     beta2: float = recipe(0.95, "AdamW's decay of the gradient's square", least=0, below=1)
     eps: float = recipe(1e-8, "AdamW's epsilon", above=0)
-    weight_decay: float = recipe(0.025, "Decoupled decay of hidden matrices", least=0)
+    weight_decay: float | Auto = recipe(0.025, "Decoupled decay of hidden matrices", least=0)
     clip: float = recipe(1.0, "Largest gradient norm; 0 turns clipping off", least=0)
 
 

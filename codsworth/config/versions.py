@@ -27,12 +27,17 @@ VERSIONS = {
     "v1": Version(),
     "v2": Version(
         defaults={
+            "model.init": "scaled",
+            "optim.momentum": "auto",
+            "optim.momentum_warmup": 100,
+            "optim.lookahead": 0.3,
+            "optim.beta2": 0.98,
             "optim.eps": 1e-10,
+            "optim.weight_decay": "auto",
+            "schedule.decay": 0.8,
         },
-        adamw={},
-        experiments={"124m": {}, "350m": {}, "124m-chat": {}, "staged": {}, "shakespeare": {}},
+        experiments={name: {"optim.momentum_warmup": 300} for name in ("124m", "124m-chat", "350m")},
         tuned_by_hand=("shakespeare",),
-        pretrained={},
     ),
 }
 FIRST, *_, LATEST = VERSIONS

@@ -12,6 +12,11 @@ from torch import Tensor
 SHORT_CONTEXT = 64
 
 
+def short_context(dtype: torch.dtype) -> int:
+    """The longest row for which plain attention beats the CPU's fused kernel, whose backward pass is slow in bf16."""
+    return SHORT_CONTEXT * (4 if dtype == torch.bfloat16 else 1)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """Causal attention over (B, T, H, K); k and v may have fewer heads.
 
@@ -28,8 +33,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
         flat = [x.to(v.dtype).flatten(0, 1) for x in (q, k, v)]
         out: Any = varlen_attn(flat[0], flat[1], flat[2], mask, mask, q.shape[1], q.shape[1], window_size=(-1, 0))
         return out.view(q.shape)
-    plain = mask is None and not dropout and k.shape == v.shape and not torch.is_autocast_enabled("cpu")
-    if plain and _is_eager_cpu(q) and q.shape[1] <= SHORT_CONTEXT:
+    plain = mask is None and not dropout and k.shape == v.shape and q.dtype == k.dtype == v.dtype == stream_dtype(v)
+    if plain and v.dtype != torch.float16 and _is_eager_cpu(q) and q.shape[1] <= short_context(v.dtype):
         return _ShortAttention.apply(q, k, v)
     if q.is_cuda and groups > 1 and (mask is not None or v.dtype != torch.bfloat16):
         # Only the kernels of recent cards share heads, and only without a mask. torch would else store every weight.

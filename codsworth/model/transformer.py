@@ -110,10 +110,15 @@ class Transformer(LanguageModel):
 
     def initialize(self, config: ModelConfig) -> None:
         """Every deviation scales with 1/sqrt(fan-in), so that signals start equally large at any width."""
-        for module in self.modules():
+        scaled = config.init == "scaled"
+        for name, module in self.named_modules():
             if isinstance(module, nn.Linear) and module.weight is not self.model.embed_tokens.weight:
-                nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
+                # What all the blocks together add to the stream is then equally large at any depth, too.
+                share = config.layers**-0.5 if scaled and name.endswith(("o_proj", "down_proj")) else 1
+                nn.init.normal_(module.weight, std=share * config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
+        if scaled:  # A narrow model would spend many steps on growing its logits.
+            nn.init.constant_(self.model.norm.weight, max(1, 19 * config.width**-0.5))
 
     def get_blocks(self) -> list[nn.Module]:
         return list(self.model.layers)

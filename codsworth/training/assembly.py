@@ -13,6 +13,7 @@ from codsworth.training.auto import choose_mode
 from codsworth.training.launch_record import introduce
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.parallelize import parallelize
+from codsworth.training.rules import Scale
 from codsworth.training.setup import check_batch_is_shareable, give_weights, make_model, shard_groups
 from codsworth.training.start import Start
 from codsworth.training.step import Trainer
@@ -33,7 +34,8 @@ def make_tuned_model(
     mode = choose_mode(config, loaded, start.precision, world)
     objective = Objective(loaded.model, mode.dtype)
     introduce(loaded, objective.chunked, mode, world)
-    optimizer = create_optimizers(loaded.model, loaded.model.roles(), config.optim, False, mode.dtype, world).memory()
+    scale = Scale.of(config, loaded.model)
+    optimizer = create_optimizers(loaded.model, loaded.model.roles(), config.optim, scale, mode.dtype, world).memory()
 
     def tune(stage: Stage, groups: Groups) -> Chosen:
         workload = TrainingStep(objective, loaded.vocab_size, optimizer, mode, in_stage(config, stage), groups)
@@ -57,5 +59,6 @@ def make_trainer(config: Config, loaded: Loaded, tuned: TunedRun, start: Start, 
     gradient_sum = parallelize(objective, mode, plan, config.train, world)
     loaded.place_own_rows()
     roles = conventions.roles(model, start.conventions)
-    optimizers = create_optimizers(model, roles, config.optim, loaded.is_pretrained, mode.dtype, world)
+    scale = Scale.of(config, model, start.length(config), loaded.is_pretrained)
+    optimizers = create_optimizers(model, roles, config.optim, scale, mode.dtype, world)
     return Trainer(objective, gradient_sum, optimizers, mode, config, world)

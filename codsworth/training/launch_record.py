@@ -83,6 +83,7 @@ def record_launch(
         "conventions": start.conventions,
         "recipe": config.recipe,
         "optimizer": optimizer_name(config.optim),
+        "rates_for": start.length(config)._asdict(),
         "data": corpus.fingerprint,
         "hardware": machine,
         "versions": provenance.versions(),

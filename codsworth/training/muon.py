@@ -16,6 +16,7 @@ from codsworth.model.shards import local
 
 ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
+COLD_START = 0.14  # A momentum that warms up begins this share lower.
 MOST_MATRICES, MOST_ELEMENTS = 8, 1 << 23  # in one stack
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 Stack = list[Tensor]  # parameters of one shape, which are orthogonalised in one batched product
@@ -75,9 +76,11 @@ class Muon(torch.optim.Optimizer):
         dtype: torch.dtype = torch.float32,
         rank: int = 0,
         world_size: int = 1,
+        warmup: int = 0,
     ) -> None:
-        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self.dtype, self.rank, self.world_size = dtype, rank, world_size
+        """The momentum rises over the first `warmup` steps, in which a gradient is soon out of date."""
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "warm_steps": 0})
+        self.dtype, self.rank, self.world_size, self.warmup = dtype, rank, world_size, warmup
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
@@ -90,6 +93,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        self.param_groups[0]["warm_steps"] = min(self.param_groups[0]["warm_steps"] + 1, self.warmup)
         if self.world_size == 1:
             for stack in self.stacks:
                 self._apply(stack, self._update(stack))
@@ -109,7 +113,8 @@ class Muon(torch.optim.Optimizer):
 
     def _directions(self, stack: Stack) -> list[Tensor]:
         """Fold the gradients into their running means, and look one step ahead (Nesterov)."""
-        momentum = self.param_groups[0]["momentum"]
+        cold = 1 - self.param_groups[0]["warm_steps"] / self.warmup if self.warmup else 0
+        momentum = self.param_groups[0]["momentum"] * (1 - COLD_START * cold)
         grads = [local(matrix.grad) for matrix in stack]
         means = [local(self._running_mean(matrix)) for matrix in stack]
         torch._foreach_lerp_(means, grads, 1 - momentum)

@@ -7,6 +7,7 @@ OPTIMIZERS, and name it in conf/optim/NAME.yaml.
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -16,12 +17,14 @@ from torch.utils._pytree import tree_leaves
 
 from codsworth.config.schema import OptimConfig
 from codsworth.errors import UserError, first_line, suggest
-from codsworth.model.interface import LanguageModel, Role, stream_width
+from codsworth.model.interface import LanguageModel, Role
 from codsworth.model.shards import is_sharded
 from codsworth.model.tensor_files import read_like
 from codsworth.model.wrapped import unwrapped
 from codsworth.plugins import instantiate
+from codsworth.training import lookahead
 from codsworth.training.muon import Muon
+from codsworth.training.rules import Scale, resolved
 from codsworth.training.sharded_muon import ShardedMuon
 from codsworth.tuning.plan import OptimizerMemory
 
@@ -44,9 +47,9 @@ def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Pla
         return adamw(groups, optim, dtype, world)
     hidden, *others = groups
     dtype = torch.float32 if dtype == torch.float16 else dtype  # The iteration needs bf16's range.
-    settings = hidden["lr"], hidden["weight_decay"], optim.momentum, dtype, world.rank, world.world_size
+    settings = hidden["lr"], hidden["weight_decay"], float(optim.momentum), dtype, world.rank, world.world_size
     kind = ShardedMuon if is_sharded(hidden["params"][0]) else Muon
-    return [kind(hidden["params"], *settings), *adamw(others, optim, dtype, world)]
+    return [kind(hidden["params"], *settings, warmup=optim.momentum_warmup), *adamw(others, optim, dtype, world)]
 
 
 OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
@@ -65,35 +68,22 @@ def create_optimizers(
     model: LanguageModel,
     roles: Mapping[nn.Parameter, Role],
     optim: OptimConfig,
-    trained: bool,
+    scale: Scale,
     dtype: torch.dtype,
     world: Place,
 ) -> "Optimizers":
-    """One group for each role. Only hidden matrices decay. `trained` says that the weights are someone's own."""
-    rates = peak_rates(optim, stream_width(model), trained)
+    """One group for each role. Only hidden matrices decay."""
+    chosen = resolved(optim, scale)
     groups: list[Group] = []
     for role, key in RATE_KEYS.items():
         if members := [p for p in model.parameters() if roles[p] == role and p.requires_grad]:
-            decay = optim.weight_decay if role == "hidden" else 0.0
-            groups.append({"params": members, "lr": rates[key], "weight_decay": decay, "role": role})
-    created = _from_factory(groups, optim) if optim.factory else OPTIMIZERS[optim.name](groups, optim, dtype, world)
-    return Optimizers(created, {parameter: name for name, parameter in unwrapped(model).named_parameters()})
-
-
-def peak_rates(optim: OptimConfig, width: int, trained: bool) -> dict[str, float]:
-    """What `auto` means. docs/benchmarks.md has the sweeps behind these."""
-    is_muon = optimizer_name(optim) == "muon"
-    if trained:  # Trained weights need a far gentler hand than random ones.
-        rates = {"lr": 1e-3 if is_muon else 5e-5, "head_lr": 5e-5, "embed_lr": 5e-5, "gain_lr": 5e-5}
-    else:
-        # Muon's update has the same spectral norm at any width. Adam's grows with it, so its rates must shrink.
-        rates = {
-            "lr": 0.02 if is_muon else 0.02 * width**-0.5,
-            "head_lr": 2 / width,
-            "embed_lr": 1.5 * width**-0.5,
-            "gain_lr": 0.01,
-        }
-    return {key: rate if getattr(optim, key) == "auto" else getattr(optim, key) for key, rate in rates.items()}
+            decay = chosen.weight_decay if role == "hidden" else 0.0
+            groups.append({"params": members, "lr": getattr(chosen, key), "weight_decay": decay, "role": role})
+    created = _from_factory(groups, optim) if optim.factory else OPTIMIZERS[optim.name](groups, chosen, dtype, world)
+    weights = {name: weight for name, weight in unwrapped(model).named_parameters() if weight.requires_grad}
+    looks_ahead = optim.lookahead and optimizer_name(optim) == "muon"
+    ahead = lookahead.Lookahead(weights, optim.lookahead, float(chosen.momentum)) if looks_ahead else None
+    return Optimizers(created, {weight: name for name, weight in unwrapped(model).named_parameters()}, ahead)
 
 
 def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
@@ -121,8 +111,10 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
 class Optimizers:
     """Several torch optimizers as one. Its state goes by parameter name, so it depends on no rank and no grouping."""
 
-    def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str]) -> None:
-        self.optimizers, self._names = optimizers, names
+    def __init__(
+        self, optimizers: list[Optimizer], names: Mapping[Tensor, str], ahead: lookahead.Lookahead | None = None
+    ) -> None:
+        self.optimizers, self._names, self._ahead = optimizers, names, ahead
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
         self.peak_rates = [group["lr"] for group in self._groups]
@@ -130,15 +122,18 @@ class Optimizers:
     def step(self, rate_share: float) -> None:
         for group, peak in zip(self._groups, self.peak_rates):
             group["lr"] = peak * rate_share
-        for optimizer in self.optimizers:
-            optimizer.step()
+        with self._ahead.around_update(rate_share) if self._ahead else nullcontext():
+            for optimizer in self.optimizers:
+                optimizer.step()
 
     def memory(self) -> OptimizerMemory:
-        return OptimizerMemory(*map(sum, zip(*(OptimizerMemory(*_memory(one)) for one in self.optimizers))))
+        drift = self._ahead.nbytes() if self._ahead else 0
+        parts = [OptimizerMemory(drift, drift, 0), *(OptimizerMemory(*_memory(one)) for one in self.optimizers)]
+        return OptimizerMemory(*map(sum, zip(*parts)))
 
     def state_dict(self) -> dict[str, Any]:
         """Whole on rank 0, or sharded as the weights are, with keys such as "lm_head.weight/exp_avg". All must call."""
-        state: dict[str, Any] = {}
+        state: dict[str, Any] = self._ahead.state_dict() if self._ahead else {}
         for number, optimizer in enumerate(self.optimizers):
             if isinstance(optimizer, Muon):
                 by_parameter = dict(optimizer.whole_state())
@@ -162,7 +157,10 @@ class Optimizers:
         keys = defaultdict(list)
         for entry in state:
             name, _, key = entry.partition("/")
-            keys[name].append(key)
+            if key != lookahead.KEY:
+                keys[name].append(key)
+        if self._ahead:
+            self._ahead.load_state_dict(state)
         for number, optimizer in enumerate(self.optimizers):
             own = optimizer.state_dict() | state.get(f"optimizer {number}", {})
             for index, parameter in enumerate(_parameters(optimizer)):

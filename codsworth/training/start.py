@@ -13,6 +13,7 @@ from codsworth.files import read_json
 from codsworth.run import checkpoints
 from codsworth.run.folder import CONVENTIONS, RunFolder
 from codsworth.training.optimizers import optimizer_name
+from codsworth.training.rules import Length
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Start:
     @property
     def step(self) -> int:
         return self.state["step"] if self.state else 0
+
+    def length(self, config: Config) -> Length:
+        """What the rates are set for. A branch that takes its parent's optimizer keeps them, however long it goes on."""
+        return Length(**self.state["rates_for"]) if self.state and "rates_for" in self.state else Length.of(config)
 
     def brings_trained_weights(self, config: Config) -> bool:
         """Whether the run's first step is next, and somebody has trained its weights before."""

@@ -7,7 +7,7 @@ from codsworth.cluster import memory
 from codsworth.cluster.memory import MIB, Budget
 from codsworth.config.schema import Config
 from codsworth.model.interface import stream_width
-from codsworth.model.kernels import SHORT_CONTEXT
+from codsworth.model.kernels import short_context
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.tuning.estimate import Estimate
@@ -15,7 +15,6 @@ from codsworth.tuning.plan import BITWISE_SLICE, Footprint, OptimizerMemory, Pla
 from codsworth.tuning.probe import Activations, count_activations
 from codsworth.tuning.sharding import Groups, Weights, traffic
 
-SHORT_PROBE = 2 * SHORT_CONTEXT  # long enough for the same attention kernel as a full row
 TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
 # Resident memory that parts of torch take when they are first used, after the budget was read.
 COMPILER, LIBRARIES = 256 * MIB, 160 * MIB
@@ -36,7 +35,8 @@ class TrainingStep:
     def estimates(self, world_size: int, read_budget: Callable[[], Budget]) -> Iterator[Estimate]:
         train = self.config.train
         # A short row first: if that shows that nothing fits, a full one might cross the limit.
-        for length in sorted({min(SHORT_PROBE, train.seq_len), train.seq_len}):
+        short = 2 * short_context(self.mode.dtype)  # long enough for the same attention kernel as a full row
+        for length in sorted({min(short, train.seq_len), train.seq_len}):
             self.footprint = self.measure(length, world_size)
             yield self.estimate(world_size, read_budget())
 

@@ -19,6 +19,7 @@ from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.training import parallelize as parallelizing
 from codsworth.training.optimizers import create_optimizers
+from codsworth.training.rules import Scale
 from codsworth.training.staging import make_loader
 from codsworth.training.step import Trainer
 from codsworth.tuning.plan import Plan
@@ -64,7 +65,7 @@ def as_on_a_gpu(ranks, *overrides, compiled=False, log=None):
     mode, plan = ComputeMode(CPU, "bf16", compiled, gpu=True), Plan(2, 2, 0, 32)
     model = create_model(config.model, 320, config.train.seq_len).model
     objective = Objective(model, mode.dtype)
-    optimizers = create_optimizers(model, model.roles(), config.optim, False, mode.dtype, world)
+    optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), mode.dtype, world)
     gradients = parallelizing.parallelize(objective, mode, plan, config.train, world)
     samples, tuned = RandomSamples(40 * ranks, config.train.seq_len, 320), SimpleNamespace(mode=mode, plan=plan)
     loader = make_loader(config, samples, 0, stage_at(config, 1), tuned, world)

@@ -6,8 +6,10 @@ from harness import SMALL, command, run, same_weights
 
 from codsworth.config.compose import compose
 from codsworth.model.transformer import Transformer
+from codsworth.training.lookahead import Lookahead
 from codsworth.training.muon import Muon, orthogonalize
 from codsworth.training.optimizers import create_optimizers
+from codsworth.training.rules import Scale
 
 ALONE = SimpleNamespace(rank=0, world_size=1)
 
@@ -39,11 +41,36 @@ def test_muon_agrees_with_torchs_and_takes_each_expert_as_a_matrix():
     torch.testing.assert_close(apart[0], moved(torch.optim.Muon, start[0], grads[:, 0]), atol=5e-3, rtol=0)  # in bf16
 
 
+def test_a_momentum_that_warms_up_starts_lower_and_ends_at_its_value():
+    matrix = torch.zeros(4, 4, requires_grad=True)
+    optimizer, used, before = Muon([matrix], 0.1, 0, 0.9, warmup=4), [], 1.0
+    for _ in range(6):
+        matrix.grad = torch.ones(4, 4)
+        optimizer.step()
+        missing = 1 - optimizer.state[matrix]["momentum"][0, 0].item()  # shrinks by the momentum in each step
+        used, before = [*used, missing / before], missing
+    assert used == pytest.approx([0.8055, 0.837, 0.8685, 0.9, 0.9, 0.9], abs=1e-5)
+
+
+def test_looking_ahead_is_ema_nesterov():
+    torch.manual_seed(0)
+    weight, reach, news = torch.randn(5, dtype=torch.float64), 0.6, 0.4 * (1 - 0.5)
+    base, mean_move = weight.clone(), torch.zeros_like(weight)
+    ahead = Lookahead({"weight": weight}, reach, momentum=0.5)
+    for _ in range(8):
+        with ahead.around_update(rate_share=1):
+            weight -= 0.1 * weight.sin()
+        looked_at = base + reach * mean_move
+        move = looked_at - 0.1 * looked_at.sin() - base
+        base, mean_move = base + move, mean_move.lerp(move, news)
+        torch.testing.assert_close(weight, base + reach * mean_move)
+
+
 def settings_by_name(*overrides):
     """Each parameter's optimizer, rate and decay, after a step at half the peak rate."""
-    config = compose([*SMALL, "model.width=16", *overrides])
+    config = compose([*SMALL, "model.width=16", "recipe=v1", *overrides])
     model = Transformer(config.model, 64)
-    optimizers = create_optimizers(model, model.roles(), config.optim, False, torch.float32, ALONE)
+    optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), torch.float32, ALONE)
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizers.step(0.5)

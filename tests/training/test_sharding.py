@@ -34,6 +34,7 @@ from codsworth.model.shards import Share
 from codsworth.model.wrapped import Wrapped
 from codsworth.training import sharding
 from codsworth.training.optimizers import create_optimizers
+from codsworth.training.rules import Scale
 from codsworth.training.parallelize import parallelize
 from codsworth.training.step import Trainer
 from codsworth.tuning.plan import Plan
@@ -321,7 +322,7 @@ def traced_step(keys, ranks, shard):
             objective = Objective(model, mode.dtype)
 
             def optimizers():
-                return create_optimizers(model, model.roles(), config.optim, False, mode.dtype, world)
+                return create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), mode.dtype, world)
 
             planned = TrainingStep(objective, vocab_size, optimizers().memory(), mode, config).traffic(plan, ranks)
             gradient_sum = parallelize(objective, mode, plan, config.train, world)

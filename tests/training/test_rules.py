@@ -1,0 +1,84 @@
+"""Recipe v2's rules: against published optima, at other widths, and in branches."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import metrics, run
+
+from codsworth.config.compose import compose
+from codsworth.model.transformer import Transformer
+from codsworth.training.optimizers import create_optimizers
+from codsworth.training.rules import Length, Scale, resolved
+
+# Marin's tuned Muon runs, from 130M to 1.2B parameters: layers, width, steps, tokens a step, and the best settings.
+MARIN = [
+    (6, 512, 4959, 2**19, {"lr": 0.016, "adam_lr": 0.0032, "momentum": 0.95}),
+    (12, 768, 11444, 2**19, {"lr": 0.008, "adam_lr": 0.0024, "momentum": 0.98}),
+    (24, 1024, 19836, 2**19, {"lr": 0.008, "adam_lr": 0.0024, "momentum": 0.98}),
+    (16, 2048, 22888, 2**20, {"lr": 0.004, "adam_lr": 0.0012, "momentum": 0.98}),
+]
+
+
+@pytest.mark.parametrize(("layers", "width", "steps", "batch", "best"), MARIN)
+def test_the_rules_come_within_a_factor_of_two_of_marins_optima(layers, width, steps, batch, best):
+    ours = resolved(compose([]).optim, Scale(width, layers, Length(steps, batch), "v2"))
+    ratios = {
+        "lr": ours.lr / best["lr"],
+        "head_lr": ours.head_lr / best["adam_lr"],
+        "embed_lr": ours.embed_lr / best["adam_lr"],
+        "weight_decay": ours.weight_decay / 0.1,
+        "momentum": (1 - ours.momentum) / (1 - best["momentum"]),
+    }
+    assert not {key: ratio for key, ratio in ratios.items() if not 0.5 < ratio < 2}
+
+
+def coordinates(width, *overrides):
+    """The root mean square of each layer's output after two steps, and of the change that those made to it."""
+    shape = [f"model.width={width}", f"model.ffn={width}", f"model.heads={width // 32}", "model.layers=1"]
+    config = compose([*shape, f"model.kv_heads={width // 32}", *overrides])
+    torch.manual_seed(0)
+    model, ids = Transformer(config.model, 64), torch.randint(64, (4, 17))
+    alone = SimpleNamespace(rank=0, world_size=1)
+    optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), torch.float32, alone)
+    outputs = {}
+    for name, module in model.named_modules():
+        if name.endswith(("layers.0", "q_proj", "self_attn", "mlp", "lm_head")):
+            module.register_forward_hook(lambda _, __, out, name=name: outputs.setdefault(name, []).append(out))
+    for _ in range(2):
+        model.zero_grad()
+        F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+        optimizers.step(1.0)
+    model(ids[:, :-1])
+    found = {name: seen[-1] for name, seen in outputs.items()}
+    found |= {f"change of {name}": seen[-1] - seen[0] for name, seen in outputs.items()}
+    return {name: tensor.square().mean().sqrt().item() for name, tensor in found.items()}
+
+
+def growth(*overrides):
+    """Each size goes as the width to this power."""
+    narrow, wide = coordinates(64, *overrides), coordinates(1024, *overrides)
+    return {name: math.log(wide[name] / narrow[name], 16) for name in narrow}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_activations_and_updates_keep_their_size_from_width_64_to_1024(tied):
+    assert not {name: power for name, power in growth(f"model.tied={tied}").items() if abs(power) > 0.25}
+
+
+def test_that_check_fails_a_rate_which_ignores_the_width():
+    assert max(growth("optim=adamw", "optim.lr=0.003").values()) > 0.5
+
+
+def test_a_longer_run_gets_a_lower_rate_but_a_branch_keeps_its_parents(small):
+    def rate(folder, steps, *overrides):
+        words = [f"run.dir={folder}", f"train.steps={steps}", "schedule.warmup=0", "train.stop_at=2", *overrides]
+        run([*small, *words]).ok()
+        return metrics(folder)[-1]["lr"]
+
+    parent = rate("parent", 400)
+    assert rate("longer", 3200) == pytest.approx(parent / 2)
+    for stop in (3, 4):  # It resumes with them too.
+        assert rate("branch", 3200, "init.checkpoint=parent", "init.state=all", f"train.stop_at={stop}") == parent
