@@ -50,7 +50,8 @@ class ModelConfig:
     init_scale: float = recipe(0.25, "Hidden matrices start with standard deviation init_scale/sqrt(fan-in)", above=0)
     embed_scale: float = recipe(0.5, "The embedding starts with standard deviation embed_scale/sqrt(width)", above=0)
     init: Literal["plain", "scaled"] = recipe(
-        "plain", "scaled starts each block's output sqrt(layers) times smaller, and a narrow model's logits larger"
+        "plain",
+        "scaled suits the blocks' outputs to the depth and the logits to the width; attention starts by copying",
     )
     trust_remote_code: bool = execution(False, "Let a model run the Python code that it carries")
 
@@ -104,7 +105,7 @@ class OptimConfig:
     gain_lr: float | Auto = recipe("auto", "Peak rate of norm gains and biases", above=0)
     momentum: float | Auto = recipe(0.95, "Muon's Nesterov momentum", least=0, below=1)
     momentum_warmup: int = recipe(0, "Steps over which that momentum rises to its value", least=0)
-    lookahead: float = recipe(0.0, "With Muon, the share of the weights' mean move to add to each", least=0, below=1)
+    balance: bool = recipe(False, "Even out the rows and columns of Muon's input, and the neurons of its update")
     beta1: float = recipe(0.8, "AdamW's decay of the gradient's mean", least=0, below=1)
     beta2: float = recipe(0.95, "AdamW's decay of the gradient's square", least=0, below=1)
     eps: float = recipe(1e-8, "AdamW's epsilon", above=0)

@@ -30,7 +30,7 @@ VERSIONS = {
             "model.init": "scaled",
             "optim.momentum": "auto",
             "optim.momentum_warmup": 100,
-            "optim.lookahead": 0.3,
+            "optim.balance": True,
             "optim.beta2": 0.98,
             "optim.eps": 1e-10,
             "optim.weight_decay": "auto",

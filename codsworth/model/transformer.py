@@ -74,6 +74,15 @@ class Block(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
+    @torch.no_grad()
+    def scale_outputs(self, config: ModelConfig) -> None:
+        """Start so that all the blocks together add as much to the stream at any depth."""
+        nn.init.normal_(self.mlp.down_proj.weight, std=config.init_scale * (config.ffn * config.layers) ** -0.5)
+        # The output projection undoes that of the values. So attention copies from the start, and need not learn to.
+        values = nn.init.normal_(self.self_attn.v_proj.weight, std=config.init_scale * config.width**-0.5)
+        by_head = values.view(config.kv_heads, -1, config.width).repeat_interleave(config.heads // config.kv_heads, 0)
+        self.self_attn.o_proj.weight.copy_(min(1, 3 / config.layers) * by_head.flatten(0, 1).T)
+
 
 class Backbone(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
@@ -110,14 +119,14 @@ class Transformer(LanguageModel):
 
     def initialize(self, config: ModelConfig) -> None:
         """Every deviation scales with 1/sqrt(fan-in), so that signals start equally large at any width."""
-        scaled = config.init == "scaled"
-        for name, module in self.named_modules():
+        for module in self.modules():
             if isinstance(module, nn.Linear) and module.weight is not self.model.embed_tokens.weight:
-                # What all the blocks together add to the stream is then equally large at any depth, too.
-                share = config.layers**-0.5 if scaled and name.endswith(("o_proj", "down_proj")) else 1
-                nn.init.normal_(module.weight, std=share * config.init_scale * module.in_features**-0.5)
+                nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
-        if scaled:  # A narrow model would spend many steps on growing its logits.
+        if config.init == "scaled":
+            for block in self.model.layers:
+                block.scale_outputs(config)
+            # A narrow model would otherwise spend many steps on growing its logits.
             nn.init.constant_(self.model.norm.weight, max(1, 19 * config.width**-0.5))
 
     def get_blocks(self) -> list[nn.Module]:

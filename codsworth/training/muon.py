@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from codsworth.model.shards import local
@@ -47,6 +48,13 @@ def orthogonalize(x: Tensor) -> Tensor:
     return x.mT.contiguous() if tall else x
 
 
+def orthogonalize_evenly(x: Tensor) -> Tensor:
+    """Gives every neuron an equal say in the update, and an equal share of it, as NorMuon does, but with no state."""
+    x = orthogonalize(F.normalize(F.normalize(x, dim=2), dim=1))
+    lengths = torch.linalg.vector_norm(x, dim=2 if x.shape[1] >= x.shape[2] else 1, keepdim=True)
+    return x * (lengths.square().mean((1, 2), keepdim=True).sqrt() / (lengths + 1e-7))
+
+
 def _factor(gram: Tensor) -> Tensor:
     """A + B*G + C*G^2."""
     factor = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
@@ -77,10 +85,12 @@ class Muon(torch.optim.Optimizer):
         rank: int = 0,
         world_size: int = 1,
         warmup: int = 0,
+        balance: bool = False,
     ) -> None:
         """The momentum rises over the first `warmup` steps, in which a gradient is soon out of date."""
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "warm_steps": 0})
         self.dtype, self.rank, self.world_size, self.warmup = dtype, rank, world_size, warmup
+        self._orthogonalize = orthogonalize_evenly if balance else orthogonalize
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
@@ -109,7 +119,7 @@ class Muon(torch.optim.Optimizer):
             self._receive(travelling)
 
     def _update(self, stack: Stack) -> Tensor:
-        return orthogonalize(torch.stack(self._directions(stack)).flatten(0, -3).to(self.dtype))
+        return self._orthogonalize(torch.stack(self._directions(stack)).flatten(0, -3).to(self.dtype))
 
     def _directions(self, stack: Stack) -> list[Tensor]:
         """Fold the gradients into their running means, and look one step ahead (Nesterov)."""

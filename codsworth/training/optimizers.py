@@ -7,7 +7,6 @@ OPTIMIZERS, and name it in conf/optim/NAME.yaml.
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +21,6 @@ from codsworth.model.shards import is_sharded
 from codsworth.model.tensor_files import read_like
 from codsworth.model.wrapped import unwrapped
 from codsworth.plugins import instantiate
-from codsworth.training import lookahead
 from codsworth.training.muon import Muon
 from codsworth.training.rules import Scale, resolved
 from codsworth.training.sharded_muon import ShardedMuon
@@ -49,7 +47,10 @@ def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Pla
     dtype = torch.float32 if dtype == torch.float16 else dtype  # The iteration needs bf16's range.
     settings = hidden["lr"], hidden["weight_decay"], float(optim.momentum), dtype, world.rank, world.world_size
     kind = ShardedMuon if is_sharded(hidden["params"][0]) else Muon
-    return [kind(hidden["params"], *settings, warmup=optim.momentum_warmup), *adamw(others, optim, dtype, world)]
+    return [
+        kind(hidden["params"], *settings, optim.momentum_warmup, optim.balance),
+        *adamw(others, optim, dtype, world),
+    ]
 
 
 OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
@@ -80,10 +81,7 @@ def create_optimizers(
             decay = chosen.weight_decay if role == "hidden" else 0.0
             groups.append({"params": members, "lr": getattr(chosen, key), "weight_decay": decay, "role": role})
     created = _from_factory(groups, optim) if optim.factory else OPTIMIZERS[optim.name](groups, chosen, dtype, world)
-    weights = {name: weight for name, weight in unwrapped(model).named_parameters() if weight.requires_grad}
-    looks_ahead = optim.lookahead and optimizer_name(optim) == "muon"
-    ahead = lookahead.Lookahead(weights, optim.lookahead, float(chosen.momentum)) if looks_ahead else None
-    return Optimizers(created, {weight: name for name, weight in unwrapped(model).named_parameters()}, ahead)
+    return Optimizers(created, {parameter: name for name, parameter in unwrapped(model).named_parameters()})
 
 
 def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
@@ -111,10 +109,8 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
 class Optimizers:
     """Several torch optimizers as one. Its state goes by parameter name, so it depends on no rank and no grouping."""
 
-    def __init__(
-        self, optimizers: list[Optimizer], names: Mapping[Tensor, str], ahead: lookahead.Lookahead | None = None
-    ) -> None:
-        self.optimizers, self._names, self._ahead = optimizers, names, ahead
+    def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str]) -> None:
+        self.optimizers, self._names = optimizers, names
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
         self.peak_rates = [group["lr"] for group in self._groups]
@@ -122,18 +118,15 @@ class Optimizers:
     def step(self, rate_share: float) -> None:
         for group, peak in zip(self._groups, self.peak_rates):
             group["lr"] = peak * rate_share
-        with self._ahead.around_update(rate_share) if self._ahead else nullcontext():
-            for optimizer in self.optimizers:
-                optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
 
     def memory(self) -> OptimizerMemory:
-        drift = self._ahead.nbytes() if self._ahead else 0
-        parts = [OptimizerMemory(drift, drift, 0), *(OptimizerMemory(*_memory(one)) for one in self.optimizers)]
-        return OptimizerMemory(*map(sum, zip(*parts)))
+        return OptimizerMemory(*map(sum, zip(*(OptimizerMemory(*_memory(one)) for one in self.optimizers))))
 
     def state_dict(self) -> dict[str, Any]:
         """Whole on rank 0, or sharded as the weights are, with keys such as "lm_head.weight/exp_avg". All must call."""
-        state: dict[str, Any] = self._ahead.state_dict() if self._ahead else {}
+        state: dict[str, Any] = {}
         for number, optimizer in enumerate(self.optimizers):
             if isinstance(optimizer, Muon):
                 by_parameter = dict(optimizer.whole_state())
@@ -157,10 +150,7 @@ class Optimizers:
         keys = defaultdict(list)
         for entry in state:
             name, _, key = entry.partition("/")
-            if key != lookahead.KEY:
-                keys[name].append(key)
-        if self._ahead:
-            self._ahead.load_state_dict(state)
+            keys[name].append(key)
         for number, optimizer in enumerate(self.optimizers):
             own = optimizer.state_dict() | state.get(f"optimizer {number}", {})
             for index, parameter in enumerate(_parameters(optimizer)):

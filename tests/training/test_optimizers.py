@@ -6,8 +6,7 @@ from harness import SMALL, command, run, same_weights
 
 from codsworth.config.compose import compose
 from codsworth.model.transformer import Transformer
-from codsworth.training.lookahead import Lookahead
-from codsworth.training.muon import Muon, orthogonalize
+from codsworth.training.muon import Muon, orthogonalize, orthogonalize_evenly
 from codsworth.training.optimizers import create_optimizers
 from codsworth.training.rules import Scale
 
@@ -52,18 +51,16 @@ def test_a_momentum_that_warms_up_starts_lower_and_ends_at_its_value():
     assert used == pytest.approx([0.8055, 0.837, 0.8685, 0.9, 0.9, 0.9], abs=1e-5)
 
 
-def test_looking_ahead_is_ema_nesterov():
+@pytest.mark.parametrize("shape", [(2, 48, 16), (2, 16, 48)])
+def test_a_balanced_update_treats_loud_and_quiet_neurons_alike(shape):
     torch.manual_seed(0)
-    weight, reach, news = torch.randn(5, dtype=torch.float64), 0.6, 0.4 * (1 - 0.5)
-    base, mean_move = weight.clone(), torch.zeros_like(weight)
-    ahead = Lookahead({"weight": weight}, reach, momentum=0.5)
-    for _ in range(8):
-        with ahead.around_update(rate_share=1):
-            weight -= 0.1 * weight.sin()
-        looked_at = base + reach * mean_move
-        move = looked_at - 0.1 * looked_at.sin() - base
-        base, mean_move = base + move, mean_move.lerp(move, news)
-        torch.testing.assert_close(weight, base + reach * mean_move)
+    along = 2 if shape[1] > shape[2] else 1
+    stack = torch.randn(shape) * torch.logspace(0, -2, 48).unsqueeze(along - 1)
+    plain, even = (function(stack).norm(dim=along) for function in (orthogonalize, orthogonalize_evenly))
+    assert plain.max() > 10 * plain.min()
+    torch.testing.assert_close(even, even[:, :1].expand_as(even))
+    torch.testing.assert_close(even.norm(), plain.norm(), rtol=0.15, atol=0)
+    assert not orthogonalize_evenly(torch.zeros(shape)).any()  # an expert that got no token
 
 
 def settings_by_name(*overrides):
