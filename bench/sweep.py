@@ -7,13 +7,15 @@ import argparse
 import json
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from loguru import logger
 
 from codsworth import train
 from codsworth.config.compose import compose
-from codsworth.training.optimizers import peak_rates
+from codsworth.config.recipe import value
+from codsworth.training.rules import Length, Scale, resolved
 
 SHORT = [
     "run.name=sweep",
@@ -38,8 +40,9 @@ if __name__ == "__main__":
     options = parser.parse_intermixed_args()
     base, keys = [*SHORT, *options.overrides], options.keys.split(",")
     config = compose(base)
-    now = {f"optim.{key}": rate for key, rate in peak_rates(config.optim, config.model.width, False).items()}
-    now |= {"model.init_scale": config.model.init_scale, "model.embed_scale": config.model.embed_scale}
+    scale = Scale(config.model.width, config.model.layers, Length.of(config), config.recipe)
+    explicit = replace(config, optim=resolved(config.optim, scale))
+    now = {key: value(explicit, key) for key in keys}
     trials = [
         [],
         [f"seed={config.seed + 1}"],
