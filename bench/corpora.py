@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-PROSE = "gutenberg abc state_union inaugural movie_reviews reuters europarl_raw/english webtext".split()
+PROSE = ["gutenberg", "abc", "state_union", "inaugural", "movie_reviews", "reuters", "europarl_raw/english", "webtext"]
 DOCUMENT = 4000  # characters
 
 

@@ -30,6 +30,7 @@ PRELOADED += [
     "transformers.models.auto.modeling_auto",
     "transformers.modeling_utils",
     "codsworth.training.sharding",
+    "warm",
 ]
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(PRELOADED)

@@ -59,7 +59,8 @@ def own_hydra() -> Iterator[None]:
     try:
         GlobalHydra.instance().clear()
         Plugins.instance().register(_CheckedFiles)
-        with hydra.initialize(config_path=None, job_name="codsworth", version_base="1.3"):
+        # Hydra's own configs stand in for a main folder, because without one it reads the source of every caller.
+        with hydra.initialize_config_module("hydra.conf", job_name="codsworth", version_base="1.3"):
             yield
     finally:
         Singleton.set_state(state | {"instances": originals | plugins})

@@ -103,7 +103,7 @@ def _place_ticks(axes: "Axes", ticks: list[Any]) -> np.ndarray:
 
 
 def _panel(axes: "Axes", name: str, lines: list[Line], places: np.ndarray | None) -> None:
-    axes.set_title(printable(TITLES.get(name, name)), parse_math=False)
+    axes.set_title(printable(TITLES.get(name, name)), parse_math=False, y=1)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     for number, line in enumerate(lines):

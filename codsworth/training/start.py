@@ -30,7 +30,7 @@ class Start:
         return self.state["step"] if self.state else 0
 
     def length(self, config: Config) -> Length:
-        """What the rates are set for. A branch that takes its parent's optimizer keeps them, however long it goes on."""
+        """What the rates are set for. A branch that takes its parent's optimizer keeps them, at any length."""
         return Length(**self.state["rates_for"]) if self.state and "rates_for" in self.state else Length.of(config)
 
     def brings_trained_weights(self, config: Config) -> bool:

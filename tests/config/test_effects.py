@@ -24,7 +24,7 @@ MODELS = {
 FOR_ANY_MODEL = {"name", "weights", "factory", "trust_remote_code"}
 SHAPE = {"size", "layers", "width", "heads", "kv_heads", "head_dim", "ffn", "vocab_size", "tied"}
 HEEDED = {
-    "ours": SHAPE | {"rope_theta", "norm_eps", "dropout", "init_scale", "embed_scale"},
+    "ours": SHAPE | {"rope_theta", "norm_eps", "dropout", "init_scale", "embed_scale", "init"},
     "pretrained": {"rope_theta", "dropout", "router_loss"},
     "stock": {"rope_theta", "dropout", "router_loss", "vocab_size"},
     "factory": {"vocab_size"},

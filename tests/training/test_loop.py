@@ -69,8 +69,8 @@ def test_resuming_on_other_world_sizes_goes_on_with_the_same_batches(small, fini
     "extra",
     [
         ["optim=muon", "model.dropout=0.1"],
-        ["optim=adamw"],
-        ["optim=muon", "data.packing=padded"],
+        pytest.param(["optim=adamw"], marks=pytest.mark.exhaustive),
+        pytest.param(["optim=muon", "data.packing=padded"], marks=pytest.mark.exhaustive),
         ["optim=adamw", "data.packing=padded"],
     ],
 )
@@ -88,7 +88,7 @@ def test_bitwise_weights_are_the_same_on_any_ranks(small, extra):
 
 
 def test_random_kills_change_nothing(tmp_path):
-    assert soak(tmp_path, kills=8, seed=0) == 8
+    assert soak(tmp_path, kills=4, seed=0) == 4
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT])

@@ -34,8 +34,8 @@ from codsworth.model.shards import Share
 from codsworth.model.wrapped import Wrapped
 from codsworth.training import sharding
 from codsworth.training.optimizers import create_optimizers
-from codsworth.training.rules import Scale
 from codsworth.training.parallelize import parallelize
+from codsworth.training.rules import Scale
 from codsworth.training.step import Trainer
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.training_step import TrainingStep
