@@ -124,8 +124,9 @@ class Transformer(LanguageModel):
                 nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
         if config.init == "scaled":
-            for block in self.model.layers:
-                block.scale_outputs(config)
+            for block in self.modules():
+                if isinstance(block, Block):
+                    block.scale_outputs(config)
             # A narrow model would otherwise spend many steps on growing its logits.
             nn.init.constant_(self.model.norm.weight, max(1, 19 * config.width**-0.5))
 

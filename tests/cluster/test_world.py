@@ -32,7 +32,7 @@ def test_broadcast_and_gather(ranks):
     assert run(talk, ranks).ok().values == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_payload_over_2_gib_arrives_whole():
     def talk():
         with connect() as world:

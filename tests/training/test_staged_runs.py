@@ -178,8 +178,10 @@ def test_a_compiled_run_stays_compiled_through_more_shapes_than_a_function_may_h
     entries = ",".join(f"{{from_step:{step},global_batch:{step}}}" for step in range(2, 6))
 
     def graphs():
-        made = []
-        torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 2, True
+        import torch  # Its config modules cannot be pickled.
+        from torch._dynamo import config
+
+        made, config.recompile_limit, config.fail_on_recompile_limit_hit = [], 2, True
         torch.compile = partial(torch.compile, backend=lambda graph, _: (made.append(graph), graph)[1])
         command([*small, "train.compile=true", "train.global_batch=1", f"train.stages=[{entries}]", "run.dir=run"])
         return len(made)

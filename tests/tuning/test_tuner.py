@@ -219,7 +219,7 @@ def test_the_30m_model_trains_the_same_under_a_real_cap(store):
     assert_same_run("capped", "free")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_350m_experiment_steps_saves_and_resumes(store):
     recipe = [
         "train",
