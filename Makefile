@@ -57,8 +57,8 @@ gpu-check:
 bench-gpu: .venv/.dev
 	$(BIN)/python -m bench.gpu_check --minutes 60 $(ARGS)
 
-# These environments are installed without bytecode, so their many processes must be free to keep what they compile.
-oldest-torch-check test-lowest: export PYTHONDONTWRITEBYTECODE :=
+# Tests start many processes, and two of the environments are installed without bytecode. Let them keep what they compile.
+test test-slow test-llama test-cluster oldest-torch-check test-lowest: export PYTHONDONTWRITEBYTECODE :=
 
 # The same check on the CPU, in an environment like a bare GPU image with the oldest torch that we support.
 oldest-torch-check: .venv-oldest/.ready
