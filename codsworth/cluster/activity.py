@@ -4,12 +4,13 @@ Using the CPU is no proof of progress: a rank that waits for NCCL spins at full 
 a progress bar's, wake up for ever. So each sign of life below counts only where no endless wait could give it.
 """
 
+import gc
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -18,6 +19,19 @@ import psutil
 
 BUSY_SHARE = 0.05  # of one core. Real work takes far more, and a tracker's or a loader's polling far less.
 BYTES_PER_CPU_SECOND = 1e6  # Writing counts as work too, since a download takes little CPU.
+
+
+@contextmanager
+def reading_frames() -> Iterator[None]:
+    """Python 3.11 may collect garbage in the middle of reading another thread's frame. If a finalizer then lets that
+    thread run on, the frame is freed memory."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Activity:
@@ -29,6 +43,7 @@ class Activity:
         self._effort = Effort(psutil.Process(), timeout)
         self._workers: dict[threading.Thread, tuple[object, float]] = {}  # each one's run time, and since when
 
+    @reading_frames()
     def frame(self) -> FrameType | None:
         return sys._current_frames().get(self._thread)
 
@@ -40,6 +55,7 @@ class Activity:
             return True
         return self._effort.is_high(own_cpu=alone)
 
+    @reading_frames()
     def blocked_worker(self, now: float, limit: float) -> FrameType | None:
         """Where a background thread of ours, such as the checkpoint's writer, has stood for over `limit` seconds."""
         before, self._workers = self._workers, {}
@@ -53,6 +69,7 @@ class Activity:
                 return frame
         return None
 
+    @reading_frames()
     def _signs(self, alone: bool) -> object:
         frame = self.frame()
         position = [(f.f_code, f.f_lasti) for f, _ in traceback.walk_stack(frame)] if frame else []
@@ -152,6 +169,7 @@ def run_time(thread_id: int | None) -> object:
         return object()
 
 
+@reading_frames()
 def own_line(frame: FrameType) -> str | None:
     """The innermost line of Codsworth's code on a stack."""
     for outer, line in traceback.walk_stack(frame):

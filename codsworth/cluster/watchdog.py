@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 
 from loguru import logger
 
-from codsworth.cluster.activity import Activity, own_line
+from codsworth.cluster.activity import Activity, own_line, reading_frames
 from codsworth.cluster.link import Link, Message
 from codsworth.cluster.roster import name_ranks
 
@@ -213,6 +213,7 @@ class Watchdog:
                 _briefly(last_act)
             os._exit(verdict.exit_code)
 
+    @reading_frames()
     def _report(self, verdict: Verdict) -> None:
         if verdict.raised_on is None:
             logger.error(verdict.message)

@@ -1,7 +1,9 @@
 """No wait in a command is unlimited, and slow work is no hang. A FIFO that nobody opens is the hung filesystem."""
 
 import ctypes
+import gc
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import pytest
 from harness import Job, command, run, until
 
 from codsworth import connect
+from codsworth.cluster.activity import Activity
 from codsworth.cluster.lock import locked
 from codsworth.cluster.session import join
 from codsworth.config.schema import DistConfig
@@ -220,3 +223,21 @@ def test_a_users_program_may_wait_for_as_long_as_it_was_promised(ranks):
                 world.on_main(lambda: time.sleep(SLOW))
 
     run(program, ranks).ok()
+
+
+def test_watching_a_busy_thread_survives_garbage_collections_that_let_it_run():
+    def watch():
+        activity = Activity(TIMEOUT)
+
+        def descend(depth):
+            return descend(depth - 1) + 0.5 if depth else time.sleep(0) or 0.0
+
+        gc.callbacks.append(lambda *_: time.sleep(0))  # as a finalizer does that closes a file or frees a tensor
+        gc.set_threshold(1)
+        with ThreadPoolExecutor(1) as pool:
+            looks = pool.submit(lambda: [activity.moved(alone=True) for _ in range(300)])
+            while not looks.done():
+                descend(random.randrange(200))
+        return any(looks.result())
+
+    assert run(watch).ok().values == [True]
