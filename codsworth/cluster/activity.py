@@ -79,6 +79,7 @@ class Activity:
     def _worker_threads(self) -> Iterator[tuple[threading.Thread, FrameType]]:
         """Those with work to finish: a thread pool's, and our own. Housekeeping threads are daemons."""
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # That would be a cycle, which keeps every thread's tensors until collected.
         for thread in threading.enumerate():
             if thread.daemon or thread.ident in (self._thread, threading.main_thread().ident):
                 continue

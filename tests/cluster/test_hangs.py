@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from harness import Job, command, run, until
 
 from codsworth import connect
@@ -241,3 +243,18 @@ def test_watching_a_busy_thread_survives_garbage_collections_that_let_it_run():
         return any(looks.result())
 
     assert run(watch).ok().values == [True]
+
+
+def test_a_look_at_a_thread_keeps_none_of_its_tensors_alive():
+    def work(activity, pool):
+        tensor = torch.zeros(1)
+        pool.submit(activity.moved, True).result()
+        pool.submit(activity.blocked_worker, 0, 1).result()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert work(Activity(TIMEOUT), pool)() is None
+    finally:
+        gc.enable()
