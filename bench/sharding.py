@@ -22,8 +22,15 @@ def counting_rank() -> None:
     from codsworth.cli import main
     from codsworth.model.shards import local
     from codsworth.training.step import Trainer
+    from codsworth.tuning.training_step import TrainingStep
 
-    step, sent = Trainer.step, []
+    step, probe, sent, predicted = Trainer.step, TrainingStep.measure, [], []
+
+    def probed(*arguments: object) -> object:
+        footprint = probe(*arguments)
+        parts = next(iter(footprint.sharded.values()), footprint).fixed  # train.shard leaves one layout.
+        predicted.append(parts["weights"] + parts["gradients"] + parts["optimizer state"])
+        return footprint
 
     def counted(trainer: Trainer, *arguments: object) -> object:
         before = psutil.Process().io_counters().write_chars
@@ -32,10 +39,10 @@ def counting_rank() -> None:
         held = [tensor for weight in trainer.objective.parameters() for tensor in (weight, weight.grad)]
         held += [x for one in trainer.optimizers.optimizers for state in one.state.values() for x in state.values()]
         figures = {"sent": statistics.median(sent), "state": sum(local(tensor).nbytes for tensor in held)}
-        Path(f"{trainer.world.rank}.json").write_text(json.dumps(figures))
+        Path(f"{trainer.world.rank}.json").write_text(json.dumps(figures | {"predicted_state": predicted[-1]}))
         return result
 
-    Trainer.step = counted
+    Trainer.step, TrainingStep.measure = counted, probed
     main(sys.argv[1:])
 
 
@@ -43,6 +50,7 @@ def measured(optim: str, ranks: int, shard: object) -> dict:
     launcher = [*torchrun(ranks), "-m", "bench.sharding"]
     figures = bench(*SHAPE, f"optim={optim}", f"train.shard={shard}", launcher=launcher)
     by_rank = [json.loads(Path(f"{rank}.json").read_text()) for rank in range(ranks)]
+    figures["predicted_state"] = by_rank[0]["predicted_state"]
     return figures | {"state": max(r["state"] for r in by_rank), "sent": statistics.mean(r["sent"] for r in by_rank)}
 
 
@@ -50,12 +58,13 @@ if __name__ == "__main__" and sys.argv[1:2] == ["bench"]:
     counting_rank()
 elif __name__ == "__main__":
     with scratch():
-        print("optimizer, ranks, shard: state MiB; peak MiB, predicted / peak; sent MiB, sent / theory; step / DDP's")
+        print("optimizer, ranks, shard: MiB of state, of peak, each with predicted / it; sent, / theory; step / DDP's")
         for optim, ranks, shards in [("adamw", 2, [2]), ("adamw", 3, [3]), ("adamw", 4, [4, 2]), ("muon", 4, [4, 2])]:
             ddp = measured(optim, ranks, "false")
             for shard, one in [(1, ddp), *((shard, measured(optim, ranks, shard)) for shard in shards)]:
                 print(
-                    f"{optim}, {ranks}, {shard}: {one['state'] / MIB:.0f}; "
+                    f"{optim}, {ranks}, {shard}: {one['state'] / MIB:.0f}, "
+                    f"{one['predicted_state'] / one['state']:.2f}; "
                     f"{one['peak_bytes'] / MIB:.0f}, {one['predicted_bytes'] / one['peak_bytes']:.2f}; "
                     f"{one['sent'] / MIB:.0f}, {one['sent'] / one['traffic_bytes']:.3f}; "
                     f"{ratio(one['step_seconds'], ddp['step_seconds'])}",
