@@ -229,7 +229,7 @@ def test_a_users_program_may_wait_for_as_long_as_it_was_promised(ranks):
 
 def test_watching_a_busy_thread_survives_garbage_collections_that_let_it_run():
     def watch():
-        activity = Activity(TIMEOUT)
+        activity, depths = Activity(TIMEOUT), random.Random(0)
 
         def descend(depth):
             return descend(depth - 1) + 0.5 if depth else time.sleep(0) or 0.0
@@ -239,7 +239,7 @@ def test_watching_a_busy_thread_survives_garbage_collections_that_let_it_run():
         with ThreadPoolExecutor(1) as pool:
             looks = pool.submit(lambda: [activity.moved(alone=True) for _ in range(300)])
             while not looks.done():
-                descend(random.randrange(200))
+                descend(depths.randrange(200))
         return any(looks.result())
 
     assert run(watch).ok().values == [True]

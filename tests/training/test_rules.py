@@ -65,10 +65,10 @@ def growth(*overrides):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_activations_and_updates_keep_their_size_from_width_64_to_1024(tied):
-    # A tied embedding has the head's rate, so its part in the change of the blocks fades as the root of the width.
-    least = {True: -0.5, False: -0.25}
-    powers = growth(f"model.tied={tied}")
-    assert not {name: p for name, p in powers.items() if not least[tied and "change of model" in name] < p < 0.25}
+    for name, power in growth(f"model.tied={tied}").items():
+        # A tied embedding has the head's rate, so its part in the change of the blocks fades as the root of the width.
+        least = -0.5 if tied and "change of model" in name else -0.25
+        assert least < power < 0.25, name
 
 
 def test_that_check_fails_a_rate_which_ignores_the_width():
