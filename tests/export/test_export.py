@@ -136,12 +136,18 @@ def test_llama_cpp_chats_with_the_template_and_stops_where_the_turn_ends():
     from transformers import pipeline
 
     turns = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in ANSWERS.items()]
-    source = write_jsonl("chat.jsonl", [{"messages": messages} for messages in turns * 200])
-    data = [f"data.source={source}", "data.text_field=messages", "data.tokenizer=bytes", "data.packing=padded"]
+    chats = [{"messages": messages} for messages in turns]
+    files = [
+        f"data.source={write_jsonl('chat.jsonl', chats * 200)}",
+        f"data.val_source={write_jsonl('v.jsonl', chats)}",
+    ]
+    data = [*files, "data.text_field=messages", "data.tokenizer=bytes", "data.packing=padded"]
     run(["train", *SMALL, *data, "train.seq_len=48", "train.steps=100", "run.dir=run"]).ok()
     run(["export", "run", "--output", "model.gguf"]).ok()
     talk = pipeline("text-generation", "run/checkpoints/latest", do_sample=False, max_new_tokens=12)
-    for asked, _ in turns:
-        question, answer = asked["content"], talk([asked])[0]["generated_text"][-1]["content"]
-        said = llama("completion", "--jinja", "--single-turn", "--temp", "0", "-n", "12", "-t", "1", "-p", question)
-        assert said.split() == ["user", question, "assistant", answer, "[end", "of", "text]"]
+    for (asked, answer), question in zip(turns, ANSWERS):
+        assert talk([asked])[0]["generated_text"][-1] == answer
+        # llama-completion will not do: it prints from a thread, and can exit before that has finished.
+        once = ["--single-turn", "--simple-io", "--no-show-timings", "--offline", "--temp", "0", "-n", "12", "-t", "1"]
+        said = llama("cli", "--jinja", *once, "-p", question)
+        assert said.split()[-4:] == [">", question, answer["content"], "Exiting..."]
