@@ -49,9 +49,9 @@ class ModelConfig:
     dropout: float = recipe(0.0, "Attention dropout", least=0, below=1)
     init_scale: float = recipe(0.25, "Hidden matrices start with standard deviation init_scale/sqrt(fan-in)", above=0)
     embed_scale: float = recipe(0.5, "The embedding starts with standard deviation embed_scale/sqrt(width)", above=0)
-    init: Literal["plain", "scaled"] = recipe(
+    init: Literal["plain", "scaled", "primed"] = recipe(
         "plain",
-        "scaled suits the blocks' outputs to the depth and the logits to the width; attention starts by copying",
+        "scaled suits the weights to the depth and width, and lets attention copy; primed also wires an induction head",
     )
     trust_remote_code: bool = execution(False, "Let a model run the Python code that it carries")
 

@@ -27,7 +27,7 @@ VERSIONS = {
     "v1": Version(),
     "v2": Version(
         defaults={
-            "model.init": "scaled",
+            "model.init": "primed",
             "optim.momentum": "auto",
             "optim.momentum_warmup": 100,
             "optim.balance": True,

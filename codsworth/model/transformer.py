@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
+from codsworth.model.initial import prime, scale
 from codsworth.model.interface import LanguageModel
 from codsworth.model.kernels import attend, rms_norm, stream_dtype
 
@@ -74,15 +75,6 @@ class Block(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
-    @torch.no_grad()
-    def scale_outputs(self, config: ModelConfig) -> None:
-        """Start so that all the blocks together add as much to the stream at any depth."""
-        nn.init.normal_(self.mlp.down_proj.weight, std=config.init_scale * (config.ffn * config.layers) ** -0.5)
-        # The output projection undoes that of the values. So attention copies from the start, and need not learn to.
-        values = nn.init.normal_(self.self_attn.v_proj.weight, std=config.init_scale * config.width**-0.5)
-        by_head = values.view(config.kv_heads, -1, config.width).repeat_interleave(config.heads // config.kv_heads, 0)
-        self.self_attn.o_proj.weight.copy_(min(1, 3 / config.layers) * by_head.flatten(0, 1).T)
-
 
 class Backbone(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
@@ -123,12 +115,11 @@ class Transformer(LanguageModel):
             if isinstance(module, nn.Linear) and module.weight is not self.model.embed_tokens.weight:
                 nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
         nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
-        if config.init == "scaled":
-            for block in self.modules():
-                if isinstance(block, Block):
-                    block.scale_outputs(config)
-            # A narrow model would otherwise spend many steps on growing its logits.
-            nn.init.constant_(self.model.norm.weight, max(1, 19 * config.width**-0.5))
+        blocks = [module for module in self.modules() if isinstance(module, Block)]
+        if config.init != "plain":
+            scale(blocks, self.model.norm.weight, config)
+        if config.init == "primed":
+            prime(blocks, self.model.embed_tokens.weight, config)
 
     def get_blocks(self) -> list[nn.Module]:
         return list(self.model.layers)
