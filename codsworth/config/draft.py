@@ -154,11 +154,11 @@ def _before_overrides(
     foreign = {key: item for key, item in kept.items() if start and key in foreign_values(start)}
     kept = {key: escaped(item) for key, item in kept.items() if key not in foreign}
 
-    # Which defaults lie beneath depends on what is said above them: the version, the model and the optimizer.
+    # Which defaults lie beneath depends on what is said above them: the version and the model.
     said = _after(overrides, from_files | kept)
     version = version_named(said, version)
     bearing = versions.changes(version, said, _experiments(files), chosen)
-    defaults = by_key(to_dict(Config())) | {"recipe": version, **bearing.defaults, **bearing.adamw}
+    defaults = by_key(to_dict(Config())) | {"recipe": version, **bearing.defaults}
     fresh = defaults | from_files | _changes_to_files(bearing, files)
     draft = Draft(deepcopy(fresh | kept), foreign, typed, list(files.warnings), groups, defaults, "recipe" in said)
     if start and start.recipe != version:
@@ -181,12 +181,9 @@ def _experiments(files: Files) -> list[str]:
 
 
 def _changes_to_files(bearing: versions.Version, files: Files) -> dict[str, object]:
-    """A version's values for the files that we ship, each of which yields where that file would."""
-    elsewhere = {key for file, keys in files.keys_by_file.items() if file != "optim/adamw" for key in keys}
-    changes = {key: item for key, item in bearing.adamw.items() if key not in elsewhere}
-    for values in bearing.experiments.values():
-        changes |= {key: item for key, item in values.items() if key not in files.own_keys}
-    return changes
+    """A version's values for the experiments that we ship, each of which yields where their file would."""
+    changes = {key: item for values in bearing.experiments.values() for key, item in values.items()}
+    return {key: item for key, item in changes.items() if key not in files.own_keys}
 
 
 def _warn_of_saved_values(

@@ -12,7 +12,7 @@ from codsworth.config.keys import KEYS, by_key, by_section, unknown_key
 from codsworth.config.schema import Config, DataConfig, ModelConfig
 from codsworth.config.sizing import SHAPE_KEYS, shape_for
 from codsworth.config.stages import check_stages, steps_for, typed_entries
-from codsworth.config.versions import defaults_for
+from codsworth.config.versions import changes
 from codsworth.errors import UserError
 
 __all__ = ["KEYS", "build", "build_section", "corpora", "format_size", "parse_size", "settled"]
@@ -59,7 +59,7 @@ def version_named(values: Mapping[str, object], otherwise: str) -> str:
 def under_version(values: Mapping[str, object], otherwise: str) -> Mapping[str, object]:
     """Nested values over the defaults of the recipe version that they name, or else of `otherwise`."""
     values, version = with_shape(values), version_named(values, otherwise)
-    beneath = by_section({"recipe": version, **defaults_for(version, by_key(values))})
+    beneath = by_section({"recipe": version, **changes(version, by_key(values)).defaults})
     merged = dict(values)
     for name, node in beneath.items():
         given = values.get(name)

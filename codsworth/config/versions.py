@@ -17,10 +17,8 @@ class Version:
     """Whatever the user types, or says in a file of their own, wins over all of these."""
 
     defaults: Values = field(default_factory=dict)  # over the schema's, and under groups and experiments
-    adamw: Values = field(default_factory=dict)  # over those and conf/optim/adamw.yaml, when optim.name is adamw
     experiments: Mapping[str, Values] = field(default_factory=dict)  # over that file of conf/experiment/
-    tuned_by_hand: tuple[str, ...] = ()  # experiments that take neither `defaults` nor `adamw`
-    pretrained: Values = field(default_factory=dict)  # in place of all the above, when fine-tuning model.name
+    tuned_by_hand: tuple[str, ...] = ()  # experiments that do not take `defaults`
 
 
 VERSIONS = {
@@ -49,26 +47,20 @@ def default_of(key: str, version: str = LATEST) -> object:
 
 
 def changes(version: str, values: Values, experiments: Collection[str] = (), groups: Collection[str] = ()) -> Version:
-    """Those parts of a version that bear on a run, as `defaults`, `adamw` and `experiments`.
+    """Those parts of a version that bear on a run, as `defaults` and `experiments`. Fine-tuning takes none.
 
     `values` is what has been said of the run, and `experiments` names those that it builds on. `groups` are those
     chosen on the command line, in whose sections an experiment has no say.
     """
     table = VERSIONS[version]
     if values.get("model.name") and values.get("model.weights") != "fresh":
-        return Version(table.pretrained)
+        return Version()
 
     def part(whole: Values, in_groups: bool) -> Values:
         return {key: item for key, item in whole.items() if (key.partition(".")[0] in groups) == in_groups}
 
-    defaults, adamw = table.defaults, table.adamw if values.get("optim.name") == "adamw" else {}
+    defaults = table.defaults
     if set(experiments) & set(table.tuned_by_hand):
-        defaults, adamw = part(defaults, in_groups=True), part(adamw, in_groups=True)
+        defaults = part(defaults, in_groups=True)
     in_use = {name: part(table.experiments.get(name, {}), in_groups=False) for name in experiments}
-    return Version(defaults, adamw, in_use)
-
-
-def defaults_for(version: str, values: Values) -> dict[str, object]:
-    """The defaults that differ from the schema's, for a run that has no files."""
-    bearing = changes(version, values)
-    return {**bearing.defaults, **bearing.adamw}
+    return Version(defaults, in_use)

@@ -29,10 +29,8 @@ from codsworth.errors import UserError
 
 TABLE = Version(
     defaults={"optim.eps": 1e-12, "optim.beta1": 0.6, "optim.weight_decay": 0.3, "model.tied": False},
-    adamw={"optim.beta1": 0.7},
     experiments={"124m": {"schedule.warmup": 7, "optim.beta2": 0.5}, "shakespeare": {"optim.lr": 0.5}},
     tuned_by_hand=("shakespeare",),
-    pretrained={"optim.clip": 2.0},
 )
 OWN_FILES = {
     "experiment/mine": "# @package _global_\ndefaults: [124m, _self_]\noptim: {eps: 1e-8, beta2: 0.95}\n",
@@ -55,11 +53,10 @@ def table(monkeypatch):
         ("optim.eps=1e-8 ~optim.eps", {"optim.eps": 1e-12}),
         ("model=30m", {"model.tied": True}),
         ("model.size=1e6", {"model.tied": True}),
-        ("optim=adamw", {"optim.beta1": 0.7, "optim.weight_decay": 0.1, "optim.eps": 1e-12}),
+        ("optim=adamw", {"optim.beta1": 0.9, "optim.weight_decay": 0.1, "optim.eps": 1e-12}),
         ("optim=adamw recipe=v1", {"optim.beta1": 0.9, "optim.weight_decay": 0.1, "optim.eps": 1e-8}),
         ("optim=mine", {"optim.beta1": 0.9, "optim.eps": 1e-12}),
         ("+experiment=adam", {"optim.beta1": 0.9}),
-        ("+experiment=adam optim=adamw", {"optim.beta1": 0.7}),
         ("+experiment=124m", {"schedule.warmup": 7, "optim.beta2": 0.5, "optim.eps": 1e-12}),
         ("+experiment=124m recipe=v1", {"schedule.warmup": 100, "optim.beta2": 0.95}),
         ("+experiment=124m optim=muon schedule.warmup=100", {"schedule.warmup": 100, "optim.beta2": 0.95}),
@@ -67,8 +64,8 @@ def table(monkeypatch):
         ("+experiment=old", {"recipe": "v1", "optim.eps": 1e-8}),
         ("+experiment=old recipe=v2", {"recipe": "v2", "optim.eps": 1e-12}),
         ("+experiment=shakespeare", {"optim.lr": 0.5, "optim.eps": 1e-8, "model.tied": True}),
-        ("model=pretrained model.name=x optim=adamw", {"optim.clip": 2, "optim.eps": 1e-8, "optim.beta1": 0.9}),
-        ("model=stock model.name=x", {"optim.clip": 1, "optim.eps": 1e-12}),
+        ("model=pretrained model.name=x optim=adamw", {"optim.eps": 1e-8, "optim.weight_decay": 0.1}),
+        ("model=stock model.name=x", {"optim.eps": 1e-12}),
     ],
 )
 def test_a_version_lies_over_the_schema_and_under_what_the_user_says(table, words, expected):
@@ -132,8 +129,7 @@ def test_an_unknown_version_is_refused(given):
 def test_every_value_of_the_latest_version_reaches_its_runs():
     latest = VERSIONS[LATEST]
     assert {*latest.experiments, *latest.tuned_by_hand} <= set(SHIPPED_EXPERIMENTS) == set(choices("experiment"))
-    cases = {"": latest.defaults, "optim=adamw": latest.adamw, "model=pretrained model.name=x": latest.pretrained}
-    cases |= {f"+experiment={name}": values for name, values in latest.experiments.items()}
+    cases = {"": latest.defaults} | {f"+experiment={name}": values for name, values in latest.experiments.items()}
     for words, values in cases.items():
         config = compose(words.split())
         assert {key: value(config, key) for key in values} == values
