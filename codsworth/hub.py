@@ -118,10 +118,19 @@ def unavailable(what: str, error: BaseException) -> Unavailable:
     )
 
 
+def no_model_in(name: str) -> UserError:
+    return UserError(
+        f"{name} holds no model, since it has no config.json. Name a run folder, a checkpoint such as "
+        "RUN/checkpoints/latest, or a transformers model."
+    )
+
+
 def model_folder(name: str, need: Literal["tokenizer", "weights"]) -> Path:
     """A local folder as it is, or a hub model's folder in the cache."""
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
+    if (folder := Path(name).expanduser()).is_dir():
+        if need == "weights" and not (folder / "config.json").exists():
+            raise no_model_in(name)
+        return folder
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"There is no folder {name}. Give a folder that exists, or a hub name like owner/model.")
     import huggingface_hub as client
@@ -131,7 +140,12 @@ def model_folder(name: str, need: Literal["tokenizer", "weights"]) -> Path:
             cached = client.try_to_load_from_cache(name, known)
             if isinstance(cached, str) and _is_complete(Path(cached).parent, need):
                 return Path(cached).parent
-    files = [file.rfilename for file in ask(name, lambda: client.model_info(name)).siblings or ()]
+    try:
+        files = [file.rfilename for file in ask(name, lambda: client.model_info(name)).siblings or ()]
+    except Unavailable as error:
+        if "/" in name and folder.parent.is_dir():
+            raise Unavailable(f"{folder.parent} has no folder {folder.name}. As a hub name: {error}") from error
+        raise
     weights = ["*.safetensors"] if any(file.endswith(".safetensors") for file in files) else ["pytorch_model*.bin"]
     wanted = _SMALL_FILES + (weights if need == "weights" else [])
     try:

@@ -16,7 +16,7 @@ from codsworth.export.source import Source
 from codsworth.model import carried
 from codsworth.model.identity import Identity
 from codsworth.run import checkpoints as stored
-from codsworth.run.lineage import MEAN_OF
+from codsworth.run.lineage import MEAN_OF, run_of
 
 # Entries of config.json that say how a model was trained, and not what it computes.
 INCIDENTAL = (
@@ -34,6 +34,9 @@ def average(checkpoints: list[Path], output: Path) -> None:
     last = sources[-1]  # The mean takes its context, its step and its run.
     for source in sources[:-1]:
         _check_alike(source, last)
+    runs = [run for source in sources if (run := run_of(source.path))]
+    if len({run.config().seed for run in runs if not (run.config().init.checkpoint or run.config().model.name)}) > 1:
+        logger.warning("These runs began with different seeds. Their weights don't line up, so expect a poor mean.")
 
     def fill(folder: Path) -> None:
         last.copy_side_files(folder)

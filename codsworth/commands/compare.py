@@ -5,7 +5,11 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from loguru import logger
+
 from codsworth.config.recipe import differing_keys, value
+from codsworth.config.schema import Config
+from codsworth.config.validation import corpora
 from codsworth.errors import UserError
 from codsworth.ladder.contrast import contrast
 from codsworth.ladder.folder import LadderFolder
@@ -45,7 +49,7 @@ def _find_runs(paths: list[Path]) -> list[RunFolder]:
     """The folder of a sweep or a ladder stands for its runs, and what else `runs/*` matches is passed over."""
     runs = []
     for path in paths:
-        nearby = [path] if RunFolder(path).exists() else sorted([*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])
+        nearby = sorted([path, *path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])  # A sweep may lie in a run's folder.
         runs += [RunFolder.existing(found) for found in nearby if RunFolder(found).exists()]
     if missing := [path for path in paths if not path.exists()] or ([] if runs else paths):
         raise UserError(
@@ -83,6 +87,7 @@ def _at_shared_steps(one: Iterable[Record], other: Iterable[Record]) -> Iterator
 def _ranking(runs: list[RunFolder]) -> list[Column]:
     """Runs that differ only in their seed share a row, under the first one's name."""
     configs, results = [run.config() for run in runs], [read_result(run) for run in runs]
+    _warn_of_other_text(runs, configs)
     settings = differing_settings(runs, configs)
     groups = pool_seeds([(repr(one), result.scored_at) for one, result in zip(settings, results)], configs)
     groups.sort(key=lambda group: _rank([results[index] for index in group]))
@@ -109,6 +114,19 @@ def _ranking(runs: list[RunFolder]) -> list[Column]:
     columns += means([result.scores for result in results], ".4f")
     columns += means([result.counts for result in results], ",.0f", varies=False)
     return columns + means([result.custom for result in results], ".6g")
+
+
+def _warn_of_other_text(runs: list[RunFolder], configs: list[Config]) -> None:
+    texts = [
+        [(data.val_source or data.source or data.dir, weight) for data, weight in corpora(config.data)]
+        for config in configs
+    ]
+    stores = [run.provenance()["data"]["fingerprint"] for run in runs]  # One store may have several paths.
+    if others := [run for run, text, store in zip(runs, texts, stores) if text != texts[0] and store != stores[0]]:
+        logger.warning(
+            f"{runs[0].path} and {others[0].path} name different validation text, so their val scores may not compare. "
+            "To score each on one text: codsworth eval eval.model=RUN data.source=TEXT."
+        )
 
 
 def _rank(group: list[Result]) -> float:

@@ -54,7 +54,9 @@ def model_to_score(settings: EvalConfig) -> str:
     if not settings.model:
         raise UserError("Say what to score: eval.model=CHECKPOINT, a run folder or a hub name.")
     if not settings.watch:
-        hub.model_folder(settings.model, "tokenizer")
+        folder = hub.model_folder(settings.model, "tokenizer")
+        if not (RunFolder(folder).exists() or (folder / "config.json").exists()):
+            raise hub.no_model_in(settings.model)
     return settings.model
 
 

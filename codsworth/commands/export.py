@@ -3,13 +3,18 @@
 from pathlib import Path
 
 from codsworth.config.validation import format_size
+from codsworth.errors import UserError
 from codsworth.export.folder import write_folder
 from codsworth.export.gguf_file import write_gguf
 from codsworth.export.output import appearing_whole, check_unused
 from codsworth.export.source import Source
 
+OTHER_FORMATS = (".onnx", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ggml", ".zip", ".tar", ".gz")
+
 
 def export(checkpoint: Path, output: Path, dtype: str) -> None:
+    if output.suffix.lower() in OTHER_FORMATS:
+        raise UserError(f"export writes no {output.suffix} file. Name a .gguf file, or a folder for transformers.")
     check_unused(output)
     source = Source.open(checkpoint)
     write = write_gguf if output.suffix.lower() == ".gguf" else write_folder

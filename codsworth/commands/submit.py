@@ -88,7 +88,7 @@ def _stages(command: str, configs: list[Config]) -> list[Stage]:
         check_optimizer(config.optim)
         (folder := RunFolder(run_path(config))).check_recipe(config)
         if folder.is_finished():
-            print(folder.finished_notice())
+            print(folder.finished_notice(config))
         else:
             unfinished.append(config)
     preparations = [changed(config, cluster={"nodes": 1}) for config in unprepared.values()]

@@ -105,4 +105,6 @@ def _describe(kind: object) -> str:
         return "a dict of sub-keys"
     if get_origin(kind) is tuple and get_origin(get_args(kind)[0]) is dict:
         return "a list of entries in braces, as --help shows"
+    if get_origin(kind) is tuple and get_args(kind)[0] is int:
+        return "a list of whole numbers, such as [10,2e4]"
     return _TYPE_NAMES[kind] if isinstance(kind, type) and kind in _TYPE_NAMES else "a list, as --help shows"

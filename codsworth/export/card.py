@@ -79,7 +79,7 @@ def _scores(source: Source, result: Result) -> str:
     elif result.scored_at != source.state["step"]:
         whose = f"These are the scores of step {result.scored_at:,}, the last that was scored before these weights."
     else:
-        whose = "Scored during training."
+        whose = "These are the scores of these weights."
     totals = result.totals()
     cost = f"{totals['flops']:.3g} FLOPs and " if totals["flops"] else ""
     items = [mean_of([result.counts.get(f"{name.rpartition('/')[0]}/n")], ",") for name in result.scores]

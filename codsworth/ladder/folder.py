@@ -67,7 +67,7 @@ class LadderFolder:
                 changes = "".join(f"\n  {key}: {value(before, key)} there, {value(now, key)} now" for key in keys)
                 raise UserError(
                     f"{self.path} holds a ladder with other settings. For its rung {run.path.name}:{changes}\n"
-                    "Undo these to go on with it, or choose another run.dir."
+                    f"To go on with it, undo these or use --config {self / LADDER}. Or choose another run.dir."
                 )
 
     def check_data(self, ladder: Config, fingerprint: str) -> None:

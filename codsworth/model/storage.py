@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from codsworth.config.schema import ModelConfig
+from codsworth.config.sizing import SHAPE_KEYS
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json
 from codsworth.model import carried, tensor_files
@@ -95,9 +96,19 @@ def restore(folder: Path, loaded: Loaded) -> dict[str, tuple[int, int]]:
         for name, tensor in own.items():
             local(tensor).copy_(rows.pop(name) if name in rows else local(read_like(tensor, stored, name)))
         return grown
-    raise UserError(
-        f"{folder} holds a different model: {problem}. Go back to its model config and code "
-        "(its run folder has both), or start afresh, with a new run.tag and no init.checkpoint."
+    raise UserError(f"{folder} holds a different model: {problem}. {_way_back(loaded, saved)}")
+
+
+def _way_back(loaded: Loaded, saved: dict[str, Any]) -> str:
+    theirs, ours = saved.get("model", {}), asdict(loaded.config)
+    names = [key.removeprefix("model.") for key in SHAPE_KEYS] if loaded.identity and not theirs.get("factory") else []
+    if words := [
+        f"model.{name}={theirs[name]}".lower() for name in names if theirs.get(name) not in (None, ours[name])
+    ]:
+        return f"Add {' '.join(words)}, or take all of its run's settings with --config RUN/config.yaml."
+    return (
+        "Go back to its model config and code (its run folder has both), or start afresh, with a new run.tag and no "
+        "init.checkpoint."
     )
 
 

@@ -66,8 +66,9 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.exists() and (self / "summary.json").exists()
 
-    def finished_notice(self) -> str:
-        return f"{self.path} has already finished. For a fresh run of the same recipe, add run.tag=NAME."
+    def finished_notice(self, config: Config) -> str:
+        way = "choose another run.dir" if config.run.dir else "add run.tag=NAME"
+        return f"{self.path} has already finished. For a fresh run of the same recipe, {way}."
 
     def pulse(self) -> bytes | None:
         """Changes every few seconds while a job is working here."""

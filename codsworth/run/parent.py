@@ -25,7 +25,7 @@ def with_parent_located(config: Config) -> Config:
         where = {"dir": data.dir or stores[0], "mixture": (*entries, *data.mixture[len(entries) :])}
         return changed(config, init={"checkpoint": own}, data=where)
     if not Path(parent := checkpoints.locate(parent), checkpoints.STATE).exists():
-        raise UserError(
-            f"init.checkpoint={parent} is not a checkpoint. Name one such as RUN/checkpoints/step_00000100."
-        )
+        is_model = Path(parent, "config.json").exists()
+        way = f"Use model=pretrained model.name={parent}" if is_model else "Name one such as RUN/checkpoints/latest"
+        raise UserError(f"init.checkpoint={parent} is not a checkpoint. {way}.")
     return changed(config, init={"checkpoint": parent})

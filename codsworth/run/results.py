@@ -11,8 +11,10 @@ from typing import NamedTuple
 import torch
 from safetensors import SafetensorError
 
+from codsworth.config.keys import KEYS
 from codsworth.config.recipe import differing_keys, value
 from codsworth.config.schema import Config
+from codsworth.config.versions import default_of
 from codsworth.files import digest, read_json
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
@@ -114,6 +116,9 @@ def _stored_shapes(run: RunFolder) -> dict[str, tuple[int, ...]]:
 def differing_settings(runs: Sequence[RunFolder], configs: Sequence[Config]) -> list[Settings]:
     """For each run, the keys other than the seed in which the runs differ, and `code` if their source does."""
     keys = [key for key in differing_keys(configs) if key != "seed"]
+    if "recipe" in keys:  # It speaks for the keys that are at each version's default.
+        implied = [key for key in KEYS if all(value(one, key) == default_of(key, one.recipe) for one in configs)]
+        keys = ["recipe", *(key for key in keys if key not in ("recipe", *implied))]
     codes = [digest(repr(provenance.source_files(run / "code/codsworth")))[:6] for run in runs]
     return [
         {key: value(config, key) for key in keys} | ({"code": code} if len(set(codes)) > 1 else {})

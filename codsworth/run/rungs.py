@@ -9,7 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from codsworth.config import limits
+from codsworth.config.coercion import coerce
 from codsworth.config.compose import Composed
+from codsworth.config.keys import KEYS
 from codsworth.config.recipe import changed, run_path
 from codsworth.config.schema import Config, LadderConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, shape_for, size_of
@@ -32,9 +34,11 @@ ROWS = 8  # A batch that was made smaller is a multiple of this, for the GPUs of
 def with_size(words: Sequence[str]) -> list[str]:
     """A typed ladder.predict acts as model.size does: it completes model=sized, and suits keys such as model.heads."""
     given = dict(word.lstrip("+").partition("=")[::2] for word in words)
-    is_sized = given.get("ladder.predict", "null") != "null"
+    predict = given.get("ladder.predict", "null")
+    if predict != "null" and not predict.startswith("$"):  # Otherwise a fault would be reported as model.size's.
+        coerce("ladder.predict", KEYS["ladder.predict"], predict)
     has_own = any(key.startswith(("model.size", "model.name", "model.factory", "ladder.keep")) for key in given)
-    return [*words, "model.size=${ladder.predict}"] if is_sized and not has_own else list(words)
+    return [*words, "model.size=${ladder.predict}"] if predict != "null" and not has_own else list(words)
 
 
 def as_ladders(runs: Sequence[Composed]) -> list[Config]:

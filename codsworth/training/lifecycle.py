@@ -57,9 +57,9 @@ def job(config: Config, folder: RunFolder) -> Iterator[World]:
         raise Diverged(divergence)
 
 
-def has_finished(folder: RunFolder, world: World) -> bool:
+def has_finished(config: Config, folder: RunFolder, world: World) -> bool:
     if finished := world.on_main(folder.is_finished):
-        logger.info(folder.finished_notice())
+        logger.info(folder.finished_notice(config))
         provenance.warn_of_changed_source(folder)
         steps = checkpoints.steps_in(folder.checkpoints)
         if world.is_main and steps and not (folder.checkpoints / checkpoints.LATEST).is_dir():

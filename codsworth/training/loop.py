@@ -39,7 +39,7 @@ def train(config: ConfigLike) -> Path:
     folder = RunFolder(run_path(config))
     with lifecycle.job(config, folder) as world:
         corpus, tasks = open_data(config, folder, world)
-        if not lifecycle.has_finished(folder, world):
+        if not lifecycle.has_finished(config, folder, world):
             _train(config, folder, corpus, tasks, world)
     return folder.path
 

@@ -64,6 +64,15 @@ def test_unlike_checkpoints_are_refused(finished, file, edit, message):
     assert os.listdir() == ["other"]
 
 
+def test_a_mean_over_seeds_gets_a_warning(finished, warned):
+    shutil.copytree(finished, "other")
+    average([finished, Path("other")], Path("quiet"))
+    assert not warned
+    Path("other/config.yaml").write_text((finished / "config.yaml").read_text().replace("seed: 0", "seed: 1"))
+    average([finished, Path("other")], Path("mean"))
+    assert len(warned) == 1 and "different seeds" in warned[0]
+
+
 def test_nothing_is_overwritten_or_left_half_made(finished):
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("mine")

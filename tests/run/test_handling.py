@@ -47,3 +47,22 @@ def test_a_copy_of_a_live_run_is_not_in_use(small):
     shutil.copytree("live", "copy")
     run([*recipe, "run.dir=copy", "train.stop_at=2"]).ok()
     assert Path("live/lock").exists() and len(metrics("copy")) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("sample {run}/checkpoints", "holds no model"),
+        ("eval eval.model={run}/checkpoints", "holds no model"),
+        ("export {run} --output model.onnx", "writes no .onnx"),
+        ("ladder ladder.predict=1M", "ladder.predict='1M' must be"),
+        ("ladder ladder.sizes=[10k,20k,40k]", "a list of whole numbers"),
+    ],
+)
+def test_a_near_miss_is_told_what_was_meant(finished, words, advice):
+    run(words.format(run=finished).split()).refused(advice)
+
+
+def test_a_branch_of_another_shape_is_told_its_parents(small, finished):
+    branch = [*small, f"init.checkpoint={finished}", "model.layers=3", "model.tied=false"]
+    run(branch).refused("Add model.layers=2 model.tied=true,")

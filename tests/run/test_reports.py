@@ -183,6 +183,15 @@ def test_compare_and_report_show_where_two_runs_part(small, finished):
     run(["compare", "nowhere"]).refused("not a run folder")
 
 
+def test_compare_names_the_recipe_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store, warned):
+    shutil.copytree(finished, "run")
+    other = [f"data.source={store.parent}/stories.jsonl", "data.dir=own", "data.val_fraction=0.2"]
+    run([*small, *other, "data.tokenizer=bytes", "recipe=v1", "run.dir=run/inner"]).ok()
+    compare([Path("run")], Path("both.json"))
+    assert {row["recipe"] for row in read("both.json")} == {"v1", "v2"} and "model.init" not in read("both.json")[0]
+    assert len(warned) == 1 and "different validation text" in warned[0]
+
+
 def records(path):
     from wandb.proto.wandb_internal_pb2 import Record
 
