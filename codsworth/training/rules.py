@@ -54,9 +54,9 @@ def v2(scale: Scale, muon: bool) -> Settings:
     """Each factor is 1 for the demo. A longer run takes smaller steps, and a larger batch allows larger ones."""
     length, batch, depth = max(1, scale.length.steps / 400), scale.length.tokens_per_step / 2048, scale.layers / 4
     pace = length ** (-1 / 3)
-    hidden = 0.017 if muon else 0.03 * scale.width**-0.5
+    hidden = 0.017 * pace * depth ** (-1 / 4) if muon else 0.014 * scale.width**-0.5
     return {
-        "lr": hidden * pace * batch ** (1 / 8) * depth ** (-1 / 4),
+        "lr": hidden * batch ** (1 / 8),
         "head_lr": 1.4 / scale.width * pace * batch ** (1 / 4),
         "embed_lr": 0.3 * scale.width**-0.5 * pace,
         "gain_lr": 0.014 * pace,
