@@ -11,6 +11,9 @@ from torch import nn
 from codsworth.config.schema import ModelConfig
 
 STRENGTH = 0.5  # of a wire. Results are level from 0.4 to 1.
+# The share of the draw that stays under the wires. With none, some gradients are only rounding errors, which the
+# optimizers would scale up to whole steps, so that the result would depend on the layout.
+TRACE = 0.1
 
 
 @torch.no_grad()
@@ -39,19 +42,19 @@ def prime(blocks: list[Any], embedding: nn.Parameter, config: ModelConfig) -> No
     channels = min(size, config.width // 3)
     own, previous = (STRENGTH * torch.eye(2 * channels, config.width)).view(2, channels, config.width)
     for projection in (first.q_proj, first.k_proj, first.v_proj, second.q_proj, second.k_proj):
-        projection.weight[:size] = 0
+        projection.weight[:size] *= TRACE
 
     # The first head reads a channel that is alike in all tokens, so only positions steer it. Its key is turned one
     # position ahead of its query, and so they match best one token back. Fast pairs tell neighbours apart best.
-    embedding[:, -1] = 0.7 * config.embed_scale
+    embedding[:, -1].mul_(TRACE).add_(0.7 * config.embed_scale)
     speed = config.rope_theta ** -(torch.arange(0, size, 2) / size)
-    first.q_proj.weight[: size // 2, -1] = speed.sqrt()
-    first.k_proj.weight[:size, -1] = speed.sqrt().repeat(2) * torch.cat([speed.cos(), speed.sin()])
-    first.v_proj.weight[:channels] = own
-    first.o_proj.weight[:, :size] = 0
-    first.o_proj.weight[:, :channels] = previous.T
+    first.q_proj.weight[: size // 2, -1] += speed.sqrt()
+    first.k_proj.weight[:size, -1] += speed.sqrt().repeat(2) * torch.cat([speed.cos(), speed.sin()])
+    first.v_proj.weight[:channels] += own
+    first.o_proj.weight[:, :size] *= TRACE
+    first.o_proj.weight[:, :channels] += previous.T
 
     # The second looks for tokens that came after the present one, in the slow pairs, which distance hardly turns.
     slow = [pair + half for pair in reversed(range(size // 4, size // 2)) for half in (0, size // 2)][:channels]
-    second.q_proj.weight[slow] = own[: len(slow)]
-    second.k_proj.weight[slow] = previous[: len(slow)]
+    second.q_proj.weight[slow] += own[: len(slow)]
+    second.k_proj.weight[slow] += previous[: len(slow)]

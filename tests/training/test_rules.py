@@ -54,6 +54,8 @@ def coordinates(width, *overrides):
     model(ids[:, :-1])
     found = {name: seen[-1] for name, seen in outputs.items()}
     found |= {f"change of {name}": seen[-1] - seen[0] for name, seen in outputs.items()}
+    for name in ("lm_head", "change of lm_head"):  # The init gives a narrow model larger logits on purpose.
+        found[name] = found[name] / model.model.norm.weight.mean()
     return {name: tensor.square().mean().sqrt().item() for name, tensor in found.items()}
 
 
