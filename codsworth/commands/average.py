@@ -34,8 +34,8 @@ def average(checkpoints: list[Path], output: Path) -> None:
     last = sources[-1]  # The mean takes its context, its step and its run.
     for source in sources[:-1]:
         _check_alike(source, last)
-    runs = [run for source in sources if (run := run_of(source.path))]
-    if len({run.config().seed for run in runs if not (run.config().init.checkpoint or run.config().model.name)}) > 1:
+    configs = [run.config() for run in {run_of(source.path) for source in sources} if run]
+    if len({config.seed for config in configs if not (config.init.checkpoint or config.model.name)}) > 1:
         logger.warning("These runs began with different seeds. Their weights don't line up, so expect a poor mean.")
 
     def fill(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """What `model.init=scaled` and `primed` change in freshly drawn weights. The maths of the model stays as it is.
 
-A sharded run has a matrix whole only until the next one is touched, so nothing here reads a matrix back after that.
+A sharded run has a matrix whole only until the next one is touched. After that, a row may depend only on itself.
 """
 
 from typing import Any
