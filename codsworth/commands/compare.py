@@ -108,6 +108,8 @@ def _ranking(runs: list[RunFolder]) -> list[Column]:
     if any(result.scored_at != value(config, "train.steps") for result, config in zip(results, configs)):
         columns.append(("of", [value(configs[index], "train.steps") for index in firsts]))
     columns.append(("seeds", list(map(len, groups))))
+    if any(diverged := [sum(runs[index].has_diverged() for index in group) for group in groups]):
+        columns.append(("diverged", diverged))
     totals = [result.totals() for result in results]
     for name, form in TOTALS.items():
         columns += means([{name: one[name]} for one in totals], form, varies=False)

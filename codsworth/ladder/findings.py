@@ -18,9 +18,8 @@ from codsworth.ladder import law
 from codsworth.ladder.folder import FORMAT, PREDICTED, Findings, folder_of
 from codsworth.model.creation import padded_vocab
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import is_number, last_record
+from codsworth.run.metrics import is_number
 from codsworth.run.rungs import FEWEST_RUNGS, effective_size, predicted_run, rung, rungs
-from codsworth.training.step import LARGEST_LOSS
 
 FEWEST_STEPS = 80
 FARTHEST = 10  # times the largest rung
@@ -135,9 +134,7 @@ def _outcome(config: Config) -> Row:
     score = read_json(run / "summary.json").get("val_bpb") if run.is_finished() else None
     if is_number(score) and score > 0:
         return {"folder": run.path.name, "state": "finished", "val_bpb": score}
-    last = (last_record(run.metrics) if run.exists() else None) or {}
-    is_sound = all(is_number(x := last.get(name, 0)) and x < LARGEST_LOSS for name in ("loss", "val_loss"))
-    state = "unfinished" if is_sound and last.get("skipped") != "non-finite" else "diverged"
+    state = "diverged" if run.has_diverged() or run.is_finished() else "unfinished"
     return {"folder": run.path.name, "state": state, "val_bpb": None}
 
 

@@ -17,7 +17,7 @@ from codsworth.data.position import Position, by_count
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
-from codsworth.run.metrics import EVALUATIONS, METRICS
+from codsworth.run.metrics import EVALUATIONS, LARGEST_LOSS, METRICS, is_number, last_record
 
 FORMAT = 2
 CONVENTIONS = 3  # of a new run; see training/conventions.py
@@ -65,6 +65,12 @@ class RunFolder:
 
     def is_finished(self) -> bool:
         return self.exists() and (self / "summary.json").exists()
+
+    def has_diverged(self) -> bool:
+        """Whether it is unfinished, and its last step was a bad one."""
+        last = (last_record(self.metrics) if self.exists() and not self.is_finished() else None) or {}
+        is_sound = all(is_number(x := last.get(name, 0)) and x < LARGEST_LOSS for name in ("loss", "val_loss"))
+        return not is_sound or last.get("skipped") == "non-finite"
 
     def finished_notice(self, config: Config) -> str:
         way = "choose another run.dir" if config.run.dir else "add run.tag=NAME"

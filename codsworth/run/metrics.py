@@ -18,6 +18,7 @@ from codsworth.files import aside, sync
 
 METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"  # written by `codsworth eval`, which must not touch a live run's metrics
+LARGEST_LOSS = 1e4  # for each target; more than that counts as an overflow
 
 Record = dict[str, Any]  # One line. It has an integer "step"; callbacks may add any JSON value.
 

@@ -19,12 +19,12 @@ from codsworth.evaluation.scheduled import Evaluation
 from codsworth.run import checkpoints, provenance
 from codsworth.run.console import log_to_file
 from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import Record, amend_last_record, last_record
+from codsworth.run.metrics import LARGEST_LOSS, Record, amend_last_record, last_record
 from codsworth.training.optimizers import check_optimizer
 from codsworth.training.saving import Saver
 from codsworth.training.setup import check_batch_is_shareable
 from codsworth.training.staging import Staging
-from codsworth.training.step import LARGEST_LOSS, Trainer
+from codsworth.training.step import Trainer
 from codsworth.tuning.saved_plan import OutOfMemory
 
 

@@ -21,13 +21,12 @@ from codsworth.data.samples import HASH_BITS
 from codsworth.model.loss import Objective
 from codsworth.model.mode import ComputeMode
 from codsworth.model.shards import local
-from codsworth.run.metrics import Record
+from codsworth.run.metrics import LARGEST_LOSS, Record
 from codsworth.training.optimizers import Optimizers
 from codsworth.training.parallelize import GradientSum
 from codsworth.training.stability import LossScale, SpikeFilter
 
 LOSS_UNIT = 2**40  # Losses are summed as integers, so that the logged value doesn't depend on the ranks either.
-LARGEST_LOSS = 1e4  # for each target; more than that counts as an overflow
 
 
 class Gradient(NamedTuple):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same_run, column, command, metrics, run, same_weights
+from harness import assert_same_run, column, command, metrics, read, run, same_weights
 from safetensors.torch import load_file
 
 from codsworth.config.schema import ScheduleConfig
@@ -131,6 +131,8 @@ def test_a_run_that_ends_ruined_has_not_finished(small):
 def test_a_sweep_goes_on_after_a_run_diverges(small):
     run([*small, "-m", "optim.lr=1e30,0.02", "run.dir=sweep"], ranks=2).refused("in a row", "Finished", code=1)
     assert len(list(Path("sweep").glob("*/summary.json"))) == 1
+    run(["compare", "sweep", "--output", "table.json"]).ok()
+    assert {row["optim.lr"]: row["diverged"] for row in read("table.json")} == {0.02: 0, 1e30: 1}
 
 
 def test_skipping_spikes_resumes_exactly(small):
