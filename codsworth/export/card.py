@@ -27,7 +27,7 @@ def write_card(source: Source, folder: Path, dtype: str) -> None:
     sections = {"Use": _usage(source, folder.name), "Model": _figures(source, dtype)}
     if run := run_of(source.path):
         result = read_result(run, until=source.state["step"])
-        sections |= {"Scores": _scores(source, result), "Data": _data(run), "Recipe": _recipe(run)}
+        sections |= {"Scores": _scores(source, result), "Data": _data(run), "Recipe": _recipe(source, run)}
         if result.scores:
             draw([run], folder / CURVES, "tokens", ["loss", "val_loss*"], label=folder.name)
             sections["Curves"] = f"![The losses of the whole run]({CURVES})"
@@ -102,10 +102,11 @@ def _data(run: RunFolder) -> str:
     return f"{table}\nThe fingerprint of the tokens is `{run.provenance()['data']['fingerprint'][:12]}`."
 
 
-def _recipe(run: RunFolder) -> str:
+def _recipe(source: Source, run: RunFolder) -> str:
     """Only the keys that decide the result. The others describe the author's machines and accounts."""
     config, record = run.config(), run.provenance()
     values = {key: value(config, key) for key in recipe_keys(config)}
+    values |= {f"optim.{key}": found for key, found in source.state.get("auto", {}).items()}
     if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
         values = {
             key: x for key, x in values.items() if not (key.startswith("model.") and _is_default(key, x, config.recipe))

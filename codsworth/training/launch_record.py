@@ -58,6 +58,7 @@ def record_launch(
     corpus: Corpus,
     samples: Samples,
     tuned: TunedRun,
+    auto: dict[str, float],
     world: World,
 ) -> dict[str, Any]:
     """Returns what each of this launch's checkpoints says about it. Every rank must call this."""
@@ -76,6 +77,8 @@ def record_launch(
         # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
         origin = RunFolder(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else folder
         copy_metrics(origin.metrics, folder.metrics, start.step)
+        if auto:
+            logger.info(f"Set by rule: {' '.join(f'optim.{key}={found:.3g}' for key, found in auto.items())}.")
         _forecast(config, folder, corpus, samples, tuned)
 
     world.on_main(write)
@@ -84,6 +87,7 @@ def record_launch(
         "recipe": config.recipe,
         "optimizer": optimizer_name(config.optim),
         "rates_for": start.length(config)._asdict(),
+        "auto": auto,
         "data": corpus.fingerprint,
         "hardware": machine,
         "versions": provenance.versions(),

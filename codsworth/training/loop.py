@@ -67,7 +67,7 @@ def _train(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, l
     if config.train.average:
         parts["average"] = average
     restore(start, loaded, parts)
-    about = record_launch(config, folder, start, corpus, samples, tuned, world)
+    about = record_launch(config, folder, start, corpus, samples, tuned, trainer.optimizers.auto, world)
     saver = Saver(folder, loaded, corpus.tokenizer, parts, about, tuned, config, world)
 
     supervisor = lifecycle.Supervisor(run, trainer, staging, evaluation, callbacks, saver)

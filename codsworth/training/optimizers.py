@@ -81,7 +81,9 @@ def create_optimizers(
             decay = chosen.weight_decay if role == "hidden" else 0.0
             groups.append({"params": members, "lr": getattr(chosen, key), "weight_decay": decay, "role": role})
     created = _from_factory(groups, optim) if optim.factory else OPTIMIZERS[optim.name](groups, chosen, dtype, world)
-    return Optimizers(created, {parameter: name for name, parameter in unwrapped(model).named_parameters()})
+    names: dict[Tensor, str] = {parameter: name for name, parameter in unwrapped(model).named_parameters()}
+    by_rule = {key: found for key, found in vars(chosen).items() if getattr(optim, key) == "auto"}
+    return Optimizers(created, names, {} if optim.factory else by_rule)  # A factory's own arguments may win.
 
 
 def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
@@ -109,8 +111,9 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
 class Optimizers:
     """Several torch optimizers as one. Its state goes by parameter name, so it depends on no rank and no grouping."""
 
-    def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str]) -> None:
-        self.optimizers, self._names = optimizers, names
+    def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str], auto: dict[str, float]) -> None:
+        """`auto` has the value that the rules gave to each such key of the optim section."""
+        self.optimizers, self._names, self.auto = optimizers, names, auto
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
         self.peak_rates = [group["lr"] for group in self._groups]

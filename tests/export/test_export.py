@@ -42,6 +42,7 @@ def test_a_folder_has_the_model_and_its_card_and_no_more(finished, store):
 
     card = Path("shared/README.md").read_text()
     assert all(text in card for text in (f"{column(finished, 'val_bpb')[-1]:.4f}", "layers: 2", ".../store", "FLOPs"))
+    assert f"  lr: {read(finished / 'checkpoints/latest/state.json')['auto']['lr']}" in card and "lr: auto" not in card
     assert str(store.parent) not in card and Path("shared/curves.png").read_bytes().startswith(b"\x89PNG")
     run(["eval", "eval.model=shared", f"data.dir={store}", "eval.max_tokens=2000", "eval.output=val.json"]).ok()
     assert read("val.json")["val"]["val_loss"] == pytest.approx(column(finished, "val_loss")[-1], abs=0.01)
