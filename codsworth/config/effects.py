@@ -21,7 +21,7 @@ def _keys(section: str, names: str) -> tuple[str, ...]:
 _SHAPE = _keys("model", "size layers width heads kv_heads head_dim ffn tied")
 _INIT = _keys("model", "init_scale embed_scale init")
 _RATES = _keys("optim", "lr embed_lr head_lr gain_lr")
-_OUR_OPTIMIZERS = _keys("optim", "momentum momentum_warmup balance beta1 beta2 eps")
+_OUR_OPTIMIZERS = _keys("optim", "momentum momentum_warmup balance by_head beta1 beta2 eps")
 _FOR_SLURM = _keys(
     "cluster",
     "nodes cpus memory time partition cpu_partition account qos nodelist constraint sbatch job_name parallel signal "
@@ -137,7 +137,9 @@ IDLE = [
         "your own optimizer takes its arguments as +optim.factory.NAME=VALUE",
     ),
     Idle(("optim.momentum",), lambda c: c.optim.name == "adamw", "AdamW's momentum is optim.beta1"),
-    Idle(_keys("optim", "momentum_warmup balance"), lambda c: c.optim.name == "adamw", "that is for optim=muon"),
+    Idle(
+        _keys("optim", "momentum_warmup balance by_head"), lambda c: c.optim.name == "adamw", "that is for optim=muon"
+    ),
     Idle(
         ("optim.embed_lr",),
         lambda c: c.model.tied and not (c.model.name or c.model.factory),

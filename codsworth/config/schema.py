@@ -106,6 +106,7 @@ class OptimConfig:
     momentum: float | Auto = recipe(0.95, "Muon's Nesterov momentum", least=0, below=1)
     momentum_warmup: int = recipe(0, "Steps over which that momentum rises to its value", least=0)
     balance: bool = recipe(False, "Even out the rows and columns of Muon's input, and the neurons of its update")
+    by_head: bool = recipe(False, "Muon takes each head's rows of the queries and the keys as a matrix")
     beta1: float = recipe(0.8, "AdamW's decay of the gradient's mean", least=0, below=1)
     beta2: float = recipe(0.95, "AdamW's decay of the gradient's square", least=0, below=1)
     eps: float = recipe(1e-8, "AdamW's epsilon", above=0)

@@ -29,6 +29,7 @@ VERSIONS = {
             "optim.momentum": "auto",
             "optim.momentum_warmup": 100,
             "optim.balance": True,
+            "optim.by_head": True,
             "optim.beta2": 0.98,
             "optim.eps": 1e-10,
             "optim.weight_decay": "auto",

@@ -5,7 +5,7 @@ singular value to about 1 moves all directions equally far.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -86,18 +86,23 @@ class Muon(torch.optim.Optimizer):
         world_size: int = 1,
         warmup: int = 0,
         balance: bool = False,
+        head_sizes: Mapping[Tensor, int] | None = None,
     ) -> None:
-        """The momentum rises over the first `warmup` steps, in which a gradient is soon out of date."""
+        """The momentum rises over the first `warmup` steps, in which a gradient is soon out of date.
+
+        A matrix in `head_sizes` counts as one matrix for each head, of that many rows.
+        """
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "warm_steps": 0})
         self.dtype, self.rank, self.world_size, self.warmup = dtype, rank, world_size, warmup
-        self._orthogonalize = orthogonalize_evenly if balance else orthogonalize
+        self._method = orthogonalize_evenly if balance else orthogonalize
+        self._rows = {matrix: (head_sizes or {}).get(matrix, matrix.shape[-2]) for matrix in matrices}
         by_shape = defaultdict(list)
         for matrix in matrices:
-            by_shape[matrix.shape].append(matrix)
+            by_shape[matrix.shape, self._rows[matrix]].append(matrix)
         self.stacks: list[Stack] = []
         # In order of cost, so that the stacks which ranks work on side by side take equally long.
-        for shape in sorted(by_shape, key=lambda shape: (shape.numel() * min(shape[-2:]), shape)):
-            height, alike = max(1, min(MOST_MATRICES, MOST_ELEMENTS // shape.numel())), by_shape[shape]
+        for shape, rows in sorted(by_shape, key=lambda kind: (kind[0].numel() * min(kind[1], kind[0][-1]), kind)):
+            height, alike = max(1, min(MOST_MATRICES, MOST_ELEMENTS // shape.numel())), by_shape[shape, rows]
             self.stacks += [alike[start : start + height] for start in range(0, len(alike), height)]
         self._own = {matrix for stack in self.stacks[rank::world_size] for matrix in stack}
 
@@ -119,7 +124,10 @@ class Muon(torch.optim.Optimizer):
             self._receive(travelling)
 
     def _update(self, stack: Stack) -> Tensor:
-        return self._orthogonalize(torch.stack(self._directions(stack)).flatten(0, -3).to(self.dtype))
+        return self._orthogonalize(stack, torch.stack(self._directions(stack)).to(self.dtype))
+
+    def _orthogonalize(self, stack: Stack, directions: Tensor) -> Tensor:
+        return self._method(directions.reshape(-1, self._rows[stack[0]], directions.shape[-1]))
 
     def _directions(self, stack: Stack) -> list[Tensor]:
         """Fold the gradients into their running means, and look one step ahead (Nesterov)."""
@@ -132,7 +140,7 @@ class Muon(torch.optim.Optimizer):
 
     def _apply(self, stack: Stack, update: Tensor) -> None:
         lr, weight_decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
-        rows, columns = stack[0].shape[-2:]
+        rows, columns = self._rows[stack[0]], stack[0].shape[-1]
         # An orthogonal matrix that is tall has smaller entries. This gives each output the same change at any shape.
         size = lr * max(1, rows / columns) ** 0.5
         weights = [local(matrix) for matrix in stack]

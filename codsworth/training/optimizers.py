@@ -35,22 +35,33 @@ class Place(Protocol):
     world_size: int
 
 
-def adamw(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place) -> list[Optimizer]:
+def adamw(groups: list[Group], optim: OptimConfig, *_: object) -> list[Optimizer]:
     return [torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps, fused=True)] if groups else []
 
 
-def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place) -> list[Optimizer]:
+def muon(
+    groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place, model: nn.Module
+) -> list[Optimizer]:
     """Muon is for the hidden matrices. An embedding's rows and the head's are looked up, not multiplied as a whole."""
     if groups[0]["role"] != "hidden":
-        return adamw(groups, optim, dtype, world)
+        return adamw(groups, optim)
     hidden, *others = groups
     dtype = torch.float32 if dtype == torch.float16 else dtype  # The iteration needs bf16's range.
     settings = hidden["lr"], hidden["weight_decay"], float(optim.momentum), dtype, world.rank, world.world_size
     kind = ShardedMuon if is_sharded(hidden["params"][0]) else Muon
-    return [
-        kind(hidden["params"], *settings, optim.momentum_warmup, optim.balance),
-        *adamw(others, optim, dtype, world),
-    ]
+    heads = head_sizes(model) if optim.by_head else {}
+    return [kind(hidden["params"], *settings, optim.momentum_warmup, optim.balance, heads), *adamw(others, optim)]
+
+
+def head_sizes(model: nn.Module) -> dict[Tensor, int]:
+    """For each matrix of queries or keys, the rows of one head. This goes by the names that transformers uses too."""
+    return {
+        projection.weight: size
+        for attention in model.modules()
+        if isinstance(size := getattr(attention, "head_dim", None), int)
+        for name, projection in attention.named_children()
+        if name in ("q_proj", "k_proj") and isinstance(projection, nn.Linear) and projection.out_features % size == 0
+    }
 
 
 OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
@@ -80,7 +91,10 @@ def create_optimizers(
         if members := [p for p in model.parameters() if roles[p] == role and p.requires_grad]:
             decay = chosen.weight_decay if role == "hidden" else 0.0
             groups.append({"params": members, "lr": getattr(chosen, key), "weight_decay": decay, "role": role})
-    created = _from_factory(groups, optim) if optim.factory else OPTIMIZERS[optim.name](groups, chosen, dtype, world)
+    if optim.factory:
+        created = _from_factory(groups, optim)
+    else:
+        created = OPTIMIZERS[optim.name](groups, chosen, dtype, world, model)
     names: dict[Tensor, str] = {parameter: name for name, parameter in unwrapped(model).named_parameters()}
     by_rule = {key: found for key, found in vars(chosen).items() if getattr(optim, key) == "auto"}
     return Optimizers(created, names, {} if optim.factory else by_rule)  # A factory's own arguments may win.

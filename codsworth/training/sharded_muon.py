@@ -38,7 +38,7 @@ class ShardedMuon(Muon):
             by_matrix = pieces.view(share.ranks, *shapes[self.rank]).transpose(0, 1)  # (S, ranks, height, ...)
             laid_out = by_matrix.clone(memory_format=torch.contiguous_format)
             whole = laid_out.flatten(1, 2)[:, : len(stacks[self.rank][0])]  # without the last rank's padding
-            whole.copy_(self._orthogonalize(whole.flatten(0, -3)).reshape(whole.shape))
+            whole.copy_(self._orthogonalize(stacks[self.rank], whole).reshape(whole.shape))
             by_matrix.copy_(laid_out)
         updates = like.new_empty(sum(sizes), dtype=self.dtype)
         for_all_replicas = pieces.repeat(self.world_size // share.ranks)

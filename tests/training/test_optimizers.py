@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ from harness import SMALL, command, run, same_weights
 from codsworth.config.compose import compose
 from codsworth.model.transformer import Transformer
 from codsworth.training.muon import Muon, orthogonalize, orthogonalize_evenly
-from codsworth.training.optimizers import create_optimizers
+from codsworth.training.optimizers import create_optimizers, head_sizes
 from codsworth.training.rules import Scale
 
 ALONE = SimpleNamespace(rank=0, world_size=1)
@@ -38,6 +39,27 @@ def test_muon_agrees_with_torchs_and_takes_each_expert_as_a_matrix():
     apart = torch.stack([moved(Muon, start[expert], grads[:, expert]) for expert in range(2)])
     torch.testing.assert_close(moved(Muon, start, grads), apart)
     torch.testing.assert_close(apart[0], moved(torch.optim.Muon, start[0], grads[:, 0]), atol=5e-3, rtol=0)  # in bf16
+
+
+@pytest.mark.parametrize("balance", [False, True])
+def test_by_head_moves_each_head_as_a_matrix_of_its_own(balance):
+    def by_head(matrices, *settings):
+        return Muon(matrices, *settings, balance=balance, head_sizes={matrices[0]: 8})
+
+    torch.manual_seed(0)
+    start, grads = torch.randn(3, 8, 16), torch.randn(3, 3, 8, 16)
+    apart = [moved(partial(Muon, balance=balance), start[head], grads[:, head]) for head in range(3)]
+    torch.testing.assert_close(moved(by_head, start.flatten(0, 1), grads.flatten(1, 2)), torch.cat(apart))
+
+
+def test_the_heads_of_our_model_and_of_transformers_are_found():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    ours = Transformer(compose(["model.layers=1", "model.kv_heads=2"]).model, 64)
+    shape = {"hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
+    for model in (ours, LlamaForCausalLM(LlamaConfig(**shape, num_hidden_layers=1, vocab_size=64))):
+        attention = model.model.layers[0].self_attn
+        assert head_sizes(model) == {attention.q_proj.weight: 32, attention.k_proj.weight: 32}
 
 
 def test_a_momentum_that_warms_up_starts_lower_and_ends_at_its_value():
