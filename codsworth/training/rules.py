@@ -54,7 +54,8 @@ def v2(scale: Scale, muon: bool) -> Settings:
     """Each factor is 1 for the demo. A longer run takes smaller steps, and a larger batch allows larger ones."""
     length, batch, depth = max(1, scale.length.steps / 400), scale.length.tokens_per_step / 2048, scale.layers / 4
     pace = length ** (-1 / 3)
-    hidden = 0.017 * pace * depth ** (-1 / 4) if muon else 0.014 * scale.width**-0.5
+    narrow = min(1, scale.width / 128)
+    hidden = 0.017 * pace * depth ** (-1 / 4) * narrow ** (1 / 2) if muon else 0.014 * scale.width**-0.5
     return {
         "lr": hidden * batch ** (1 / 8),
         "head_lr": 1.4 / scale.width * pace * batch ** (1 / 4),
