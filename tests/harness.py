@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,8 +60,11 @@ def write_jsonl(path, rows):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ephemeral range, from which the system could give it to another socket before the job has bound it."""
+    for port in random.SystemRandom().sample(range(10_000, 20_000), 100):
+        with suppress(OSError), socket.create_server(("", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 def until(condition, seconds=90):
@@ -121,7 +125,7 @@ class Job:
         ranks = range(len(self.processes)) if ranks is None else ranks
         for rank in ranks:
             self.processes[rank].join(seconds)
-            assert not self.processes[rank].is_alive(), f"rank {rank} hangs:\n{self.output(rank)}"
+            assert not self.processes[rank].is_alive(), f"rank {rank} hangs:\n{''.join(map(self.output, ranks))}"
         files = [self.folder / f"{rank}.value" for rank in ranks]
         values = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
         return Done([self.processes[rank].exitcode for rank in ranks], [self.output(rank) for rank in ranks], values)
