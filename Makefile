@@ -2,12 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
-FOR_EVERY_PACKAGE := export/test_export.py config/test_compose.py data/test_sources.py \
+FOR_EVERY_PACKAGE := tools/test_export.py config/test_compose.py data/test_sources.py \
   data/test_hub.py::test_streaming_does_not_ask_the_api_about_each_file \
   model/test_pretrained.py::test_a_model_trains_on_its_authors_loss_and_is_saved_under_their_names \
-  run/test_reports.py::test_a_sweep_becomes_tables_and_a_plot \
-  run/test_reports.py::test_tensorboard_has_each_step_once_after_a_kill \
-  run/test_reports.py::test_wandb_gets_one_run_with_every_step \
+  report/test_reports.py::test_a_sweep_becomes_tables_and_a_plot \
+  report/test_reports.py::test_tensorboard_has_each_step_once_after_a_kill \
+  report/test_reports.py::test_wandb_gets_one_run_with_every_step \
   cluster/test_submit.py::test_any_sbatch_flag_is_passed_on_and_wins \
   test_cli.py::test_a_terminal_gets_a_bar_and_a_log_gets_lines
 

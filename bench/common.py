@@ -86,6 +86,6 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
 
 def stdlib_texts() -> list[str]:
     from codsworth.config.schema import DataConfig
-    from codsworth.data.prepare.sources import find
+    from codsworth.prepare.sources import find
 
     return [text for one in find(None, DataConfig()).inputs if (text := Path(one.name).read_text()).strip()]

@@ -18,7 +18,7 @@ from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.standalone import BATCH_TOKENS, LOSS_CHUNK
 from codsworth.evaluation.tasks import TASKS, Item, load_tasks
 from codsworth.model import storage
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 
 MODEL = "distilbert/distilgpt2"
 
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     loaded, peer = storage.load(MODEL, False), HFLM(MODEL, device="cpu")
     scorer = Scorer(
-        loaded, Objective(loaded.model, chunk=LOSS_CHUNK["cpu"]), load_tokenizer(MODEL), BATCH_TOKENS["cpu"]
+        loaded, ModelWithLoss(loaded.model, chunk=LOSS_CHUNK["cpu"]), load_tokenizer(MODEL), BATCH_TOKENS["cpu"]
     )
 
     def theirs(batch_size: int) -> float:

@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from codsworth import connect
 from codsworth.cli import main
-from codsworth.cluster.world import World
+from codsworth.distributed.world import World
 
 RANKS_ON_A_NODE = 8
 

@@ -11,8 +11,8 @@ from loguru import logger
 
 from bench.steps import trainer_and_batches
 from codsworth import connect
-from codsworth.cluster import chips
-from codsworth.cluster.world import World
+from codsworth.distributed.world import World
+from codsworth.tuning import hardware as chips
 
 
 def loss_and_gradients(overrides: list[str], world: World) -> tuple[float, dict[str, torch.Tensor], bool]:

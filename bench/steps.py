@@ -8,16 +8,16 @@ from loguru import logger
 
 from bench.common import ratio
 from codsworth import connect
-from codsworth.cluster.memory import steady_allocator
-from codsworth.cluster.world import World
-from codsworth.commands.bench import RandomSamples
 from codsworth.config.compose import compose
 from codsworth.data.batches import Batch, read_ahead
 from codsworth.data.lineage import expected_tokenizer_size
+from codsworth.distributed.world import World
+from codsworth.tools.bench import RandomSamples
 from codsworth.training.assembly import make_trainer, make_tuned_model
 from codsworth.training.staging import make_loader
 from codsworth.training.start import Start
-from codsworth.training.step import Trainer
+from codsworth.training.trainer import Trainer
+from codsworth.tuning.memory import steady_allocator
 
 Change = Callable[[Trainer], AbstractContextManager[object]]  # in force during each of a variant's steps
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from bench.steps import compare
 from bench.throughput import CPU
 from codsworth.model import kernels, transformer
-from codsworth.training.step import Trainer
+from codsworth.training.trainer import Trainer
 
 
 @contextmanager

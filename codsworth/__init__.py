@@ -15,10 +15,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from codsworth.cluster.session import connect
     from codsworth.data.collator import PaddingCollator
     from codsworth.data.loader import create_distributed_dataloader
     from codsworth.data.store import TokenStore
+    from codsworth.distributed.session import connect
     from codsworth.model.interface import LanguageModel
     from codsworth.training.loop import train
     from codsworth.tuning.tuner import tune_batch_size
@@ -27,7 +27,7 @@ else:  # The same names, imported at first use, so that `codsworth --help` does 
         "LanguageModel": "model.interface",
         "PaddingCollator": "data.collator",
         "TokenStore": "data.store",
-        "connect": "cluster.session",
+        "connect": "distributed.session",
         "create_distributed_dataloader": "data.loader",
         "train": "training.loop",
         "tune_batch_size": "tuning.tuner",

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from codsworth import __version__
-from codsworth.cluster import signals
-from codsworth.cluster.launch import Launch, detect
 from codsworth.config.coercion import as_number
 from codsworth.config.limits import MOST
+from codsworth.distributed import signals
+from codsworth.distributed.launch import Launch, detect
 from codsworth.errors import CodsworthError, Diverged, UserError, explaining_disk_errors, suggest
 
 Call = dict[str, object]  # the keyword arguments of a command's function
@@ -42,73 +42,73 @@ COMMANDS = {
         "training.loop:train", "Train a model, or resume its run", "+experiment=350m optim.lr=0.01", ("",)
     ),
     "prepare": Command(
-        "commands.prepare:prepare",
+        "tools.prepare:prepare",
         "Turn a corpus into a token store",
         "data.source=corpus/ data.dir=data/mine",
         ("data",),
     ),
     "fetch": Command(
-        "commands.prepare:fetch",
+        "tools.prepare:fetch",
         "Download what a run needs, for nodes without internet",
         "+experiment=350m",
         ("data", "eval"),
     ),
     "plan": Command(
-        "commands.plan:estimate",
+        "tools.estimate:estimate",
         "Estimate memory and time, with no GPU or data",
         "+experiment=350m plan.card=A100-40 plan.gpus=4",
         ("plan", "model", "train"),
     ),
     "bench": Command(
-        "commands.bench:bench",
+        "tools.bench:bench",
         "Time the real step on random tokens, under any launcher",
         "+experiment=350m bench.output=bench.json",
         ("bench", "model", "train"),
     ),
     "ladder": Command(
-        "commands.ladder:ladder",
+        "tools.ladder.climb:ladder",
         "Train a few small sizes, and predict the score of a large one",
         "ladder.predict=1e6 data.source=corpus/ run.dir=runs/ladder",
         ("ladder",),
     ),
     "eval": Command(
-        "commands.evaluate:evaluate",
+        "tools.evaluate:evaluate",
         "Score a checkpoint, a run or any transformers causal LM",
         "eval.model=runs/my-run eval.tasks=piqa,hellaswag",
         ("eval",),
     ),
     "submit": Command(
-        "commands.submit:submit",
+        "tools.submit:submit",
         "Send train, prepare, eval or ladder to Slurm",
         "train +experiment=350m cluster.nodes=2",
         ("cluster",),
     ),
-    "sample": Command("commands.sample:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
+    "sample": Command("tools.sample:sample", "Stream text from a checkpoint", 'runs/my-run "class Parser:"'),
     "inspect": Command(
-        "commands.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
+        "tools.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
     ),
     "report": Command(
-        "commands.compare:report", "Draw the curves of one run or several", "runs/sweep --x optim.lr --output lr.pdf"
+        "tools.compare:report", "Draw the curves of one run or several", "runs/sweep --x optim.lr --output lr.pdf"
     ),
     "compare": Command(
-        "commands.compare:compare",
+        "tools.compare:compare",
         "Rank runs, or set two runs or ladders side by side",
         "runs/sweep --output sweep.csv",
     ),
     "average": Command(
-        "commands.average:average",
+        "tools.average:average",
         "Merge checkpoints into one, by the mean of their weights",
         "runs/my-run/checkpoints/step_* --output mean",
     ),
     "export": Command(
-        "commands.export:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
+        "tools.export.command:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
     ),
-    "verify": Command("commands.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
+    "verify": Command("tools.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
     "rerun": Command(
-        "commands.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"
+        "tools.replay:rerun", "Repeat a run from its saved config and source", "runs/my-run run.dir=runs/again"
     ),
     "doctor": Command(
-        "commands.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"
+        "tools.doctor:doctor", "Check ranks, storage, network and devices, under any launcher", "--dir runs"
     ),
 }
 
@@ -199,15 +199,15 @@ def parse(argv: list[str]) -> tuple[str, list[Call]]:
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     options = _parser(name).parse_intermixed_args(rest)
 
-    from codsworth.run.console import log_to_console
+    from codsworth.console import log_to_console
 
     log_to_console(detect().rank)
     return name, _calls_with_configs(name, options) if COMMANDS[name].sections else [vars(options)]
 
 
 def _calls_with_configs(name: str, options: argparse.Namespace) -> list[Call]:
+    from codsworth.checkpoint.request import from_command_line
     from codsworth.config.compose import to_yaml
-    from codsworth.run.request import from_command_line
 
     commands, overrides = [name], options.overrides
     if name == "submit":

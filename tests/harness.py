@@ -30,7 +30,7 @@ PRELOADED += [
     "matplotlib.backends.backend_agg",
     "transformers.models.auto.modeling_auto",
     "transformers.modeling_utils",
-    "codsworth.training.sharding",
+    "codsworth.training.fsdp",
     "warm",
 ]
 _server = multiprocessing.get_context("forkserver")

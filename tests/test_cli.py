@@ -26,7 +26,7 @@ def test_the_example_in_each_help_reaches_the_commands_function(name, capsys, mo
     with pytest.raises(SystemExit):
         cli.parse([name, "--help"])
     example = re.search(r"^example: codsworth (.*)$", capsys.readouterr().out, re.MULTILINE)[1]
-    monkeypatch.setattr("codsworth.run.console.log_to_console", lambda rank: None)  # It would outlive this test.
+    monkeypatch.setattr("codsworth.console.log_to_console", lambda rank: None)  # It would outlive this test.
     parsed, calls = cli.parse(shlex.split(example))
     assert parsed == name and len(calls) == 1
     inspect.signature(COMMANDS[name].load()).bind(**calls[0])

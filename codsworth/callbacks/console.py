@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from codsworth.callbacks.interface import Run
-from codsworth.run.console import describe_scores
-from codsworth.run.metrics import Record
+from codsworth.checkpoint.metrics import Record
+from codsworth.console import describe_scores
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -10,17 +10,17 @@ from codsworth.callbacks.tensorboard import TensorBoard
 from codsworth.callbacks.tracing import Tracing
 from codsworth.callbacks.utilization import Utilization
 from codsworth.callbacks.wandb import Wandb
-from codsworth.cluster.world import World
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import Config
+from codsworth.distributed.world import World
 from codsworth.evaluation.scheduled import Evaluation
 from codsworth.model.interface import LanguageModel, parameter_count
 from codsworth.model.mode import ComputeMode
 from codsworth.plugins import instantiate
-from codsworth.run.folder import RunFolder
 
 
 def create_callbacks(
-    config: Config, folder: RunFolder, model: LanguageModel, mode: ComputeMode, evaluation: Evaluation, world: World
+    config: Config, folder: RunDir, model: LanguageModel, mode: ComputeMode, evaluation: Evaluation, world: World
 ) -> Callbacks:
     measuring: list[object] = [Utilization(model.flops_per_token, mode, world)]
     if config.log.profile:

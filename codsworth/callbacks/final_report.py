@@ -5,16 +5,16 @@ from collections.abc import Callable
 from loguru import logger
 
 from codsworth.callbacks.interface import Run
+from codsworth.checkpoint.metrics import last_record
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.console import describe_scores, quoted
 from codsworth.files import write_json
-from codsworth.run.console import describe_scores, quoted
-from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import last_record
-from codsworth.run.report import draw
-from codsworth.run.results import read_result
+from codsworth.report.report import draw
+from codsworth.report.results import read_result
 
 
 class FinalReport:
-    def __init__(self, folder: RunFolder, parameters: int, sample: Callable[[], list[str]]) -> None:
+    def __init__(self, folder: RunDir, parameters: int, sample: Callable[[], list[str]]) -> None:
         self._folder, self._parameters, self._sample = folder, parameters, sample
 
     def on_end(self, run: Run) -> None:

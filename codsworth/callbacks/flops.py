@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from codsworth.callbacks.interface import Run
+from codsworth.checkpoint.metrics import Record, is_number, last_record
 from codsworth.config.stages import stage_at
-from codsworth.run.metrics import Record, is_number, last_record
 
 
 class Flops:

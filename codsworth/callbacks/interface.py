@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from codsworth.cluster.world import World
+from codsworth.checkpoint.metrics import Record
 from codsworth.config.schema import Config
+from codsworth.distributed.world import World
 from codsworth.errors import UserError
-from codsworth.run.metrics import Record
 
 HOOKS = ("on_start", "on_step", "on_save", "on_end")
 TAKEN = ("val_loss", "val_bpb", "skipped")  # even in the records that lack them

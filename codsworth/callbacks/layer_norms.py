@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils import get_total_norm
 
 from codsworth.callbacks.interface import Run
+from codsworth.checkpoint.metrics import Record
 from codsworth.model.shards import local, over_all_shards
-from codsworth.run.metrics import Record
 
 
 class LayerNorms:

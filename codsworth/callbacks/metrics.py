@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from codsworth.callbacks.interface import Run
-from codsworth.run.metrics import Record, append_metrics
+from codsworth.checkpoint.metrics import Record, append_metrics
 
 
 class MetricsFile:

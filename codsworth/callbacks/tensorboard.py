@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.callbacks.interface import Run
+from codsworth.checkpoint.metrics import Record, is_number, iter_metrics
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.errors import require
-from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import Record, is_number, iter_metrics
-from codsworth.run.tables import printable
+from codsworth.report.tables import printable
 
 PREFIX = "events.out.tfevents."
 HEADER_BYTES, FOOTER_BYTES = 12, 4  # around each event: its length in 8 bytes, and two checksums
 
 
 class TensorBoard:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunDir) -> None:
         self._protos = require("tensorboard.compat.proto.event_pb2", "tensorboard", "log.tensorboard")
         self._folder, self._metrics = folder / "tensorboard", folder.metrics
         self._writer: Any = None

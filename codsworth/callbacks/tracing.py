@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from codsworth.callbacks.interface import Run
-from codsworth.run.metrics import Record
+from codsworth.checkpoint.metrics import Record
 
 
 class Tracing:

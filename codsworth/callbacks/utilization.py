@@ -6,11 +6,11 @@ from functools import cache
 from loguru import logger
 
 from codsworth.callbacks.interface import Run
-from codsworth.cluster import chips
-from codsworth.cluster.world import World
+from codsworth.checkpoint.metrics import Record
 from codsworth.config.stages import stage_at
+from codsworth.distributed.world import World
 from codsworth.model.mode import ComputeMode
-from codsworth.run.metrics import Record
+from codsworth.tuning import hardware as chips
 
 
 class Utilization:

@@ -8,18 +8,18 @@ from typing import Any
 from loguru import logger
 
 from codsworth.callbacks.interface import Run
+from codsworth.checkpoint.metrics import Record, iter_metrics
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import to_dict
 from codsworth.config.schema import Config
 from codsworth.errors import first_line, require
 from codsworth.files import read_json, write_json
-from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import Record, iter_metrics
 
 PATIENCE_SECONDS = 20
 
 
 class Wandb:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunDir) -> None:
         self._folder = folder
         self._run: Any = None
         self._file = folder / "wandb/delivered.json"  # the last record that a launch handed over for certain
@@ -58,7 +58,7 @@ class Wandb:
                 self._run.finish()
                 write_json(self._file, self._last)
 
-    def _start(self, config: Config, folder: RunFolder) -> Any:
+    def _start(self, config: Config, folder: RunDir) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         settings = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True, "login_timeout": 1}
         settings |= {"init_timeout": PATIENCE_SECONDS, "finish_timeout": PATIENCE_SECONDS}

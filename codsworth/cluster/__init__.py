@@ -1,1 +1,1 @@
-"""The job around the model: who the ranks are, how they talk, what they run on, and how they stop."""
+"""Slurm: requeueing a job, and a torchrun that hands its warnings on."""

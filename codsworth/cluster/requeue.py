@@ -9,10 +9,10 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.cluster import signals
-from codsworth.cluster.launch import slurm_job
-from codsworth.cluster.world import World
 from codsworth.config.schema import ClusterConfig
+from codsworth.distributed import signals
+from codsworth.distributed.launch import slurm_job
+from codsworth.distributed.world import World
 from codsworth.files import read_json, write_json
 
 

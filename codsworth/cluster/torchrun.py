@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import psutil
 
-from codsworth.cluster.signals import WARNINGS
+from codsworth.distributed.signals import WARNINGS
 
 
 def main() -> None:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from codsworth.cluster import signals
 from codsworth.config.schema import DataConfig
 from codsworth.data.collator import PaddingCollator
 from codsworth.data.loader import DistributedLoader
+from codsworth.distributed import signals
 from codsworth.errors import UserError
 
 

@@ -8,19 +8,19 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.cluster import signals
-from codsworth.cluster.world import World
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
 from codsworth.data import lineage
 from codsworth.data.chat import open_chat, wanted_template
-from codsworth.data.prepare import audit, health, origin
-from codsworth.data.prepare.build import ensure_store, is_finished
 from codsworth.data.store import Store
 from codsworth.data.templates import Template
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
+from codsworth.distributed import signals
+from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.files import aside, digest
+from codsworth.prepare import audit, health, origin
+from codsworth.prepare.build import ensure_store, is_finished
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
-from codsworth.data.prepare import origin, sources
-from codsworth.data.prepare.build import is_finished
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
+from codsworth.prepare import origin, sources
+from codsworth.prepare.build import is_finished
 
 UNNAMED = ("auto", "bpe")
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from codsworth.cluster.launch import detect
 from codsworth.data.order import permute
 from codsworth.data.shares import GlobalBatches, RankBatches, Shares
+from codsworth.distributed.launch import detect
 from codsworth.errors import UserError
 
 

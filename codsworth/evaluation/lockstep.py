@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from codsworth.cluster.world import World
-from codsworth.model.loss import Objective
+from codsworth.distributed.world import World
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.shards import is_sharded
 
 
 @contextmanager
-def in_lockstep(objective: Objective, world: World) -> Iterator[None]:
+def in_lockstep(objective: ModelWithLoss, world: World) -> Iterator[None]:
     """In here, ranks may make any number of forward passes, or none, but no other collective. All must enter.
 
     Each pass is announced. A rank that has finished goes on with passes over filler until nobody announces one.

@@ -10,7 +10,7 @@ from codsworth.data.templates import Message
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import CodsworthError
 from codsworth.model.cache import Predictor
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Sampling:
 
 
 def generate(
-    loaded: Loaded,
+    loaded: LoadedModel,
     tokenizer: Tokenizer,
     prompt: str,
     max_tokens: int,
@@ -36,7 +36,7 @@ def generate(
     return _as_text(ids, draw_tokens(loaded, ids, tokenizer.size, {tokenizer.end_id}, sampling), tokenizer)
 
 
-def answer(loaded: Loaded, chat: Chat, messages: list[Message], sampling: Sampling) -> Iterator[str]:
+def answer(loaded: LoadedModel, chat: Chat, messages: list[Message], sampling: Sampling) -> Iterator[str]:
     """The assistant's next turn, as it comes."""
     tokenizer, ids = chat.tokenizer, chat.prompt(messages)
     ends = {chat.turn_end_id, tokenizer.end_id}
@@ -45,7 +45,7 @@ def answer(loaded: Loaded, chat: Chat, messages: list[Message], sampling: Sampli
 
 @torch.no_grad()
 def draw_tokens(
-    loaded: Loaded, prompt: list[int], size: int, ends: Collection[int], sampling: Sampling
+    loaded: LoadedModel, prompt: list[int], size: int, ends: Collection[int], sampling: Sampling
 ) -> Iterator[int]:
     """Up to the first of `ends`. Only ids below `size` are drawn, as a padded vocabulary has some without a token."""
     predict, generator, ids = Predictor(loaded), torch.Generator().manual_seed(sampling.seed), list(prompt)

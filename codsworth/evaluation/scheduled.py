@@ -5,22 +5,22 @@ from dataclasses import replace
 
 from loguru import logger
 
-from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, stage_at
+from codsworth.console import describe_scores
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
+from codsworth.distributed.world import World
 from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.evaluation.sampling import generate
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
 from codsworth.evaluation.validation import Validation
 from codsworth.model.checks import evaluating
-from codsworth.model.creation import Loaded
-from codsworth.model.loss import Objective
+from codsworth.model.creation import LoadedModel
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
 from codsworth.model.shards import is_sharded
-from codsworth.run.console import describe_scores
 
 
 class Evaluation:
@@ -31,8 +31,8 @@ class Evaluation:
         config: Config,
         corpus: Corpus,
         tasks: dict[str, list[Item]],
-        loaded: Loaded,
-        objective: Objective,
+        loaded: LoadedModel,
+        objective: ModelWithLoss,
         mode: ComputeMode,
         micro_batches: Mapping[Stage, int],
         conventions: int,

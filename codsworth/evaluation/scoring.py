@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from loguru import logger
 
-from codsworth.cluster import signals
-from codsworth.cluster.dispatch import Result
-from codsworth.cluster.world import World
 from codsworth.data.tokenizer import Tokenizer
+from codsworth.distributed import signals
+from codsworth.distributed.dispatch import Result
+from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError
 from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.evaluation.tasks import Item, summarize
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import device_of
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.pretrained import Pretrained
 from codsworth.model.shards import is_sharded
 
@@ -42,8 +42,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Scorer:
-    loaded: Loaded
-    objective: Objective
+    loaded: LoadedModel
+    objective: ModelWithLoss
     tokenizer: Tokenizer
     batch_tokens: int
 

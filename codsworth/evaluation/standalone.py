@@ -5,26 +5,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from codsworth.cluster import memory
-from codsworth.cluster.world import World
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.ancestry import run_of
+from codsworth.checkpoint.run_dir import CONVENTIONS
 from codsworth.config.mixture import names
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config, DataConfig, EvalConfig
 from codsworth.config.stages import stage_at
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import Tokenizer
+from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
 from codsworth.evaluation.validation import Validation
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import stream_width
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
 from codsworth.model.pretrained import Pretrained
-from codsworth.run import checkpoints
-from codsworth.run.folder import CONVENTIONS
-from codsworth.run.lineage import run_of
+from codsworth.tuning import memory
 
 Scores = dict[str, dict[str, float]]
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -69,11 +69,16 @@ def validation_text(name: str, config: Config, world: World) -> Text:
 
 
 def score_model(
-    loaded: Loaded, tokenizer: Tokenizer, text: Text | None, tasks: dict[str, list[Item]], config: Config, world: World
+    loaded: LoadedModel,
+    tokenizer: Tokenizer,
+    text: Text | None,
+    tasks: dict[str, list[Item]],
+    config: Config,
+    world: World,
 ) -> Scores:
     mode = ComputeMode(world.device, "fp32" if config.train.precision == "auto" else config.train.precision)
     kind = "cpu" if world.device.type == "cpu" else "cuda"
-    objective = Objective(loaded.model.to(world.device), mode.dtype, LOSS_CHUNK[kind]).eval()
+    objective = ModelWithLoss(loaded.model.to(world.device), mode.dtype, LOSS_CHUNK[kind]).eval()
     room = memory.tightest_budget(world, config.train.memory_limit).room - objective.chunk * loaded.vocab_size * 8
     # One block's activations, a mask, and any logits that cannot be chunked.
     floats = 32 * stream_width(loaded.model) + 2 * loaded.context + (0 if objective.chunked else 3 * loaded.vocab_size)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.config.schema import EvalConfig
-from codsworth.data.prepare import json_values, remote
-from codsworth.data.prepare.documents import reading
-from codsworth.data.prepare.records import Bad
-from codsworth.data.prepare.streams import Input, as_text, open_stored
 from codsworth.errors import UserError, first_line, require, suggest
+from codsworth.prepare import json_values, remote
+from codsworth.prepare.documents import reading
+from codsworth.prepare.records import Bad
+from codsworth.prepare.streams import Input, as_text, open_stored
 
 VALIDATION = "val"
 _TAKEN = (VALIDATION, "val_loss", "val_bpb")  # The validation scores go under these names.

@@ -9,8 +9,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from codsworth.cluster import signals
-from codsworth.cluster.world import World
 from codsworth.config import mixture
 from codsworth.config.schema import DataConfig
 from codsworth.data.batches import RowCollator
@@ -19,8 +17,10 @@ from codsworth.data.packing import Spans, cut_rows
 from codsworth.data.samples import count_targets, read_sample, read_trained
 from codsworth.data.store import Store
 from codsworth.data.walks import Cursor, DocumentWalk
+from codsworth.distributed import signals
+from codsworth.distributed.world import World
 from codsworth.evaluation.lockstep import in_lockstep
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
 
 GOLDEN = (5**0.5 - 1) / 2
@@ -68,7 +68,7 @@ class Validation:
         ]
         return sum(held) / sum(store.tokens for store in self.corpus.val)
 
-    def run(self, objective: Objective, mode: ComputeMode, world: World) -> dict[str, float]:
+    def run(self, objective: ModelWithLoss, mode: ComputeMode, world: World) -> dict[str, float]:
         """Every rank must call this. It raises Interrupted on all of them if any got a signal."""
         collator = RowCollator(self.corpus.tokenizer.end_id, self.data.mask_documents)
         if mode.compiled:

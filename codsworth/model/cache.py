@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codsworth.model.checks import has_plain_head
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import LanguageModel, device_of
 from codsworth.model.pretrained import Pretrained
 
 Reader = Callable[[Tensor], Tensor]  # takes a prompt (1, T), and then a token at a time; gives the next's logits
 
 
-def lay_out_for_sampling(loaded: Loaded) -> None:
+def lay_out_for_sampling(loaded: LoadedModel) -> None:
     """For a model that will not be trained again. Its values stay, and a tied head gets a matrix of its own.
 
     A token's time goes into multiplying one vector by each matrix. A CPU does that up to three times as fast when the
@@ -31,7 +31,7 @@ def lay_out_for_sampling(loaded: Loaded) -> None:
 class Predictor:
     """The logits of the next token, for a text that grows. It is the same with a cache and without."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self._model, self._context, self._device = loaded.model, loaded.context, device_of(loaded.model)
         self._head = loaded.model.get_head() if has_plain_head(loaded.model) else None
         self._reader: Reader | None = None

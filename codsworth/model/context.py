@@ -7,12 +7,12 @@ from torch import nn
 
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError
-from codsworth.model.creation import Loaded, describe_model
+from codsworth.model.creation import LoadedModel, describe_model
 from codsworth.model.identity import identify
 from codsworth.model.pretrained import Pretrained, read_settings
 
 
-def set_context(loaded: Loaded, context: int, rope_theta: float) -> None:
+def set_context(loaded: LoadedModel, context: int, rope_theta: float) -> None:
     config = replace(loaded.config, rope_theta=rope_theta)
     if config != loaded.config and isinstance(loaded.model, Pretrained):
         _set_their_base(loaded.model, config)
@@ -23,7 +23,7 @@ def set_context(loaded: Loaded, context: int, rope_theta: float) -> None:
     loaded.config, loaded.context = config, context
 
 
-def check_base_can_change(loaded: Loaded, base: float) -> None:
+def check_base_can_change(loaded: LoadedModel, base: float) -> None:
     """Before the first step, since a model that ignored its new base would be saved as one that has it."""
     if isinstance(loaded.model, Pretrained):
         follows, fix = bool(_rotary_modules(loaded.model)), "Branch with another model.rope_theta instead"

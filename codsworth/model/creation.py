@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     """A model, with what a checkpoint must say about it. A stage may change its RoPE base and its context."""
 
     model: LanguageModel
@@ -56,7 +56,7 @@ class Loaded:
 
 def create_model(
     config: ModelConfig, tokenizer_size: int, context: int, device: torch.device | str = "cpu", stand_in: bool = False
-) -> Loaded:
+) -> LoadedModel:
     """Made on the CPU from torch's global seed, moved to the device, and checked for being a language model.
 
     A `stand_in` serves to plan a run whose model may not fit on one rank. `with_weights` then gives the real one.
@@ -70,10 +70,10 @@ def create_model(
     identity = identify(config, context) if ours else None
     if not (identity and identity.is_qwen3):
         check_predicts_next_token(model, describe_model(config), min(tokenizer_size, vocab_size), context)
-    return Loaded(model, config, vocab_size, context, identity, is_stand_in=bool(built))
+    return LoadedModel(model, config, vocab_size, context, identity, is_stand_in=bool(built))
 
 
-def with_weights(stand_in: Loaded, tokenizer_size: int, share: Share) -> Loaded:
+def with_weights(stand_in: LoadedModel, tokenizer_size: int, share: Share) -> LoadedModel:
     """The model itself, from torch's global seed, in place of its stand-in. Of a sharded one, this rank's rows."""
     device = device_of(stand_in.model)
     stand_in.model.to("meta")
@@ -86,7 +86,7 @@ def with_weights(stand_in: Loaded, tokenizer_size: int, share: Share) -> Loaded:
 
 
 def build_own_rows(
-    build: Callable[[], LanguageModel], like: Loaded, share: Share
+    build: Callable[[], LanguageModel], like: LoadedModel, share: Share
 ) -> tuple[LanguageModel, dict[str, Tensor]]:
     """A model whose blocks' matrices have no values, and this rank's rows of them. All else is whole, as in a step."""
     if share.ranks == 1:
@@ -165,7 +165,7 @@ def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
     return config.vocab_size
 
 
-def check_takes_masks(loaded: Loaded) -> None:
+def check_takes_masks(loaded: LoadedModel) -> None:
     if isinstance(loaded.model, pretrained.Pretrained):
         return pretrained.check_masking(loaded.model, describe_model(loaded.config), loaded.context)
     module = as_written(loaded.model)

@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
     extra_loss: Tensor | None  # summed over the real targets
 
 
-class Objective(nn.Module):
+class ModelWithLoss(nn.Module):
     """A model with its loss, as one module for DDP or FSDP to wrap."""
 
     def __init__(self, model: LanguageModel, dtype: torch.dtype = torch.float32, chunk: int = 256) -> None:

@@ -18,7 +18,7 @@ from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json
 from codsworth.model import carried, tensor_files
 from codsworth.model.checks import check_predicts_next_token
-from codsworth.model.creation import Loaded, build_own_rows, describe_model, from_factory
+from codsworth.model.creation import LoadedModel, build_own_rows, describe_model, from_factory
 from codsworth.model.identity import Identity, identify
 from codsworth.model.pretrained import Pretrained, load_pretrained
 from codsworth.model.shards import local, share_of
@@ -29,7 +29,9 @@ from codsworth.model.wrapped import as_language_model, unwrapped
 WEIGHTS = "model"
 
 
-def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: int, start_id: int | None = None) -> None:
+def save(
+    folder: Path, loaded: LoadedModel, weights: Mapping[str, Tensor], end_id: int, start_id: int | None = None
+) -> None:
     """With no `weights`, their files are in the folder already."""
     marks = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     if isinstance(loaded.model, Pretrained):
@@ -49,7 +51,7 @@ def save(folder: Path, loaded: Loaded, weights: Mapping[str, Tensor], end_id: in
     tensor_files.write_index(folder, WEIGHTS)
 
 
-def as_on_disk(loaded: Loaded, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def as_on_disk(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the weights, named and merged as `save` writes them. A block's must come together."""
     if not isinstance(loaded.model, Pretrained):
         return weights
@@ -58,7 +60,7 @@ def as_on_disk(loaded: Loaded, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: one.contiguous() for name, one in revert_weight_conversion(loaded.model.inner, weights).items()}
 
 
-def check_finite(loaded: Loaded, weights: Mapping[str, Tensor], step: int) -> None:
+def check_finite(loaded: LoadedModel, weights: Mapping[str, Tensor], step: int) -> None:
     """Only the parameters, since a buffer may hold -inf as a mask."""
     names = dict(unwrapped(loaded.model).named_parameters()).keys() & weights.keys()
     # numpy, because torch would start a second pool of threads from the writer's.
@@ -66,7 +68,7 @@ def check_finite(loaded: Loaded, weights: Mapping[str, Tensor], step: int) -> No
         raise CodsworthError(f"The weights are not finite after step {step}, so they were not saved. Lower optim.lr.")
 
 
-def restore(folder: Path, loaded: Loaded) -> dict[str, tuple[int, int]]:
+def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
     """Load a checkpoint's weights into a model that must compute the same maths, and may know more ids.
 
     Returns the old and new number of rows of the weights that grew with the vocabulary.
@@ -99,7 +101,7 @@ def restore(folder: Path, loaded: Loaded) -> dict[str, tuple[int, int]]:
     raise UserError(f"{folder} holds a different model: {problem}. {_way_back(loaded, saved)}")
 
 
-def _way_back(loaded: Loaded, saved: dict[str, Any]) -> str:
+def _way_back(loaded: LoadedModel, saved: dict[str, Any]) -> str:
     theirs, ours = saved.get("model", {}), asdict(loaded.config)
     names = [key.removeprefix("model.") for key in SHAPE_KEYS] if loaded.identity and not theirs.get("factory") else []
     if words := [
@@ -118,7 +120,7 @@ def _has_the_maths_of(config: ModelConfig, saved: dict[str, Any]) -> bool:
     return identify(as_saved, saved["context"]).matches(saved["probe"])
 
 
-def load(name: str, trust_code: bool) -> Loaded:
+def load(name: str, trust_code: bool) -> LoadedModel:
     """A checkpoint of ours, or any transformers causal LM, for inference."""
     description = Path(name, "config.json")
     ours = read_json(description).get("codsworth") if description.exists() else None
@@ -126,10 +128,10 @@ def load(name: str, trust_code: bool) -> Loaded:
         return loaded
     stock = load_pretrained(name, trust_code).eval()
     check_predicts_next_token(stock, name, stock.vocab_size, stock.context)
-    return Loaded(stock, ModelConfig(name=name), stock.vocab_size, stock.context)
+    return LoadedModel(stock, ModelConfig(name=name), stock.vocab_size, stock.context)
 
 
-def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> Loaded | None:
+def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> LoadedModel | None:
     """None for a Qwen3 that this checkout's edited model cannot run."""
     config, vocab_size = _saved_config(saved["model"]), saved["vocab_size"]
     identity = None if config.factory else identify(config, saved["context"])
@@ -145,10 +147,10 @@ def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> Loaded 
         return None
     model = as_language_model(module, vocab_size).eval()
     with torch.no_grad():
-        restore(folder, Loaded(model, config, vocab_size, saved["context"]))
+        restore(folder, LoadedModel(model, config, vocab_size, saved["context"]))
     if not (identity and identity.is_qwen3):
         check_predicts_next_token(model, str(folder), vocab_size, saved["context"])
-    return Loaded(model, config, vocab_size, saved["context"], identity)
+    return LoadedModel(model, config, vocab_size, saved["context"], identity)
 
 
 def _saved_config(values: dict[str, Any]) -> ModelConfig:
@@ -167,7 +169,7 @@ def _require_trust(trust_code: bool, reason: str) -> None:
         )
 
 
-def _description(folder: Path, loaded: Loaded) -> dict[str, object]:
+def _description(folder: Path, loaded: LoadedModel) -> dict[str, object]:
     """config.json. For an edited model, this also writes the code that it names."""
     config, identity = loaded.config, loaded.identity
     ours = {"model": asdict(config), "vocab_size": loaded.vocab_size, "context": loaded.context}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
-from codsworth.model.initial import prime, scale
+from codsworth.model.init import prime, scale
 from codsworth.model.interface import LanguageModel
 from codsworth.model.kernels import attend, rms_norm, stream_dtype
 

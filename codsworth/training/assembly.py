@@ -2,21 +2,21 @@
 
 from pathlib import Path
 
-from codsworth.cluster.roster import neighbours_on_a_node
-from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, in_stage, stages_from
-from codsworth.model.creation import Loaded
-from codsworth.model.loss import Objective
+from codsworth.distributed.roster import neighbours_on_a_node
+from codsworth.distributed.world import World
+from codsworth.model.creation import LoadedModel
+from codsworth.model.loss import ModelWithLoss
 from codsworth.training import conventions
 from codsworth.training.auto import choose_mode
 from codsworth.training.launch_record import introduce
-from codsworth.training.optimizers import create_optimizers
-from codsworth.training.parallelize import parallelize
+from codsworth.training.optim import create_optimizers
+from codsworth.training.parallel import parallelize
 from codsworth.training.rules import Scale
 from codsworth.training.setup import check_batch_is_shareable, give_weights, make_model, shard_groups
 from codsworth.training.start import Start
-from codsworth.training.step import Trainer
+from codsworth.training.trainer import Trainer
 from codsworth.tuning.saved_plan import read_plan
 from codsworth.tuning.sharding import Groups
 from codsworth.tuning.stages import Chosen, TunedRun, choose_for_stages
@@ -26,13 +26,13 @@ from codsworth.tuning.tuner import tune_batch_size
 
 def make_tuned_model(
     config: Config, tokenizer_size: int, start: Start, plan_file: Path | None, world: World
-) -> tuple[Loaded, TunedRun]:
+) -> tuple[LoadedModel, TunedRun]:
     """Make the model, choose the precision, and fit each stage's batch size and the sharding to the memory."""
     ranks = world.world_size
     check_batch_is_shareable(config, ranks, start.step + 1)
     loaded = make_model(config, tokenizer_size, world, start.conventions)
     mode = choose_mode(config, loaded, start.precision, world)
-    objective = Objective(loaded.model, mode.dtype)
+    objective = ModelWithLoss(loaded.model, mode.dtype)
     introduce(loaded, objective.chunked, mode, world)
     scale = Scale.of(config, loaded.model)
     optimizer = create_optimizers(loaded.model, loaded.model.roles(), config.optim, scale, mode.dtype, world).memory()
@@ -50,10 +50,10 @@ def make_tuned_model(
     return give_weights(loaded, tokenizer_size, config.seed, tuned.first.plan.shard, start, world), tuned
 
 
-def make_trainer(config: Config, loaded: Loaded, tuned: TunedRun, start: Start, world: World) -> Trainer:
+def make_trainer(config: Config, loaded: LoadedModel, tuned: TunedRun, start: Start, world: World) -> Trainer:
     """Parallelize the model as planned, and give it its optimizers."""
     model, mode = loaded.model, tuned.mode
-    objective = Objective(model, mode.dtype)
+    objective = ModelWithLoss(model, mode.dtype)
     # Blocks that any stage recomputes must learn how before they are sharded.
     plan = max((one.plan for one in tuned.stages.values()), key=lambda plan: plan.activation_checkpointing)
     gradient_sum = parallelize(objective, mode, plan, config.train, world)

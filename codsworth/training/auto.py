@@ -6,14 +6,14 @@ import os
 import torch
 from loguru import logger
 
-from codsworth.cluster import chips
-from codsworth.cluster.world import World
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.config.stages import stages
+from codsworth.distributed.world import World
 from codsworth.errors import first_line
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import stream_width
 from codsworth.model.mode import ComputeMode
+from codsworth.tuning import hardware as chips
 
 CPU_COMPILE_FLOPS = 3e14  # about an hour on two cores; a shorter run doesn't win back its compilation
 NARROWEST_FOR_CPU_BF16 = 128  # Below this width, converting costs more than the faster products save.
@@ -27,7 +27,7 @@ def configure_torch(train: TrainConfig, device: torch.device) -> None:
         torch.use_deterministic_algorithms(True)
 
 
-def choose_mode(config: Config, loaded: Loaded, began_in: str | None, world: World) -> ComputeMode:
+def choose_mode(config: Config, loaded: LoadedModel, began_in: str | None, world: World) -> ComputeMode:
     """`began_in` is the precision of the run's earlier steps, if it has any. Every rank must call this."""
     train = config.train
     too_narrow = world.device.type == "cpu" and stream_width(loaded.model) < NARROWEST_FOR_CPU_BF16
@@ -52,7 +52,7 @@ def choose_precision(train: TrainConfig, fastest: list[str], began_in: str | Non
     return "fp16" if "fp16" in fastest else "bf16"
 
 
-def _wants_compiling(config: Config, loaded: Loaded, device: torch.device) -> bool:
+def _wants_compiling(config: Config, loaded: LoadedModel, device: torch.device) -> bool:
     train = config.train
     if train.compile != "auto":
         return train.compile

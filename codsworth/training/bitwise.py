@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 
-from codsworth.cluster.world import World
 from codsworth.data.batches import MicroBatch
+from codsworth.distributed.world import World
 from codsworth.tuning.plan import BITWISE_SLICE
 
 UNIT = 2.0**44  # resolves 6e-14, and leaves room for sums up to 5e5

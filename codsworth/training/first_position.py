@@ -8,6 +8,8 @@ from typing import Any
 
 from loguru import logger
 
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.recipe import changed
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
@@ -16,12 +18,10 @@ from codsworth.data.samples import Samples
 from codsworth.data.store import Store
 from codsworth.data.walks import Cursor, open_walk
 from codsworth.errors import UserError
-from codsworth.run import checkpoints
-from codsworth.run.folder import RunFolder
 from codsworth.training.start import Start
 
 
-def first_position(config: Config, folder: RunFolder, start: Start, corpus: Corpus) -> Position:
+def first_position(config: Config, folder: RunDir, start: Start, corpus: Corpus) -> Position:
     """The run's, and not this launch's. The first launch decides it, and the run folder keeps it."""
     if folder.has_steps():
         return folder.first_position(corpus)
@@ -60,7 +60,7 @@ def first_position(config: Config, folder: RunFolder, start: Start, corpus: Corp
 
 def _parents_position(checkpoint: Path, state: Mapping[str, Any], config: Config, corpus: Corpus) -> Position | None:
     """An older checkpoint has only a count, whose meaning its run folder knows."""
-    saved, run = state["parts"]["data"], RunFolder(checkpoint.resolve().parents[1])
+    saved, run = state["parts"]["data"], RunDir(checkpoint.resolve().parents[1])
     if is_position(saved):
         return Position.from_dict(saved)
     if run.exists():

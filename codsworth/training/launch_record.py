@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from loguru import logger
 
-from codsworth.cluster import chips
-from codsworth.cluster.world import World
+from codsworth.checkpoint import provenance
+from codsworth.checkpoint.metrics import copy_metrics
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages_from
 from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus
 from codsworth.data.samples import Samples
-from codsworth.model.creation import Loaded
+from codsworth.distributed.world import World
+from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import parameter_count
 from codsworth.model.mode import ComputeMode
-from codsworth.run import provenance
-from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import copy_metrics
 from codsworth.training.averaging import first_averaged_step
-from codsworth.training.optimizers import optimizer_name
+from codsworth.training.optim import optimizer_name
 from codsworth.training.schedule import decay_start, rate_share
 from codsworth.training.start import Start
+from codsworth.tuning import hardware as chips
 from codsworth.tuning.stages import TunedRun
 
 MOST_CUT = 0.1  # of the conversations
@@ -40,7 +40,7 @@ def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
     }
 
 
-def introduce(loaded: Loaded, chunked: bool, mode: ComputeMode, world: World) -> None:
+def introduce(loaded: LoadedModel, chunked: bool, mode: ComputeMode, world: World) -> None:
     logger.info(
         f"{parameter_count(loaded.model):,} parameters on {world.world_size} x {chips.device_name(world.device)}: "
         f"{mode.precision}, {'compiled' if mode.compiled else 'eager'}, {torch.get_num_threads()} threads a rank."
@@ -53,7 +53,7 @@ def introduce(loaded: Loaded, chunked: bool, mode: ComputeMode, world: World) ->
 
 def record_launch(
     config: Config,
-    folder: RunFolder,
+    folder: RunDir,
     start: Start,
     corpus: Corpus,
     samples: Samples,
@@ -75,7 +75,7 @@ def record_launch(
         provenance.record_launch(folder, config, data, machine, start.step, start.checkpoint, start.conventions)
         tuned.write(folder.plan)
         # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
-        origin = RunFolder(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else folder
+        origin = RunDir(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else folder
         copy_metrics(origin.metrics, folder.metrics, start.step)
         if auto:
             logger.info(f"Set by rule: {' '.join(f'optim.{key}={found:.3g}' for key, found in auto.items())}.")
@@ -94,7 +94,7 @@ def record_launch(
     }
 
 
-def _forecast(config: Config, folder: RunFolder, corpus: Corpus, samples: Samples, tuned: TunedRun) -> None:
+def _forecast(config: Config, folder: RunDir, corpus: Corpus, samples: Samples, tuned: TunedRun) -> None:
     train, settings, footprint = config.train, config.checkpoint, tuned.first.workload.footprint
     for store, (_, epochs) in zip(corpus.train, samples.epochs()):
         again = ", reshuffled each time" if epochs > 1 else ""

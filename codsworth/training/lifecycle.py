@@ -8,33 +8,35 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from loguru import logger
 
 from codsworth.callbacks.interface import Callbacks, Run
-from codsworth.cluster import memory, requeue, signals
-from codsworth.cluster.lock import locked
-from codsworth.cluster.session import join
-from codsworth.cluster.world import World
+from codsworth.checkpoint import checkpoints, provenance
+from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, amend_last_record, last_record
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.cluster import requeue
 from codsworth.config.schema import Config
 from codsworth.config.stages import describe, stage_at
+from codsworth.console import log_to_file
+from codsworth.distributed import signals
+from codsworth.distributed.lock import locked
+from codsworth.distributed.session import init_distributed
+from codsworth.distributed.world import World
 from codsworth.errors import Diverged
 from codsworth.evaluation.scheduled import Evaluation
-from codsworth.run import checkpoints, provenance
-from codsworth.run.console import log_to_file
-from codsworth.run.folder import RunFolder
-from codsworth.run.metrics import LARGEST_LOSS, Record, amend_last_record, last_record
-from codsworth.training.optimizers import check_optimizer
+from codsworth.training.optim import check_optimizer
 from codsworth.training.saving import Saver
 from codsworth.training.setup import check_batch_is_shareable
 from codsworth.training.staging import Staging
-from codsworth.training.step import Trainer
+from codsworth.training.trainer import Trainer
+from codsworth.tuning import memory
 from codsworth.tuning.saved_plan import OutOfMemory
 
 
 @contextmanager
-def job(config: Config, folder: RunFolder) -> Iterator[World]:
+def job(config: Config, folder: RunDir) -> Iterator[World]:
     """Join the other ranks, and hold the run folder. A run that a signal stops leaves this quietly, to come back."""
     check_optimizer(config.optim)
     memory.steady_allocator()
     divergence = None
-    with join(config.dist, folder.path) as world, ExitStack() as held:
+    with init_distributed(config.dist, folder.path) as world, ExitStack() as held:
         check_batch_is_shareable(config, world.world_size, config.train.steps)  # Earlier stages may be over.
         world.on_main(lambda: folder.check_recipe(config))
         if not world.on_main(folder.is_finished):  # Nothing in a finished run's folder is touched.
@@ -57,7 +59,7 @@ def job(config: Config, folder: RunFolder) -> Iterator[World]:
         raise Diverged(divergence)
 
 
-def has_finished(config: Config, folder: RunFolder, world: World) -> bool:
+def has_finished(config: Config, folder: RunDir, world: World) -> bool:
     if finished := world.on_main(folder.is_finished):
         logger.info(folder.finished_notice(config))
         provenance.warn_of_changed_source(folder)
@@ -76,7 +78,7 @@ class Supervisor:
     ) -> None:
         self._run, self._trainer, self._evaluation = run, trainer, evaluation
         self._callbacks, self._saver, self._staging = callbacks, saver, staging
-        self._folder, train = RunFolder(run.folder), run.config.train
+        self._folder, train = RunDir(run.folder), run.config.train
         self.steps = range(run.step + 1, min(train.steps, train.stop_at or train.steps) + 1)
         self.stopping = False
         self._scores_before: Record = {}

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from codsworth.callbacks.creation import create_callbacks
 from codsworth.callbacks.interface import Run
-from codsworth.cluster.world import World
+from codsworth.checkpoint.parts import Stateful
+from codsworth.checkpoint.request import from_python
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import ConfigLike
 from codsworth.config.recipe import run_path
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.samples import DataPosition, Samples
+from codsworth.distributed.world import World
 from codsworth.evaluation.scheduled import Evaluation
 from codsworth.evaluation.tasks import Item
 from codsworth.model.wrapped import as_written, unwrapped
-from codsworth.run.folder import RunFolder
-from codsworth.run.parts import Stateful
-from codsworth.run.request import from_python
 from codsworth.training import lifecycle
 from codsworth.training.assembly import make_trainer, make_tuned_model
 from codsworth.training.averaging import WeightAverage
@@ -36,7 +36,7 @@ def train(config: ConfigLike) -> Path:
         config: Overrides as on the command line, or a nested dict or DictConfig of the keys that differ from the demo.
     """
     config = from_python(config)
-    folder = RunFolder(run_path(config))
+    folder = RunDir(run_path(config))
     with lifecycle.job(config, folder) as world:
         corpus, tasks = open_data(config, folder, world)
         if not lifecycle.has_finished(config, folder, world):
@@ -44,7 +44,7 @@ def train(config: ConfigLike) -> Path:
     return folder.path
 
 
-def _train(config: Config, folder: RunFolder, corpus: Corpus, tasks: dict[str, list[Item]], world: World) -> None:
+def _train(config: Config, folder: RunDir, corpus: Corpus, tasks: dict[str, list[Item]], world: World) -> None:
     start = world.on_main(lambda: find_start(config, folder, corpus.fingerprint))
     samples = Samples(corpus, config, world.on_main(lambda: first_position(config, folder, start, corpus)))
     loaded, tuned = make_tuned_model(config, corpus.tokenizer.size, start, folder.plan, world)

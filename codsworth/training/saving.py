@@ -10,20 +10,20 @@ from typing import Any
 from loguru import logger
 from torch import Tensor
 
-from codsworth.cluster.world import World
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.parts import Stateful, pack
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import Config
 from codsworth.data.chat import equip_for_chat
 from codsworth.data.tokenizer import Tokenizer, tokenizer_files
+from codsworth.distributed.world import World
 from codsworth.files import aside, sync
 from codsworth.model import storage
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import device_of
 from codsworth.model.pretrained import side_files
 from codsworth.model.shards import is_sharded
 from codsworth.model.tensor_files import Grown, write_tensors
-from codsworth.run import checkpoints
-from codsworth.run.folder import RunFolder
-from codsworth.run.parts import Stateful, pack
 from codsworth.training.schedule import decay_start
 from codsworth.training.sharded_saving import ShardWriter
 from codsworth.training.start import Start
@@ -32,7 +32,7 @@ from codsworth.tuning.stages import TunedRun
 Tensors = dict[str, Tensor]
 
 
-def restore(start: Start, loaded: Loaded, parts: Mapping[str, Stateful]) -> None:
+def restore(start: Start, loaded: LoadedModel, parts: Mapping[str, Stateful]) -> None:
     if not start.checkpoint:
         return
     grown = storage.restore(start.checkpoint, loaded)
@@ -46,8 +46,8 @@ def restore(start: Start, loaded: Loaded, parts: Mapping[str, Stateful]) -> None
 class Saver:
     def __init__(
         self,
-        folder: RunFolder,
-        loaded: Loaded,
+        folder: RunDir,
+        loaded: LoadedModel,
         tokenizer: Tokenizer,
         parts: Mapping[str, Stateful],
         about: dict[str, Any],

@@ -5,30 +5,37 @@ from collections import Counter, defaultdict
 import torch
 from loguru import logger
 
-from codsworth.cluster import memory
-from codsworth.cluster.world import World
+from codsworth.checkpoint.parent import with_parent_located
+from codsworth.checkpoint.run_dir import CONVENTIONS, RunDir
 from codsworth.config.schema import Config, ModelConfig
 from codsworth.config.stages import in_stage, stages, stages_from
 from codsworth.config.validation import format_size
 from codsworth.data.corpus import Corpus, open_corpus
+from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.evaluation.tasks import Item, load_tasks
 from codsworth.model.context import check_base_can_change
-from codsworth.model.creation import Loaded, check_takes_masks, create_model, describe_model, padded_vocab, with_weights
+from codsworth.model.creation import (
+    LoadedModel,
+    check_takes_masks,
+    create_model,
+    describe_model,
+    padded_vocab,
+    with_weights,
+)
 from codsworth.model.interface import LanguageModel, parameter_count
 from codsworth.model.pretrained import read_settings
 from codsworth.model.shards import Share
-from codsworth.run.folder import CONVENTIONS, RunFolder
-from codsworth.run.parent import with_parent_located
 from codsworth.training import conventions
 from codsworth.training.auto import configure_torch
 from codsworth.training.start import Start
+from codsworth.tuning import memory
 from codsworth.tuning.sharding import Groups, possible_groups
 
 MOST_IN_GAINS = 0.2  # of the weights. Even a model of a few thousand parameters has far fewer gains and biases.
 
 
-def open_data(config: Config, folder: RunFolder, world: World) -> tuple[Corpus, dict[str, list[Item]]]:
+def open_data(config: Config, folder: RunDir, world: World) -> tuple[Corpus, dict[str, list[Item]]]:
     """The corpus, prepared if need be, and the tasks, which come first so that a mistyped one costs no time."""
     tasks = world.on_main(lambda: {} if folder.is_finished() else load_tasks(config.eval))
     corpus = open_corpus(world.on_main(lambda: with_parent_located(config)), world)
@@ -36,7 +43,7 @@ def open_data(config: Config, folder: RunFolder, world: World) -> tuple[Corpus, 
     return corpus, tasks
 
 
-def make_model(config: Config, tokenizer_size: int, world: World, under: int = CONVENTIONS) -> Loaded:
+def make_model(config: Config, tokenizer_size: int, world: World, under: int = CONVENTIONS) -> LoadedModel:
     """On this rank's device. `under` is the version of the run's conventions.
 
     If the run may be sharded, this is only a stand-in for the tuner, and `give_weights` makes the real one.
@@ -64,7 +71,9 @@ def in_longest_stage(config: Config) -> Config:
     return longest
 
 
-def give_weights(loaded: Loaded, tokenizer_size: int, seed: int, shard: int, start: Start, world: World) -> Loaded:
+def give_weights(
+    loaded: LoadedModel, tokenizer_size: int, seed: int, shard: int, start: Start, world: World
+) -> LoadedModel:
     """The real model for a stand-in, now that the size of a shard group is known."""
     # Drawing billions of weights takes minutes, which a resume can spare if a checkpoint replaces every tensor.
     is_all_replaced = start.checkpoint and loaded.identity and not list(loaded.model.buffers())
@@ -128,7 +137,7 @@ def _check_weights_fit(shape: ModelConfig, tokenizer_size: int, shard: int, budg
         )
 
 
-def _check_roles(loaded: Loaded) -> None:
+def _check_roles(loaded: LoadedModel) -> None:
     sizes: Counter[str] = Counter()
     for parameter, role in loaded.model.roles().items():
         sizes[role] += parameter.numel()

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from codsworth.cluster.roles import FOREVER
-from codsworth.cluster.world import World
+from codsworth.checkpoint import checkpoints
+from codsworth.distributed.roles import FOREVER
+from codsworth.distributed.world import World
 from codsworth.model import storage
-from codsworth.model.creation import Loaded
+from codsworth.model.creation import LoadedModel
 from codsworth.model.shards import group_of, is_sharded, local, padded, share_of
 from codsworth.model.tensor_files import write_shard
 from codsworth.model.wrapped import unwrapped
-from codsworth.run import checkpoints
 
 Tensors = dict[str, Tensor]
 
@@ -32,7 +32,7 @@ class File(NamedTuple):
 
 
 class ShardWriter:
-    def __init__(self, loaded: Loaded, world: World) -> None:
+    def __init__(self, loaded: LoadedModel, world: World) -> None:
         self._loaded, self._world = loaded, world
         blocks = set(loaded.model.get_blocks())
         names = [name for name, module in unwrapped(loaded.model).named_modules() if module in blocks]

@@ -4,16 +4,16 @@ from collections.abc import Generator
 
 import torch
 
-from codsworth.cluster.world import World
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, stages
 from codsworth.data.batches import Batch, RowCollator, read_ahead, worker_options
 from codsworth.data.loader import DistributedLoader, MapDataset, create_distributed_dataloader
 from codsworth.data.samples import Samples
+from codsworth.distributed.world import World
 from codsworth.model.context import set_context
-from codsworth.model.creation import Loaded
-from codsworth.model.loss import Objective
-from codsworth.training.parallelize import follow_plan
+from codsworth.model.creation import LoadedModel
+from codsworth.model.loss import ModelWithLoss
+from codsworth.training.parallel import follow_plan
 from codsworth.tuning.saved_plan import Tuned
 from codsworth.tuning.stages import TunedRun
 
@@ -21,7 +21,7 @@ from codsworth.tuning.stages import TunedRun
 class Staging:
     """Keeps a parallelized model in the stage that it is told to."""
 
-    def __init__(self, config: Config, loaded: Loaded, objective: Objective, tuned: TunedRun) -> None:
+    def __init__(self, config: Config, loaded: LoadedModel, objective: ModelWithLoss, tuned: TunedRun) -> None:
         self._all, self._loaded, self._objective, self.tuned = stages(config), loaded, objective, tuned
         self.stage = next(iter(tuned.stages))
         self.enter(self.stage)

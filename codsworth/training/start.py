@@ -6,13 +6,13 @@ from typing import Any
 
 from loguru import logger
 
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.run_dir import CONVENTIONS, RunDir
 from codsworth.config.schema import Config, ModelConfig
 from codsworth.config.stages import stage_at
 from codsworth.errors import UserError
 from codsworth.files import read_json
-from codsworth.run import checkpoints
-from codsworth.run.folder import CONVENTIONS, RunFolder
-from codsworth.training.optimizers import optimizer_name
+from codsworth.training.optim import optimizer_name
 from codsworth.training.rules import Length
 
 
@@ -39,7 +39,7 @@ class Start:
         return not self.resuming and bool(self.checkpoint or is_pretrained)
 
 
-def find_start(config: Config, folder: RunFolder, fingerprint: str) -> Start:
+def find_start(config: Config, folder: RunDir, fingerprint: str) -> Start:
     """`fingerprint` is that of the corpus."""
     state = checkpoints.newest_sound(folder.checkpoints)
     resuming = state is not None
@@ -57,7 +57,7 @@ def find_start(config: Config, folder: RunFolder, fingerprint: str) -> Start:
     return Start(checkpoint)
 
 
-def _parent(config: Config, folder: RunFolder) -> Path | None:
+def _parent(config: Config, folder: RunDir) -> Path | None:
     if not config.init.checkpoint:
         return None
     # A run folder, or its latest link, may have moved on since this branch began.

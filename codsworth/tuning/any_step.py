@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from codsworth.cluster import memory
 from codsworth.errors import UserError
+from codsworth.tuning import memory
 from codsworth.tuning.estimate import Estimate
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.probe import leaving_no_trace

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from codsworth.cluster.memory import Budget
 from codsworth.config.validation import format_size
 from codsworth.errors import UserError
+from codsworth.tuning.memory import Budget
 from codsworth.tuning.plan import Plan
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from codsworth.cluster.memory import LARGEST_ON_HEAP, MIB
 from codsworth.config.schema import TrainConfig
+from codsworth.tuning.memory import LARGEST_ON_HEAP, MIB
 from codsworth.tuning.sharding import Groups
 
 

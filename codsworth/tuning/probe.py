@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from codsworth.errors import first_line
 from codsworth.model.checks import rehearsing
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
 
 
@@ -22,7 +22,7 @@ class Activations(NamedTuple):
     outside: int
 
 
-def count_activations(objective: Objective, mode: ComputeMode, length: int, masked: bool) -> Activations:
+def count_activations(objective: ModelWithLoss, mode: ComputeMode, length: int, masked: bool) -> Activations:
     """Run one row of `length` tokens through the real model."""
     inputs = torch.zeros(1, length, dtype=torch.long, device=mode.device)
     positions = torch.arange(length, device=mode.device)[None]

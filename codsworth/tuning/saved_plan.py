@@ -7,11 +7,12 @@ from typing import Any
 import psutil
 import torch
 
-from codsworth.cluster import chips, memory
 from codsworth.config.validation import format_size
+from codsworth.console import table
 from codsworth.errors import CodsworthError
 from codsworth.files import read_json
-from codsworth.run.console import table
+from codsworth.tuning import hardware as chips
+from codsworth.tuning import memory
 from codsworth.tuning.estimate import Choice
 from codsworth.tuning.plan import Plan, smaller
 from codsworth.tuning.training_step import TUNED_KEYS, TrainingStep

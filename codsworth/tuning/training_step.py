@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from codsworth.cluster import memory
-from codsworth.cluster.memory import MIB, Budget
 from codsworth.config.schema import Config
 from codsworth.model.interface import stream_width
 from codsworth.model.kernels import short_context
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
+from codsworth.tuning import memory
 from codsworth.tuning.estimate import Estimate
+from codsworth.tuning.memory import MIB, Budget
 from codsworth.tuning.plan import BITWISE_SLICE, Footprint, OptimizerMemory, Plan, Sharded, candidates, memory_by_part
 from codsworth.tuning.probe import Activations, count_activations
 from codsworth.tuning.sharding import Groups, Weights, traffic
@@ -23,7 +23,7 @@ WORKING_SHARE = 0.4  # of what an eager block keeps: the gradients in flight dur
 
 @dataclass
 class TrainingStep:
-    objective: Objective
+    objective: ModelWithLoss
     vocab_size: int
     optimizer: OptimizerMemory
     mode: ComputeMode

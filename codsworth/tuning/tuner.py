@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from codsworth.cluster import memory, session
-from codsworth.cluster.launch import detect
 from codsworth.config.validation import parse_size
+from codsworth.distributed import session
+from codsworth.distributed.launch import detect
 from codsworth.model.interface import device_of
+from codsworth.tuning import memory
 from codsworth.tuning.any_step import AnyStep
 from codsworth.tuning.estimate import Choice, Workload, choose
 

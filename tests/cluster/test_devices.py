@@ -6,8 +6,9 @@ import torch
 from harness import command, run
 
 from codsworth import connect
-from codsworth.cluster import hardware, memory
+from codsworth.distributed import devices as hardware
 from codsworth.errors import UserError
+from codsworth.tuning import memory
 
 GIB = 2**30
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from harness import column, run, same_weights
 
+from codsworth.checkpoint import request
 from codsworth.cli import COMMANDS
 from codsworth.config import effects
 from codsworth.config.compose import Composed, as_config, compose, to_dict
 from codsworth.config.keys import KEYS
 from codsworth.config.schema import Config
-from codsworth.run import request
 
 WITH_CONFIGS = [name for name, command in COMMANDS.items() if command.sections]
 MODELS = {

@@ -10,10 +10,10 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
+from codsworth.checkpoint import request
 from codsworth.config.compose import as_config, compose, compose_runs, read_config, sweep, to_yaml
 from codsworth.config.schema import Config
 from codsworth.errors import UserError
-from codsworth.run import request
 
 NOW = "run.dir=runs/${now:%H-%M-%S-%f}"
 

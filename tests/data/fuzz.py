@@ -28,11 +28,11 @@ import pyarrow.feather
 import pyarrow.parquet
 
 from codsworth.config.schema import DataConfig, EvalConfig
-from codsworth.data.prepare import records
-from codsworth.data.prepare.documents import documents
-from codsworth.data.prepare.sources import find
 from codsworth.errors import UserError
 from codsworth.evaluation.tasks import Item, load_tasks
+from codsworth.prepare import records
+from codsworth.prepare.documents import documents
+from codsworth.prepare.sources import find
 
 WORDS = ["the", "otter", "Zoë", "日本", "😀", "text", "id", "7", "null", "<|endoftext|>", "\u2028", "\x85"]
 MARKS = [*" ,;\t|\"'\\\n[]{}:", ", ", "  ", '""', "\n\n"]

@@ -17,11 +17,11 @@ from codsworth.config.validation import build
 from codsworth.data.batches import RowCollator
 from codsworth.data.chat import Chat
 from codsworth.data.corpus import open_corpus
-from codsworth.data.prepare import parts, shards
 from codsworth.data.samples import read_sample
 from codsworth.data.templates import DEFAULT, Template
 from codsworth.data.tokenizer import byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
+from codsworth.prepare import parts, shards
 
 ROLES = ("system", "user", "assistant", "user", "assistant")
 TALK = [{"role": r, "content": c} for r, c in zip(ROLES, ("Be brief.", " Hi, Zoë ", "\nHi, Zoë\n", "Yes?", "Yes?"))]

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from codsworth import TokenStore
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare import audit, origin
-from codsworth.data.prepare.build import summary_lines
+from codsworth.prepare import audit, origin
+from codsworth.prepare.build import summary_lines
 
 BYTES = ["prepare", "data.tokenizer=bytes"]
 

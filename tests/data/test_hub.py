@@ -100,7 +100,7 @@ def test_streaming_does_not_ask_the_api_about_each_file(hub):
         write_jsonl(f"hub/train-{number}.jsonl", ["more"])
     program = f"""
 from pathlib import Path
-from codsworth.data.prepare import remote
+from codsworth.prepare import remote
 for file in Path("hub").iterdir():
     size = file.stat().st_size
     assert remote.stream("hf://datasets/owner/stories@{COMMIT}/" + file.name, size).read(size) == file.read_bytes()

@@ -12,10 +12,10 @@ import pytest
 from harness import stories, write_jsonl
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare.documents import documents
-from codsworth.data.prepare.messages import conversations, is_chat
-from codsworth.data.prepare.sources import find
 from codsworth.errors import UserError
+from codsworth.prepare.documents import documents
+from codsworth.prepare.messages import conversations, is_chat
+from codsworth.prepare.sources import find
 
 PAIRS = [('Say "é",\ntwice; it\'s easy', "é, é}\n {"), ("A list?", '[{"value": 1}]')]
 CHATS = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in PAIRS]

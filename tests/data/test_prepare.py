@@ -24,7 +24,7 @@ def prepare(*overrides, ranks=1, wait=True, small=True, delay=0.0):
     """With every size shrunk, so that a small corpus has many parts, blocks and shards."""
 
     def job():
-        from codsworth.data.prepare import documents, parts, shards
+        from codsworth.prepare import documents, parts, shards
 
         if small:
             parts.PART_BYTES, parts.BLOCK_TOKENS, shards.SHARD_TOKENS = 9000, 1000, 5000

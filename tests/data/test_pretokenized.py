@@ -10,11 +10,11 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare import pretokenized
-from codsworth.data.prepare.documents import documents
-from codsworth.data.prepare.sources import find
 from codsworth.data.tokenizer import Tokenizer, byte_tokenizer
 from codsworth.errors import UserError
+from codsworth.prepare import pretokenized
+from codsworth.prepare.documents import documents
+from codsworth.prepare.sources import find
 
 ROWS = [list(text.encode()) for text in ("the otter", "found a kite", "and a map")]
 

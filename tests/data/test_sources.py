@@ -19,10 +19,10 @@ import pytest
 from harness import stories, write_jsonl
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.prepare import json_values, records
-from codsworth.data.prepare.documents import documents
-from codsworth.data.prepare.sources import find
 from codsworth.errors import UserError
+from codsworth.prepare import json_values, records
+from codsworth.prepare.documents import documents
+from codsworth.prepare.sources import find
 
 TEXTS = [*stories(5), 'two\nlines, "quoted"; and\ta tab', "a line\u2028separator\x85", "<|endoftext|>"]
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from codsworth import create_distributed_dataloader
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import as_config
 from codsworth.config.recipe import changed
 from codsworth.config.stages import stages
 from codsworth.data import walks
 from codsworth.data.position import Position
 from codsworth.data.samples import Samples
-from codsworth.run.folder import RunFolder
 from codsworth.training.first_position import first_position
 from codsworth.training.start import Start
 
@@ -68,7 +68,7 @@ def saved(position):
 def branch(config, stores, position, seq_len):
     state = {"step": position.step, "parts": {"data": saved(position) | {"seq_len": seq_len}}}
     start = Start(Path("parent/checkpoints/step"), state)
-    return first_position(config, RunFolder(Path("none")), start, mixture_of(stores))
+    return first_position(config, RunDir(Path("none")), start, mixture_of(stores))
 
 
 def targets_of(store, spans):

@@ -11,7 +11,7 @@ from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import TASKS, Item, load_tasks
 from codsworth.model import storage
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 
 
 @pytest.fixture
@@ -49,7 +49,9 @@ def tasks():
 def scored(name, items):
     loaded = storage.load(str(name), False)
     with connect() as world:
-        return Scorer(loaded, Objective(loaded.model, chunk=16), load_tokenizer(name), 100).score(items, world, False)
+        return Scorer(loaded, ModelWithLoss(loaded.model, chunk=16), load_tokenizer(name), 100).score(
+            items, world, False
+        )
 
 
 @pytest.mark.parametrize(

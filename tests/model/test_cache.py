@@ -8,7 +8,7 @@ from codsworth.config.schema import ModelConfig
 from codsworth.evaluation.sampling import Sampling, draw_tokens
 from codsworth.model import storage, transformer
 from codsworth.model.cache import Predictor, lay_out_for_sampling
-from codsworth.model.creation import Loaded, create_model
+from codsworth.model.creation import LoadedModel, create_model
 from codsworth.model.pretrained import Pretrained
 
 OURS = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=64, tied=False, init_scale=2)
@@ -75,4 +75,4 @@ def test_the_same_maths_in_code_that_ignores_the_cache_is_not_cached(monkeypatch
 def test_a_transformers_model_uses_its_own_cache(kind, settings):
     torch.manual_seed(0)
     inner = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **THEIRS, **settings))
-    assert_predicts_as_a_whole_pass(Loaded(Pretrained(inner).eval(), ModelConfig(name=kind), 64, 24), cached=True)
+    assert_predicts_as_a_whole_pass(LoadedModel(Pretrained(inner).eval(), ModelConfig(name=kind), 64, 24), cached=True)

@@ -19,7 +19,7 @@ from codsworth.model.identity import identify, qwen3_logits
 from codsworth.model.interface import parameter_count
 from codsworth.model.kernels import attend, document_mask, rms_norm
 from codsworth.model.logits import fusable_logit_gradient, fusable_target_losses, logit_gradient, target_losses
-from codsworth.model.loss import IGNORE, Objective
+from codsworth.model.loss import IGNORE, ModelWithLoss
 from codsworth.model.transformer import Transformer
 
 SHAPE = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=48)
@@ -68,7 +68,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones_and_accumulate(ch
     model, (inputs, targets) = Transformer(replace(SHAPE, tied=tied), 64), torch.randint(64, (2, 3, 11))
     targets[0, 4:] = targets[2] = IGNORE
     plain = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
-    objective = Objective(model, chunk=chunk)
+    objective = ModelWithLoss(model, chunk=chunk)
     losses = [objective.backward(objective(inputs, targets), targets, scale) for scale in (0.1, 0.2)]
     assert objective.chunked
     torch.testing.assert_close([*losses, objective.row_losses(inputs, targets).sum()], [plain] * 3)
@@ -77,7 +77,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones_and_accumulate(ch
 
 
 def test_a_batch_with_nothing_to_learn_stays_finite():
-    objective, inputs = Objective(Transformer(SHAPE, 64)), torch.zeros(2, 5, dtype=torch.long)
+    objective, inputs = ModelWithLoss(Transformer(SHAPE, 64)), torch.zeros(2, 5, dtype=torch.long)
     targets = torch.full_like(inputs, IGNORE)
     assert objective.backward(objective(inputs, targets), targets, 1.0) == 0
     assert not any(parameter.grad.any() for parameter in objective.parameters())

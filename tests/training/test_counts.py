@@ -10,18 +10,18 @@ import torch.distributed as dist
 from harness import SMALL, assert_same_run, column, command, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from codsworth.commands.bench import RandomSamples
 from codsworth.config.compose import compose
 from codsworth.config.stages import stage_at
 from codsworth.data.batches import read_ahead
 from codsworth.model.creation import create_model
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
-from codsworth.training import parallelize as parallelizing
-from codsworth.training.optimizers import create_optimizers
+from codsworth.tools.bench import RandomSamples
+from codsworth.training import parallel as parallelizing
+from codsworth.training.optim import create_optimizers
 from codsworth.training.rules import Scale
 from codsworth.training.staging import make_loader
-from codsworth.training.step import Trainer
+from codsworth.training.trainer import Trainer
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.probe import count_activations
 
@@ -64,7 +64,7 @@ def as_on_a_gpu(ranks, *overrides, compiled=False, log=None):
     world.sum = lambda numbers: (log and log.events.append("control"), [int(number) for number in numbers])[1]
     mode, plan = ComputeMode(CPU, "bf16", compiled, gpu=True), Plan(2, 2, 0, 32)
     model = create_model(config.model, 320, config.train.seq_len).model
-    objective = Objective(model, mode.dtype)
+    objective = ModelWithLoss(model, mode.dtype)
     optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), mode.dtype, world)
     gradients = parallelizing.parallelize(objective, mode, plan, config.train, world)
     samples, tuned = RandomSamples(40 * ranks, config.train.seq_len, 320), SimpleNamespace(mode=mode, plan=plan)
@@ -185,7 +185,7 @@ def saved_by_blocks(objective, length):
 
 
 def test_in_bf16_no_activation_of_a_streams_size_is_kept_in_fp32():
-    objective = Objective(create_model(compose(SMALL).model, 320, 256).model, torch.bfloat16)
+    objective = ModelWithLoss(create_model(compose(SMALL).model, 320, 256).model, torch.bfloat16)
     large = [tensor for tensor in saved_by_blocks(objective, 256) if tensor.numel() >= 256 * 16]
     assert len(large) > 20 and {tensor.dtype for tensor in large} == {torch.bfloat16}
 
@@ -194,7 +194,7 @@ def test_in_bf16_no_activation_of_a_streams_size_is_kept_in_fp32():
 def test_the_plan_counts_what_really_compiled_blocks_keep():
     def counted():
         shape = compose(["model=30m", "model.layers=1", "model.ffn=1152"]).model
-        objective, mode = Objective(create_model(shape, 320, 2048).model), ComputeMode(CPU, "bf16", True, gpu=True)
+        objective, mode = ModelWithLoss(create_model(shape, 320, 2048).model), ComputeMode(CPU, "bf16", True, gpu=True)
         planned = count_activations(objective, mode, 2048, masked=False)
         objective.model.model.layers[0].forward = torch.compile(objective.model.model.layers[0].forward)
         return planned, sum(tensor.untyped_storage().nbytes() for tensor in saved_by_blocks(objective, 2048))

@@ -74,7 +74,7 @@ def test_two_ranks_agree_with_one(small, plain):
 def test_a_sharded_run_agrees_with_one_rank_and_resumes(small, plain):
     def on_two_ranks():
         if CARDS == 1:  # NCCL refuses two ranks on one card, and gloo does not.
-            from codsworth.cluster import hardware
+            from codsworth.distributed import devices as hardware
 
             describe = hardware.describe_rank
             hardware.describe_rank = lambda launch, *more: replace(describe(launch, *more), gpus=[str(launch.rank)])
@@ -98,7 +98,7 @@ def test_the_host_waits_once_in_a_step(small):
     def counted():
         import warnings
 
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         step, waits = Trainer.step, []
 
@@ -143,7 +143,7 @@ def test_memory_that_shrinks_in_mid_run_leads_to_a_smaller_plan(small):
     recipe = [*small, *HEAVY, "run.dir=run", "checkpoint.every=2"]
 
     def shrinking():
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         step, held = Trainer.step, []
 

@@ -102,7 +102,7 @@ def test_a_signal_to_one_rank_saves_the_same_step_on_all(small, number):
 
 def test_a_second_ctrl_c_stops_at_once(small):
     def stuck():
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         Trainer.step = lambda *_: (Path("stuck").touch(), time.sleep(600))
         command(small)
@@ -117,10 +117,10 @@ def test_a_second_ctrl_c_stops_at_once(small):
 
 def test_an_evaluation_cut_short_by_a_signal_is_done_on_resume(small, finished):
     def interrupted():
-        from codsworth.model.loss import Objective
+        from codsworth.model.loss import ModelWithLoss
 
-        score = Objective.row_losses
-        Objective.row_losses = lambda *args: (signal.raise_signal(signal.SIGTERM), score(*args))[1]
+        score = ModelWithLoss.row_losses
+        ModelWithLoss.row_losses = lambda *args: (signal.raise_signal(signal.SIGTERM), score(*args))[1]
         command([*small, "run.dir=run"])
 
     run(interrupted).ok()

@@ -8,7 +8,7 @@ from harness import SMALL, command, run, same_weights
 from codsworth.config.compose import compose
 from codsworth.model.transformer import Transformer
 from codsworth.training.muon import Muon, orthogonalize, orthogonalize_evenly
-from codsworth.training.optimizers import create_optimizers, head_sizes
+from codsworth.training.optim import create_optimizers, head_sizes
 from codsworth.training.rules import Scale
 
 ALONE = SimpleNamespace(rank=0, world_size=1)
@@ -122,7 +122,7 @@ def test_a_factorys_own_rate_and_decay_act():
 
 def test_an_optimizer_entered_in_the_table_resumes(small):
     def with_nadam(*overrides):
-        from codsworth.training.optimizers import OPTIMIZERS
+        from codsworth.training.optim import OPTIMIZERS
 
         OPTIMIZERS["nadam"] = lambda groups, *_: [torch.optim.NAdam(groups)]
         command([*small, "optim.name=nadam", *overrides])

@@ -5,16 +5,16 @@ import torch
 from harness import SMALL
 
 from codsworth.config.compose import compose
-from codsworth.model.loss import Objective
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
 from codsworth.model.transformer import Transformer
-from codsworth.training.parallelize import parallelize
+from codsworth.training.parallel import parallelize
 from codsworth.tuning.plan import Plan
 
 
 def objective_and_batch(*overrides):
     torch.manual_seed(0)
-    return Objective(Transformer(compose([*SMALL, *overrides]).model, 64), chunk=5), torch.randint(64, (2, 4, 9))
+    return ModelWithLoss(Transformer(compose([*SMALL, *overrides]).model, 64), chunk=5), torch.randint(64, (2, 4, 9))
 
 
 def test_a_parallelized_model_keeps_its_names_and_a_copy_runs_its_own_weights():

@@ -3,10 +3,10 @@ import functools
 import pytest
 from harness import assert_same_run, column, command, read, run, same_weights
 
-from codsworth.cluster import chips
 from codsworth.config.schema import TrainConfig
 from codsworth.training.auto import choose_precision
 from codsworth.training.stability import GROWTH_STEPS, LossScale
+from codsworth.tuning import hardware as chips
 
 
 def test_auto_goes_by_what_the_hardware_has():
@@ -37,7 +37,7 @@ def test_a_resumed_run_keeps_the_precision_that_it_began_with(small):
 
 def test_fp16_follows_fp32_drops_no_batch_and_resumes_its_scale(small, finished):
     def from_too_large_a_scale(*overrides):
-        from codsworth.training import step
+        from codsworth.training import trainer as step
 
         step.LossScale = functools.partial(LossScale, value=2.0**30)
         command([*small, "train.precision=fp16", *overrides])

@@ -10,7 +10,7 @@ from harness import metrics, run
 
 from codsworth.config.compose import compose
 from codsworth.model.transformer import Transformer
-from codsworth.training.optimizers import create_optimizers
+from codsworth.training.optim import create_optimizers
 from codsworth.training.rules import Length, Scale, resolved
 
 # Marin's tuned Muon runs, from 130M to 1.2B parameters: layers, width, steps, tokens a step, and the best settings.

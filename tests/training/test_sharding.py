@@ -27,16 +27,16 @@ from codsworth.data.batches import Batch, MicroBatch
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model import transformer
-from codsworth.model.creation import Loaded, build_model, build_own_rows, create_model, with_weights
-from codsworth.model.loss import Objective
+from codsworth.model.creation import LoadedModel, build_model, build_own_rows, create_model, with_weights
+from codsworth.model.loss import ModelWithLoss
 from codsworth.model.mode import ComputeMode
 from codsworth.model.shards import Share
 from codsworth.model.wrapped import Wrapped
-from codsworth.training import sharding
-from codsworth.training.optimizers import create_optimizers
-from codsworth.training.parallelize import parallelize
+from codsworth.training import fsdp as sharding
+from codsworth.training.optim import create_optimizers
+from codsworth.training.parallel import parallelize
 from codsworth.training.rules import Scale
-from codsworth.training.step import Trainer
+from codsworth.training.trainer import Trainer
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.training_step import TrainingStep
 
@@ -182,7 +182,7 @@ def test_an_init_that_needs_another_ranks_rows_is_refused():
         return Wrapped(model, 4)
 
     with pytest.raises(UserError, match=r"0\.weight .* train\.shard=false"):
-        build_own_rows(build, Loaded(build(), ModelConfig(), 4, 4), Share(0, 2))
+        build_own_rows(build, LoadedModel(build(), ModelConfig(), 4, 4), Share(0, 2))
 
 
 def test_what_cannot_be_sharded_is_refused_in_one_line(small):
@@ -245,7 +245,7 @@ def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small)
     recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2", "train.seq_len=256", "train.steps=4"]
 
     def squeezed():
-        backward, calls = Objective.backward, []
+        backward, calls = ModelWithLoss.backward, []
 
         def failing(*arguments):
             calls.append(None)
@@ -253,7 +253,7 @@ def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small)
                 torch.empty(1 << 60, dtype=torch.uint8)
             return backward(*arguments)
 
-        Objective.backward = failing
+        ModelWithLoss.backward = failing
         command(recipe)
 
     run(squeezed, 2).refused("smaller plan", code=3)
@@ -319,7 +319,7 @@ def traced_step(keys, ranks, shard):
         mode, plan = ComputeMode(world.device, "bf16", gpu=True), Plan(2, 2, 0, 8192, shard)
         with FakeTensorMode(allow_non_fake_inputs=True):
             model, vocab_size = build_model(config.model, 50304, 4096)
-            objective = Objective(model, mode.dtype)
+            objective = ModelWithLoss(model, mode.dtype)
 
             def optimizers():
                 return create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), mode.dtype, world)

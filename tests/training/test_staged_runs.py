@@ -23,12 +23,12 @@ from harness import (
     write_jsonl,
 )
 
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import as_config
 from codsworth.config.stages import stages
 from codsworth.data.samples import Samples, read_sample
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
-from codsworth.run.folder import RunFolder
 from codsworth.tuning.sharding import Groups
 from codsworth.tuning.stages import choose_for_stages
 
@@ -54,7 +54,7 @@ def staged(mixed, tmp_path_factory):
 
 def loss_by_transformers(folder, step):
     """Of a step's batch, under the weights and the config.json that the step before has left."""
-    folder = RunFolder(Path(folder))
+    folder = RunDir(Path(folder))
     corpus, model = folder.corpus(), transformers.AutoModelForCausalLM.from_pretrained(at(folder.path, step - 1))
     rows = Samples(corpus, folder.config(), folder.first_position(corpus)).at(step).rows(step)
     samples = [read_sample(corpus.train[index], spans) for index, spans in rows]
@@ -90,7 +90,7 @@ def test_kills_at_the_boundaries_change_no_bit(mixed, staged):
     recipe = [*mixed, STAGES, "run.dir=run", "checkpoint.every=1", "eval.every=2"]
 
     def killed_in(fatal):
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         take = Trainer.step
         Trainer.step = lambda self, step, *rest: os.kill(os.getpid(), 9) if step == fatal else take(self, step, *rest)
@@ -193,7 +193,7 @@ def test_a_stage_that_runs_out_of_memory_gets_a_smaller_plan_and_the_others_keep
     recipe = [*mixed, STAGES.replace("seq_len:64", "seq_len:512"), "checkpoint.every=4", "run.dir=run"]
 
     def failing():
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         take = Trainer.step
         Trainer.step = lambda self, step, *rest: torch.empty(2**60) if step == 6 else take(self, step, *rest)

@@ -41,7 +41,7 @@ def test_the_gradient_is_clipped_to_its_norm_and_no_other(small, clip):
 
 def test_mfu_is_the_models_flops_over_all_ranks_peak(small):
     def on_a_known_chip():
-        from codsworth.cluster import chips
+        from codsworth.tuning import hardware as chips
 
         chips.peak_flops = lambda device, dtype: (1e9, "a made-up peak")
         command([*small, "run.dir=run"])
@@ -80,7 +80,7 @@ def poisoned(argv, steps, factor):
     """Scales the last rank's gradients at the given steps."""
 
     def job():
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         backward = Trainer.backward
 

@@ -12,8 +12,9 @@ import torch
 from harness import assert_same_run, column, command, metrics, read, run, spawn
 
 from codsworth import connect, tune_batch_size
-from codsworth.cluster import cgroups, memory
 from codsworth.config.schema import TrainConfig
+from codsworth.distributed import cgroups
+from codsworth.tuning import memory
 from codsworth.tuning.estimate import Estimate, choose
 from codsworth.tuning.plan import Footprint, Sharded, candidates, memory_by_part, peak
 from codsworth.tuning.sharding import possible_groups
@@ -123,7 +124,7 @@ def test_memory_that_shrinks_in_mid_run_ends_all_ranks_and_the_rerun_fits(small)
     recipe = [*small, *WIDE, "checkpoint.every=1"]
 
     def shrinking():
-        from codsworth.training.step import Trainer
+        from codsworth.training.trainer import Trainer
 
         step = Trainer.step
 

@@ -1,0 +1,131 @@
+"""Where a run came from: code, packages, hardware and data.
+
+Secrets stay out because nothing here reads the environment or a git remote, and the snapshot takes source files only.
+"""
+
+import platform
+import shutil
+import subprocess
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from codsworth import __version__
+from codsworth.checkpoint.run_dir import FORMAT, RunDir
+from codsworth.config.compose import CONF, GROUPS, PACKAGE, to_yaml
+from codsworth.config.schema import Config
+from codsworth.files import aside, read_json, write_json, write_text
+
+PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "transformers", "datasets", "hydra-core")
+GIT_STATE = "git.json"
+
+
+def source_files(package: Path = PACKAGE) -> dict[str, bytes]:
+    return {f"codsworth/{path.relative_to(package)}": path.read_bytes() for path in sorted(package.rglob("*.py"))}
+
+
+# Read at import, so that an edit made while data is being prepared doesn't pass for the code that runs.
+_RUNNING = source_files()
+
+
+def snapshot(destination: Path) -> None:
+    """A copy of the source and configs that runs with `PYTHONPATH=destination python -P -m codsworth`."""
+    own = [path for group in GROUPS for path in Path("conf", group).rglob("*.yaml")]
+    files = _RUNNING | {str(path): path.read_bytes() for path in own}
+    files |= {f"conf/{path.relative_to(CONF)}": path.read_bytes() for path in CONF.rglob("*.yaml")}
+    partial = aside(destination)
+    for name, content in files.items():
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        (partial / name).write_bytes(content)
+    write_json(partial / GIT_STATE, git_state())
+    shutil.rmtree(destination, ignore_errors=True)
+    partial.rename(destination)
+
+
+@cache
+def git_state() -> dict[str, Any] | None:
+    if (PACKAGE.parent / GIT_STATE).exists():  # This code is itself a snapshot.
+        return read_json(PACKAGE.parent / GIT_STATE)
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(
+            ["git", *arguments], cwd=PACKAGE, capture_output=True, text=True, check=True
+        ).stdout.strip()
+
+    with suppress(OSError, subprocess.CalledProcessError):
+        return {"commit": git("rev-parse", "HEAD"), "dirty": bool(git("--no-optional-locks", "status", "--porcelain"))}
+    return None
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "codsworth": __version__}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} {before.get(key)} -> {now.get(key)}" for key in {**before, **now} if before.get(key) != now.get(key)
+    ]
+
+
+def changed_source(folder: RunDir, other: Mapping[str, bytes] = _RUNNING) -> list[str]:
+    saved = source_files(folder / "code/codsworth")
+    return sorted(name for name in saved.keys() | other.keys() if saved.get(name) != other.get(name))
+
+
+def warn_of_changed_source(folder: RunDir) -> None:
+    if changed := changed_source(folder):
+        names = ", ".join(changed[:8]) + (f" and {len(changed) - 8} more" if len(changed) > 8 else "")
+        logger.warning(f"The source changed since this run began: {names}. For a fresh run with it, add run.tag=NAME.")
+
+
+def record_launch(
+    folder: RunDir,
+    config: Config,
+    data: dict[str, Any],
+    hardware: dict[str, Any],
+    step: int,
+    source: Path | None,
+    conventions: int,
+) -> None:
+    """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
+    launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
+    launch |= {"git": git_state(), "versions": versions(), "hardware": hardware}
+    record: dict[str, Any] = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
+    if step > record.get("after_step", step):  # Otherwise nothing of an earlier launch is left, and this is the first.
+        warn_of_changed_source(folder)
+        last = record["launches"][-1]
+        kept = ("device", "precision", "cuda")
+        changes = differences(
+            *({key: one["hardware"][key] for key in kept} | one["versions"] for one in (last, launch))
+        )
+        if changes:
+            promise = "bitwise mode no longer holds" if config.train.bitwise else "results may differ by rounding"
+            logger.warning(f"Changed since the last launch, so {promise}: {'; '.join(changes)}.")
+        record["data"] = data  # The same tokens, though perhaps in another place.
+        record["launches"].append(launch | {"changed_source": changed_source(folder)})
+        write_json(folder / "provenance.json", record)
+        return
+    parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
+    record = {
+        "format": FORMAT,
+        "conventions": conventions,
+        "id": record["id"],
+        **launch,
+        "data": data,
+        "parent": parent,
+        "launches": [launch],
+    }
+    write_json(folder / "provenance.json", record)
+    snapshot(folder / "code")
+    write_text(folder / "config.yaml", to_yaml(config))

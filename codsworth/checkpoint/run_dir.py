@@ -1,0 +1,164 @@
+"""A run folder, and whether a config may go on in it."""
+
+import itertools
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from codsworth.checkpoint.metrics import EVALUATIONS, LARGEST_LOSS, METRICS, is_number, last_record
+from codsworth.cluster.requeue import is_queued
+from codsworth.config.compose import read_config
+from codsworth.config.recipe import differing_keys, value
+from codsworth.config.schema import Config
+from codsworth.data.corpus import Corpus
+from codsworth.data.position import Position, by_count
+from codsworth.data.store import MANIFEST
+from codsworth.errors import UserError
+from codsworth.files import check_format, read_json
+
+FORMAT = 2
+CONVENTIONS = 3  # of a new run; see training/conventions.py
+LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
+# What a run writes after its provenance.json. Without that, any of these is somebody else's.
+WRITTEN = (
+    *("config.yaml", "code", "checkpoints", METRICS, EVALUATIONS),
+    *("plan.json", "report.png", "summary.json", "traces"),
+)
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @staticmethod
+    def existing(path: str | Path) -> "RunDir":
+        folder = RunDir(Path(path).expanduser())
+        if not folder.exists():
+            raise UserError(f"{path} is not a run folder. Name one that holds a config.yaml.")
+        folder.provenance()
+        return folder
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    @property
+    def metrics(self) -> Path:
+        return self / METRICS
+
+    @property
+    def checkpoints(self) -> Path:
+        return self / "checkpoints"
+
+    @property
+    def plan(self) -> Path:
+        return self / "plan.json"
+
+    def exists(self) -> bool:
+        return (self / "config.yaml").exists() and (self / "provenance.json").exists()
+
+    def has_steps(self) -> bool:
+        has_metrics = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return self.exists() and (has_metrics or any(self.checkpoints.glob("*step_*")))
+
+    def is_finished(self) -> bool:
+        return self.exists() and (self / "summary.json").exists()
+
+    def has_diverged(self) -> bool:
+        """Whether it is unfinished, and its last step was a bad one."""
+        last = (last_record(self.metrics) if self.exists() and not self.is_finished() else None) or {}
+        is_sound = all(is_number(x := last.get(name, 0)) and x < LARGEST_LOSS for name in ("loss", "val_loss"))
+        return not is_sound or last.get("skipped") == "non-finite"
+
+    def finished_notice(self, config: Config) -> str:
+        way = "choose another run.dir" if config.run.dir else "add run.tag=NAME"
+        return f"{self.path} has already finished. For a fresh run of the same recipe, {way}."
+
+    def pulse(self) -> bytes | None:
+        """Changes every few seconds while a job is working here."""
+        try:
+            return (self / "lock").read_bytes()
+        except OSError:
+            return None
+
+    def awaits_slurm(self) -> bool:
+        """Whether the job that last worked here is still in the queue, to come back."""
+        jobs = []
+        with suppress(OSError, ValueError, TypeError):
+            jobs.append(json.loads(self.pulse() or b"")["job"][0])
+        with suppress(OSError):
+            jobs.append(read_json(self / "requeues.json")["job"])
+        return any(map(is_queued, jobs))
+
+    def corpus(self) -> Corpus:
+        """The stores that the run last read, wherever they have been moved along with it."""
+        data = self.provenance()["data"]
+        places = [[path for path in self.whereabouts(store) if (path / MANIFEST).exists()] for store in data["stores"]]
+        for folders in itertools.product(*places):
+            if (corpus := Corpus.open(list(folders), data["weights"])).fingerprint == data["fingerprint"]:
+                return corpus
+        lost = next((store for store, found in zip(data["stores"], places) if not found), data["stores"][0])
+        raise UserError(
+            f"{lost} is gone, or is no longer the store that {self.path} was trained on. Restore it there, or put it "
+            "beside the run folder."
+        )
+
+    def first_position(self, corpus: Corpus) -> Position:
+        """Where in its corpus the run began. An older run says only how many samples it is ahead of a fresh one."""
+        record, config = self.provenance(), self.config()
+        if "first_position" in record["data"]:
+            return Position.from_dict(record["data"]["first_position"])
+        step = record["after_step"]
+        return by_count(corpus, config, step, record["data"]["offset"] + step * config.train.global_batch)
+
+    def whereabouts(self, recorded: str) -> list[Path]:
+        """Where a recorded path may be now: there, or with its last parts under a folder that holds this run."""
+        path, here = Path(recorded), self.path.resolve()
+        endings = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
+        moved = [root / ending for ending in endings for root in (here, *here.parents, Path.cwd())]
+        return list(dict.fromkeys(found for found in (path, *moved) if os.path.exists(found)))
+
+    def parent_checkpoint(self) -> Path | None:
+        """The very checkpoint that this run branched from, if that still exists."""
+        parent = self.provenance()["parent"]
+        if not parent:
+            return None
+        ending = Path(parent["checkpoint"]).parts[-3:]  # RUN/checkpoints/STEP, since every run has such a step
+        return next((path for path in self.whereabouts(parent["checkpoint"]) if path.parts[-3:] == ending), None)
+
+    def config(self) -> Config:
+        return read_config(self / "config.yaml")
+
+    def provenance(self) -> dict[str, Any]:
+        found = read_json(self / "provenance.json")
+        if not (isinstance(found, dict) and isinstance(found.get("format"), int)):
+            raise UserError(f"{self.path} has a provenance.json that is not ours, so it is no run folder. Use another.")
+        check_format(self.path, found["format"], FORMAT)
+        return found
+
+    def conventions(self) -> int:
+        """Format 1 knew only the first."""
+        return self.provenance().get("conventions", 1)
+
+    def check_recipe(self, config: Config) -> None:
+        if not (self / "provenance.json").exists():
+            if taken := [name for name in (*WRITTEN, LADDER) if os.path.lexists(self / name)]:
+                raise UserError(f"{self.path} has a {taken[0]} and is not a run folder. Choose another run.dir.")
+        elif self.provenance() and self.has_steps():
+            saved = self.config()
+            if keys := differing_keys([saved, config], corpus=False):
+                changes = "".join(f"\n  {key}: {value(saved, key)} there, {value(config, key)} now" for key in keys)
+                raise UserError(
+                    f"{self.path} holds a run with another recipe:{changes}\n"
+                    "Undo these to resume it, choose another run.dir, or branch from it with init.checkpoint."
+                )
+
+    def check_data(self, config: Config, fingerprint: str) -> None:
+        if self.has_steps() and (before := self.provenance()["data"]["fingerprint"]) != fingerprint:
+            keys = ", ".join(differing_keys([self.config(), config])) or "the files' content"
+            raise UserError(
+                f"{self.path} was trained on other data (fingerprint {before[:12]}, now {fingerprint[:12]}; "
+                f"changed: {keys}). Point data.dir at the original store, or start a fresh run with run.tag or run.dir."
+            )

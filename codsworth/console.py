@@ -1,0 +1,66 @@
+"""What people see: rank 0 on the console, a log file for each rank, tables, and the progress of a run."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from codsworth.checkpoint.metrics import is_number, is_score
+from codsworth.errors import CodsworthError
+
+
+def log_to_console(rank: int) -> None:
+    """Other ranks show only errors, so that a thing is said once."""
+
+    def layout(record: Any) -> str:
+        level = "" if record["level"].name == "INFO" else "<level>{level}</level> "
+        return "<dim>{time:HH:mm:ss}</dim> " + level + "{message}\n"
+
+    logger.remove()
+    # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
+    logger.add(
+        lambda line: print(line, end="", file=sys.stderr, flush=True),
+        level="ERROR" if rank else "INFO",
+        format=layout,
+        colorize=sys.stderr.isatty(),
+    )
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab", buffering=0) as file:
+
+        def write(line: str) -> None:
+            with suppress(OSError):  # A full disk is reported by whatever matters more than the log.
+                file.write(line.encode(errors="backslashreplace"))
+
+        # diagnose would print the values of variables, and those may be secrets.
+        sink = logger.add(write, format="{time:YYYY-MM-DD HH:mm:ss} {level} {message}", diagnose=False, backtrace=False)
+        try:
+            yield
+        except Exception as error:
+            logger.opt(exception=not isinstance(error, CodsworthError)).debug("Failed: {}", error)
+            raise
+        finally:
+            logger.remove(sink)
+
+
+def table(rows: Iterable[Sequence[Any]]) -> str:
+    """Plain aligned columns, which read the same on a terminal and in a job's log."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def quoted(text: str) -> str:
+    """Generated text as an indented block. A young model writes control characters, which a terminal would obey."""
+    lines = text.expandtabs(4).split("\n")
+    return "\n".join("  | " + "".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+
+def describe_scores(record: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name, record) and is_number(x))

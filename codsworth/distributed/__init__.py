@@ -1,0 +1,1 @@
+"""Ranks: finding them under any launcher, their collectives, signals, and the lock on a folder."""

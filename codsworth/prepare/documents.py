@@ -1,0 +1,164 @@
+"""From a reader's records to clean documents, in pieces small enough to tokenize in constant memory."""
+
+import errno
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from codsworth import hub
+from codsworth.config.schema import DataConfig
+from codsworth.errors import UserError, first_line
+from codsworth.prepare.readers import READERS, with_format
+from codsworth.prepare.records import Bad, Broken
+from codsworth.prepare.streams import Input, lines_before
+
+LONG = 1_000_000  # A document with more characters than this is streamed, and never held out whole.
+PIECE = 1 << 16
+# Tokenizers split words first, and no word spans these places. So a cut here changes no token.
+SAFE_CUT = r"(?<=[!-~])(?= [!-~])|(?<=\S\n)(?=\S)"
+_SAFE_CUT = re.compile(SAFE_CUT)
+_UNDECODED = re.compile("[\ud800-\udfff]+")
+
+
+class Document(NamedTuple):
+    """A document, or a stretch of a long one."""
+
+    pieces: list[str] | list[np.ndarray]  # texts, or arrays of ids
+    closed: bool
+    long: bool
+
+
+def documents(source: Input, data: DataConfig, end_id: int, skipped: Counter[str]) -> Iterator[Document]:
+    with reading(source):
+        source = with_format(source, data)
+    if source.format == "bin":
+        yield from _of_ids(_ids(source, data, end_id))
+    else:
+        yield from _of_text(source, data, skipped)
+
+
+def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[Document]:
+    trim = source.format == "text" and bool(data.separator)  # The line breaks around a separator belong to it.
+    long = source.format == "text" and not trim and not source.is_whole
+    pending: str | None = None
+    for text, closed in _texts(source, data, skipped):
+        text = (pending or "") + text
+        if trim:
+            text = text if long else text.lstrip("\n")
+            text = text.rstrip("\n") if closed else text
+        long = long or len(text) > LONG
+        pending = text
+        if long:
+            pieces = _cut(text)
+            pending = None if closed else pieces.pop()
+            for index, piece in enumerate(pieces, 1):
+                yield Document([piece], closed and index == len(pieces), True)
+        elif closed and text.strip():
+            yield Document(_cut(text), True, False)
+        elif closed and not trim:
+            skipped["null or empty texts"] += 1
+        if closed:
+            pending, long = None, False
+    if pending is not None:  # The next part goes on with this document.
+        yield Document([pending], False, True)
+
+
+def _cut(text: str) -> list[str]:
+    pieces, start = [], 0
+    while len(text) - start > 2 * PIECE:
+        safe = _SAFE_CUT.search(text, start + PIECE, start + 2 * PIECE)
+        stop = safe.start() if safe else start + 2 * PIECE
+        pieces.append(text[start:stop])
+        start = stop
+    return [*pieces, text[start:]]
+
+
+def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[tuple[str, bool]]:
+    """Each sound record's text, and whether it ends a document."""
+    with reading(source):
+        for line, content, closed in READERS[source.format](source, data):
+            if isinstance(content, str) and (at := undecoded_at(content)) is not None:
+                if source.format == "text" and data.skip_bad:
+                    content, stretches = _UNDECODED.subn("", content)
+                    skipped[f"stretches of undecodable bytes in {source.name}"] += stretches
+                else:
+                    line += content.count("\n", 0, at) if source.format == "text" else 0
+                    content = Bad(f"is not valid {data.encoding}. Set data.encoding (cp1252 is usual on Windows)")
+            if isinstance(content, list):
+                content = Bad("holds messages, in a corpus of plain text. Give each kind an entry of data.mixture")
+            if isinstance(content, Bad):
+                pass_over(source, line, content.problem, data, skipped)
+            else:
+                yield content if isinstance(content, str) else "", closed
+
+
+def pass_over(source: Input, line: int, problem: str, data: DataConfig, skipped: Counter[str]) -> None:
+    """Counts a bad record, if that is allowed. Call it while `reading` the source."""
+    if not data.skip_bad:
+        raise Broken(line, f"{problem}, or set data.skip_bad=true")
+    skipped[f"bad records in {source.name}"] += 1
+
+
+def undecoded_at(text: str) -> int | None:
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def _of_ids(stretches: Iterator[tuple[np.ndarray, bool]]) -> Iterator[Document]:
+    pending, long = None, False
+    for ids, closed in stretches:
+        ids = ids if pending is None else np.concatenate([pending, ids])
+        long = long or len(ids) > LONG
+        if long:
+            yield Document([ids[:-1]], False, True)
+            ids = ids[-1:]  # so that the stretch which closes the document is never empty
+        if closed and len(ids):
+            yield Document([ids], True, long)
+        pending, long = (None, False) if closed else (ids, long)
+
+
+def _ids(source: Input, data: DataConfig, end_id: int) -> Iterator[tuple[np.ndarray, bool]]:
+    """The ids between end-of-text ids, and whether they end a document."""
+    with reading(source):
+        for _, ids, closed in READERS[source.format](source, data):
+            assert isinstance(ids, np.ndarray)
+            start = 0
+            for end in np.flatnonzero(ids == end_id).tolist():
+                yield ids[start:end], True
+                start = end + 1
+            yield ids[start:], closed
+
+
+@contextmanager
+def reading(source: Input) -> Iterator[None]:
+    """Turn whatever goes wrong with a file into one message that names it."""
+    try:
+        yield
+    except Broken as error:
+        line, problem = error.args
+        raise UserError(f"{source.name}:{line + lines_before(source)} {problem}.") from None
+    except UserError:
+        raise
+    except ImportError as error:
+        raise UserError(f"Reading {source.name} needs {error.name}: pip install xopen charset-normalizer.") from None
+    except UnicodeError as error:
+        raise UserError(f"{source.name} cannot be decoded ({error}). Set data.encoding, or copy it again.") from None
+    except Exception as error:  # Each decompressor, and Arrow, has errors of its own for a damaged file.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(error.errno, error.strerror, tempfile.gettempdir()) from error  # while it was unpacked
+        if hub.is_network_error(error):
+            raise hub.unavailable(source.name, error) from None
+        kind = "" if source.format == "auto" else f" as {source.format}"
+        raise UserError(
+            f"{source.name} cannot be read{kind}: {first_line(error)}. "
+            "If it is truncated or damaged, copy it again; if it is something else, set data.format."
+        ) from None

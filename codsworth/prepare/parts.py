@@ -1,0 +1,235 @@
+"""The unit of preparation: a few megabytes of input, tokenized into blocks that outlive a killed job.
+
+How the input is cut into parts never shows in the finished store.
+"""
+
+import codecs
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, NamedTuple, TypedDict
+
+import numpy as np
+
+from codsworth.config.schema import DataConfig
+from codsworth.data.chat import Chat
+from codsworth.data.manifest import id_type
+from codsworth.data.templates import Refused
+from codsworth.data.tokenizer import Tokenizer
+from codsworth.errors import UserError, require
+from codsworth.files import sha256, sync, write_json
+from codsworth.prepare import remote
+from codsworth.prepare.documents import LONG, documents, pass_over, reading
+from codsworth.prepare.health import Signs
+from codsworth.prepare.messages import conversations
+from codsworth.prepare.readers import is_json_lines, unescaped, with_format
+from codsworth.prepare.streams import HEAD_BYTES, Input, encoding_of, open_unpacked
+
+VERSION = 2  # of what a part leaves on disk, so that none is taken over from an older program
+PART_BYTES = 4 * LONG + 2**16  # so that any text file which is split is a long document, even at 4 bytes a character
+MOST_PARTS = 16384
+BLOCK_TOKENS = 1 << 23
+WORTH_HASHING = 1 << 26  # bytes of a file, of which a cap has left most unread
+# A run is a document's tokens within one block, and the bytes of text that they came from. It is held out if its draw
+# is below the validation share.
+RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8")])
+ALWAYS_VAL, ALWAYS_TRAIN = -1.0, 2.0
+
+
+class Summary(TypedDict):
+    blocks: int
+    tokens: int
+    skipped: dict[str, int]
+    signs: dict[str, int]
+    digests: dict[str, str]
+
+
+class Stretch(NamedTuple):
+    """A tokenized document, or some of a long one."""
+
+    ids: np.ndarray
+    size: int  # the bytes of text that its targets stand for
+    closed: bool = True
+    long: bool = False
+    trained: np.ndarray | None = None  # which ids are targets, unless all are
+
+
+@dataclass(frozen=True)
+class Part:
+    index: int
+    inputs: tuple[Input, ...]
+    is_val: bool
+
+    def summary(self, work: Path) -> Path:
+        """Written last: the part is done when this exists."""
+        return work / f"{self.index}.json"
+
+    def block(self, work: Path, number: int) -> Path:
+        return work / f"{self.index}-{number}.npz"
+
+
+def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[Part]:
+    target = max(PART_BYTES, sum(source.size for source in train) // MOST_PARTS)
+    parts: list[Part] = []
+    for is_val, inputs in ((True, val), (False, train)):
+        group: list[Input] = []
+        size = 0
+        for source in inputs:
+            with reading(source):
+                known = with_format(source, data)
+                cuts = _cuts(known, data, target) if source.size > target else []
+            for start, stop in zip([0, *cuts], [*cuts, None]):
+                group.append(replace(known, start=start, stop=stop))
+                size += target if cuts else source.size
+                if size >= target or (source is inputs[-1] and stop is None):
+                    parts.append(Part(len(parts), tuple(group), is_val))
+                    group, size = [], 0
+    return parts
+
+
+def _cuts(source: Input, data: DataConfig, target: int) -> list[int]:
+    if not remote.local_path(source.name):
+        return []
+    with open_unpacked(source) as (raw, compressed):
+        if compressed or source.format not in ("parquet", "text", "json"):
+            return []
+        if source.format == "parquet":
+            groups = require("pyarrow.parquet", "data", "A Parquet file").ParquetFile(raw).num_row_groups
+            step = max(1, groups * target // source.size)
+            return list(range(step, groups, step))
+        found, given = encoding_of(raw.read(HEAD_BYTES), data.encoding), codecs.lookup(data.encoding).name
+        if found != "utf-8-sig" and not found == given == "utf-8":
+            return []
+        separator = unescaped(data.separator).encode()
+        if source.format == "text" and separator:
+            pattern, clearance = rb"\r?\n".join(map(re.escape, separator.split(b"\n"))), 2 * len(separator)
+        elif source.format == "text":
+            pattern, clearance = rb"[!-~](?= [!-~])|[!-~\x82]\r?\n(?=[!-~\xe4-\xe9])", 0  # as documents.SAFE_CUT
+        elif source.format == "json" and is_json_lines(source, data):
+            pattern, clearance = b"\n", 0
+        else:
+            return []
+        count = -(-source.size // target)
+        cuts = (_next_cut(raw, source.size * index // count, pattern, clearance) for index in range(1, count))
+        return [cut for cut in cuts if cut and cut < source.size]
+
+
+def _next_cut(raw: IO[bytes], offset: int, pattern: bytes, clearance: int) -> int | None:
+    """The end of the next match that no earlier match could overlap, which a reader from the start would find too."""
+    raw.seek(offset)
+    previous = 0
+    for match in re.finditer(pattern, raw.read(1 << 18)):
+        if match.start() >= previous + clearance:
+            return offset + match.end()
+        previous = match.end()
+    return None
+
+
+def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> None:
+    skipped: Counter[str] = Counter()
+    signs = Signs(tokenizer)
+    dtype, blocks, total, in_block, capped = id_type(tokenizer.size), 0, 0, 0, False
+    tokens: list[np.ndarray] = []
+    masks: list[np.ndarray] = []
+    runs: list[tuple[int, float, bool, int]] = []
+
+    def flush() -> None:
+        nonlocal blocks, in_block
+        ids, table = np.concatenate(tokens), np.array(runs, RUN)
+        signs.in_ids(ids, int(table["bytes"].sum()))
+        with writing(part.block(work, blocks)) as file:
+            np.savez(file, tokens=ids, runs=table, trained=np.concatenate(masks or [np.zeros(0, bool)]))
+        blocks, in_block = blocks + 1, 0
+        tokens.clear()
+        masks.clear()
+        runs.clear()
+
+    if tokenizer.template:
+        chat = Chat(tokenizer)
+        stretches = (one for source in part.inputs for one in _encoded_chat(source, data, chat, skipped))
+    else:
+        stretches = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
+    for ids, size, closed, long, trained in stretches:
+        tokens.append(ids.astype(dtype))
+        if trained is not None:
+            masks.append(trained)
+        draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
+        draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else draw
+        runs.append((len(ids), draw, closed, size))
+        total, in_block = total + len(ids) + closed, in_block + len(ids)
+        if in_block >= BLOCK_TOKENS or len(runs) >= BLOCK_TOKENS // 32:
+            flush()
+        # A cap ends with the document that reaches it, but in the middle of a long one.
+        if data.max_tokens and total >= data.max_tokens and not part.is_val:
+            capped = True
+            break
+    if runs:
+        flush()
+    # A digest lets a store recognise its input after that has been moved or copied.
+    hashed = [
+        one for one in part.inputs if one.modified and not one.start and not (capped and one.size > WORTH_HASHING)
+    ]
+    digests = {source.name: sha256(Path(source.name)) for source in hashed}
+    summary = Summary(blocks=blocks, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
+    write_json(part.summary(work), summary)
+
+
+def _encoded(
+    source: Input, data: DataConfig, tokenizer: Tokenizer, skipped: Counter[str], signs: Signs
+) -> Iterator[Stretch]:
+    begins = not (source.format == "text" and source.start and not data.separator)  # Else an earlier part began it.
+    count = 0
+    for document in documents(source, data, tokenizer.end_id, skipped):
+        if source.format == "bin":
+            ids = _checked_ids(np.concatenate(document.pieces), source, tokenizer)
+            size = tokenizer.weight(ids)
+        else:
+            texts = list(map(str, document.pieces))
+            ids, size = np.concatenate(tokenizer.encode(texts)), sum(len(text.encode()) for text in texts)
+            for text in texts:
+                signs.in_text(text)
+        if begins and tokenizer.start_id is not None and ids[:1].tolist() != [tokenizer.start_id]:
+            ids = np.concatenate([[tokenizer.start_id], ids])
+        begins, count = document.closed, count + document.closed
+        yield Stretch(ids, size, document.closed, document.long)
+    if source.format == "bin" and count == 1:
+        signs.counts["files without ends"] += 1
+
+
+def _encoded_chat(source: Input, data: DataConfig, chat: Chat, skipped: Counter[str]) -> Iterator[Stretch]:
+    """No start token is added: a template writes its own."""
+    for line, messages, answers in conversations(source, data, skipped):
+        try:
+            ids, trained, size = chat.encode(messages, answers)
+        except Refused as error:
+            problem = (
+                f"does not suit the chat template, which {error}. Fix that record, choose another data.chat_template"
+            )
+            with reading(source):
+                pass_over(source, line, problem, data, skipped)
+        else:
+            yield Stretch(ids, size, trained=trained)
+
+
+def _checked_ids(ids: np.ndarray, source: Input, tokenizer: Tokenizer) -> np.ndarray:
+    if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.size:
+        raise UserError(
+            f"{source.name} holds the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has only "
+            f"{tokenizer.size}. Set data.tokenizer to the one that made the file."
+        )
+    return ids
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that is on the disk once this ends. The error of a failed write names no file, so this adds it."""
+    try:
+        with path.open("wb") as file:
+            yield file
+        sync(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from error

@@ -1,0 +1,136 @@
+"""Files that hold ids already: nanoGPT's and llm.c's .bin, Megatron's .bin with its .idx, and nanotron's .ds.
+
+Ids of the wrong width, or of another tokenizer, still decode to something. So whatever metadata there is decides.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from codsworth.config.schema import DataConfig
+from codsworth.data.tokenizer import Tokenizer
+from codsworth.errors import UserError
+from codsworth.prepare import records
+from codsworth.prepare.records import Record
+from codsworth.prepare.streams import COMPRESSED, Input, open_bytes
+
+SIDE_FILES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", "meta.pkl")
+LLMC_HEADER, LLMC_TYPES = 1024, {20240520: "<u2", 20240801: "<u4"}
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, documents + 1
+MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+OTHER_FILES = {b"\x93NUMPY": "a NumPy array", b"PK\x03\x04": "an archive or a model", b"LITPKDS": "litgpt's chunks"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: np.dtype
+    header: int = 0  # bytes before the first id
+    count: int | None = None  # of the ids
+    ends: np.ndarray | None = None  # where each document stops; without this, only end-of-text ids tell
+    tokenizer: str | None = None  # the name that the metadata gives
+    assumed: bool = False  # Nothing says how wide the ids are.
+
+
+def read_bin(source: Input, data: DataConfig) -> Iterator[Record]:
+    with open_bytes(source) as stream:
+        layout, position = _layout(source, stream.peek(12)[:12], data), 0
+        ends = np.empty(0, np.int64) if layout.ends is None else layout.ends
+        stream.read(layout.header)
+        while (block := stream.read(records.BLOCK)) and len(block) % layout.dtype.itemsize == 0:
+            ids, start = np.frombuffer(block, layout.dtype), 0
+            first, last = np.searchsorted(ends, [position, position + len(ids)], "right")
+            for stop in (ends[first:last] - position).tolist():
+                yield Record(1, ids[start:stop])
+                start = stop
+            yield Record(1, ids[start:], closed=False)
+            position += len(ids)
+    if block or layout.count not in (None, position):
+        raise UserError(f"{source.name} is truncated, or is not a file of token ids. Copy it again.")
+    yield Record(1, np.empty(0, layout.dtype))
+
+
+def check(source: Input, data: DataConfig, tokenizer: Tokenizer) -> None:
+    """Refuses a file whose opening shows that it would be misread."""
+    with open_bytes(source) as stream:
+        head = stream.read(1 << 20)
+    layout = _layout(source, head, data)
+    head = head[layout.header :]
+    ids = np.frombuffer(head, layout.dtype, len(head) // layout.dtype.itemsize)
+    # Read as 16-bit, every second half of a 32-bit id is next to nothing.
+    looks_wider = len(ids) >= 16 and ids[1::2].max() <= (tokenizer.size - 1) >> 16 and ids[::2].max() > 3
+    if layout.assumed and (tokenizer.size > 2**16 or looks_wider):
+        cause = "they look wider" if looks_wider else f"the tokenizer's {tokenizer.size:,} do not fit in that"
+        raise UserError(
+            f"{source.name} has no metadata, so its ids are taken as 16-bit, but {cause}. "
+            "Set data.id_type=uint32, or whichever it was written with."
+        )
+    if layout.ends is not None:
+        _check_ends(source, ids, layout.ends[: np.searchsorted(layout.ends, len(ids), "right")], layout, tokenizer)
+
+
+def _check_ends(source: Input, ids: np.ndarray, ends: np.ndarray, layout: Layout, tokenizer: Tokenizer) -> None:
+    """An id that ends every document, and stands nowhere else, is the end-of-text id of the file's tokenizer."""
+    ends = np.unique(ends[ends > 0])
+    if len(ends) < 2 or (last := int(ids[ends[0] - 1])) == tokenizer.end_id:
+        return
+    only_at_ends = np.array_equal(np.flatnonzero(ids[: ends[-1]] == last) + 1, ends)
+    is_full_stop = 0 <= last < tokenizer.size and tokenizer.decode([last]) in (".", "。", "\n", ".\n")
+    if only_at_ends and not is_full_stop:
+        maker = f"={layout.tokenizer}" if layout.tokenizer else " to the one that made the file"
+        raise UserError(
+            f"The documents of {source.name} end in the id {last}, and this tokenizer ends them in {tokenizer.end_id}. "
+            f"Set data.tokenizer{maker}, or data.end_token to the token that was used."
+        )
+
+
+def _index_beside(name: str) -> Path | None:
+    """The file that describes this one, if it lies beside it."""
+    path = Path(name)
+    path = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+    beside = Path(f"{path}.index") if path.suffix.lower() == ".ds" else path.with_suffix(".idx")
+    return beside if beside.is_file() else None
+
+
+def _layout(source: Input, head: bytes, data: DataConfig) -> Layout:
+    if index := _index_beside(source.name):
+        return _megatron(index) if index.suffix == ".idx" else _nanotron(index, source)
+    magic, _, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    if magic in LLMC_TYPES:
+        return Layout(np.dtype(LLMC_TYPES[magic]), LLMC_HEADER, count)
+    if other := next((what for opening, what in OTHER_FILES.items() if head.startswith(opening)), None):
+        raise UserError(f"{source.name} holds {other}, and not bare ids. Write the ids with numpy's tofile.")
+    if data.id_type == "auto":
+        return Layout(np.dtype("<u2"), assumed=True)
+    return Layout(np.dtype(data.id_type).newbyteorder("<"))
+
+
+def _megatron(index: Path) -> Layout:
+    """After the header come each sequence's length, each one's offset in bytes, and each document's first sequence."""
+    with index.open("rb") as file:
+        header = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
+    magic, version, code, sequences, boundaries = MEGATRON_HEADER.unpack(header)
+    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in MEGATRON_TYPES:
+        raise UserError(f"{index} is not Megatron's index of whole-number ids. Copy it again, or move it away.")
+    if index.stat().st_size < len(header) + 12 * sequences + 8 * boundaries:
+        raise UserError(f"{index} is truncated. Copy it again.")
+    lengths = np.fromfile(index, "<i4", sequences, offset=len(header))
+    firsts = np.fromfile(index, "<i8", boundaries, offset=len(header) + 12 * sequences)
+    if (lengths < 0).any() or (np.diff(firsts, prepend=0, append=sequences) < 0).any():
+        raise UserError(f"{index} is damaged. Copy it again.")
+    starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return Layout(np.dtype(MEGATRON_TYPES[code]), count=int(starts[-1]), ends=starts[firsts])
+
+
+def _nanotron(index: Path, source: Input) -> Layout:
+    """The index holds where each document ends. The metadata's first line is TOKENIZER|BYTES_PER_ID."""
+    ends, metadata = np.fromfile(index, "<i8"), index.with_suffix(".metadata")
+    first_line = metadata.read_text(errors="replace").partition("\n")[0] if metadata.exists() else ""
+    name, _, width = first_line.strip().partition("|")
+    count = int(ends[-1]) if len(ends) else 0
+    width = width or str(source.size // count if count else 2)
+    if width not in ("2", "4") or (np.diff(ends, prepend=0) < 0).any():
+        raise UserError(f"{index} does not describe {source.name}. Copy both again, with the .metadata file.")
+    return Layout(np.dtype(f"<u{width}"), count=count, ends=ends, tokenizer=name or None)

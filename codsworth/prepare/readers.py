@@ -1,0 +1,155 @@
+"""One reader for each format. To add a format, write its reader and enter it in READERS and EXTENSIONS."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING
+
+from codsworth.config.schema import DataConfig
+from codsworth.errors import require
+from codsworth.prepare import json_values, records
+from codsworth.prepare.docstrings import read_docstrings
+from codsworth.prepare.pretokenized import read_bin
+from codsworth.prepare.records import Broken, Record, content_in, match, missing, prompt_fields
+from codsworth.prepare.streams import Input, open_bytes, open_text, open_unpacked
+from codsworth.prepare.tables import read_table
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch, Schema
+
+MOST_ROWS = 32  # to decode at once; a file's own figures can understate its rows, when they repeat
+
+
+def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
+    separator, line, pending = unescaped(data.separator), 1, ""
+    with open_text(source, data.encoding) as stream:
+        while block := stream.read(records.BLOCK):
+            *documents, pending = (pending + block).split(separator) if separator else [pending + block]
+            for document in documents:
+                yield Record(line, document)
+                line += document.count("\n") + separator.count("\n")
+            if (ready := len(pending) - len(separator)) > 0:  # The rest may be the start of a separator.
+                yield Record(line, pending[:ready], closed=False)
+                line, pending = line + pending.count("\n", 0, ready), pending[ready:]
+    yield Record(line, pending, closed=source.stop is None or bool(separator))
+
+
+def unescaped(separator: str | None) -> str:
+    return re.sub(r"\\([ntf])", lambda match: {"n": "\n", "t": "\t", "f": "\f"}[match[1]], separator or "")
+
+
+def read_json(source: Input, data: DataConfig) -> Iterator[Record]:
+    values = json_values.by_line if not source.is_whole or is_json_lines(source, data) else json_values.in_sequence
+    with open_text(source, data.encoding) as stream:
+        for line, value in values(stream):
+            yield Record(line, content_in(value, data))
+
+
+def is_json_lines(source: Input, data: DataConfig) -> bool:
+    """As opposed to an array, or objects spread over several lines. The extension doesn't tell."""
+    with open_text(source, data.encoding) as stream:
+        opening = stream.read(records.BLOCK)
+    # A line may also be a bare list of messages, unless text_field asks for a field of each one.
+    first, _, rest = opening.lstrip().partition("\n")
+    if re.match(r'\[\s*\{\s*"(role|from|content|value)"', first) and rest.lstrip().startswith("["):
+        return f'"{data.text_field}":'.casefold() not in first.casefold()
+    return not re.match(r"\s*(\[|\{[ \t]*\n)", opening)
+
+
+def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:
+    with open_text(source, data.encoding) as stream:
+        yield from read_table(stream, data)
+
+
+def read_parquet(source: Input, data: DataConfig) -> Iterator[Record]:
+    parquet = require("pyarrow.parquet", "data", "A Parquet file")
+    with _seekable(source) as stream:
+        file = parquet.ParquetFile(stream, buffer_size=records.BLOCK, pre_buffer=False)
+        columns = _columns(file.schema_arrow, data)
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        before = sum(group.num_rows for group in groups[: source.start])
+        for number in range(len(groups))[source.start : source.stop]:
+            group = groups[number]
+            rows_in_a_block = records.BLOCK * group.num_rows // max(1, group.total_byte_size)
+            batches = file.iter_batches(max(1, min(MOST_ROWS, rows_in_a_block)), [number], columns, use_threads=False)
+            yield from _rows(batches, columns, before, data)
+            before += group.num_rows
+
+
+def read_arrow(source: Input, data: DataConfig) -> Iterator[Record]:
+    ipc = require("pyarrow.ipc", "data", "An Arrow file")
+    with _seekable(source) as stream:
+        is_file = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        file = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
+        batches = map(file.get_batch, range(file.num_record_batches)) if is_file else file
+        yield from _rows(batches, _columns(file.schema, data), 0, data)
+
+
+def _columns(schema: "Schema", data: DataConfig) -> list[str]:
+    wanted = {data.text_field: "text_field"} | dict.fromkeys(prompt_fields(data), "prompt_field")
+    return [_column(schema, name, setting) for name, setting in wanted.items()]
+
+
+def _column(schema: "Schema", name: str, setting: str) -> str:
+    textual = [field.name for field in schema if "string" in str(field.type)]
+    if (column := match(name, schema.names)) is None:
+        raise Broken(1, missing(name, schema.names, textual, setting))
+    if schema.names.count(column) > 1:
+        raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.{setting}')
+    return column
+
+
+def _rows(batches: Iterable["RecordBatch"], columns: list[str], row: int, data: DataConfig) -> Iterator[Record]:
+    for batch in batches:
+        wanted = batch.select(columns)
+        wanted.validate(full=True)  # Damaged offsets would otherwise crash the process.
+        for start in range(0, len(wanted), MOST_ROWS):
+            for fields in wanted.slice(start, MOST_ROWS).to_pylist():
+                row += 1
+                yield Record(row, content_in(fields, data))
+
+
+@contextmanager
+def _seekable(source: Input) -> Iterator[IO[bytes]]:
+    with open_unpacked(source) as (stream, compressed):
+        if not compressed:
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            yield copy
+
+
+def with_format(source: Input, data: DataConfig) -> Input:
+    """A file that was named outright but has no known extension goes by its content."""
+    if source.format != "auto":
+        return source
+    with open_bytes(source) as stream:
+        if by_magic := {b"PAR1": "parquet", b"ARRO": "arrow"}.get(stream.read(4)):
+            return replace(source, format=by_magic)
+    with open_text(source, data.encoding) as text:
+        return replace(source, format="json" if re.match(r'\s*\[?\s*\{\s*"', text.read(4096)) else "text")
+
+
+READERS: dict[str, Callable[[Input, DataConfig], Iterator[Record]]] = {
+    "text": read_text,
+    "json": read_json,
+    "csv": read_csv,
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+    "bin": read_bin,
+    "docstrings": read_docstrings,
+}
+EXTENSIONS = (
+    dict.fromkeys((".txt", ".text", ".md", ".rst"), "text")
+    | dict.fromkeys((".jsonl", ".json", ".ndjson"), "json")
+    | dict.fromkeys((".csv", ".tsv"), "csv")
+    | dict.fromkeys((".arrow", ".feather"), "arrow")
+    | dict.fromkeys((".bin", ".ds"), "bin")
+    | {".parquet": "parquet"}
+)

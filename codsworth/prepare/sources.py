@@ -1,0 +1,127 @@
+"""From data.source to a list of files, each with its format."""
+
+import os
+import sysconfig
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from codsworth.config.schema import DataConfig
+from codsworth.errors import UserError, suggest
+from codsworth.prepare import remote, splits
+from codsworth.prepare.pretokenized import SIDE_FILES
+from codsworth.prepare.readers import EXTENSIONS, READERS
+from codsworth.prepare.streams import COMPRESSED, Input
+from codsworth.prepare.walk import listing
+
+_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+BUILTIN = {"builtin:stdlib": "text", "builtin:stdlib-chat": "docstrings"}  # how each reads Python's own source
+_NOTES = (".md", ".rst")
+
+
+@dataclass(frozen=True)
+class Found:
+    inputs: list[Input]
+    skipped: list[str] = field(default_factory=list)  # by name or extension
+    other_splits: dict[str, str] = field(default_factory=dict)  # the split of each file that was left out for it
+    repeats: list[str] = field(default_factory=list)  # further names of files that are among the inputs
+
+
+class Missing(UserError):
+    """The source names nothing that exists."""
+
+
+def find(source: str | None, data: DataConfig, key: str = "data.source") -> Found:
+    """Opens no file but a dataset's own listing, so that a finished store is found without the readers' packages."""
+    if data.format not in ("auto", *READERS):
+        raise UserError(f"data.format={data.format} is not a format. {suggest(data.format, ['auto', *READERS])}")
+    if source is None or source.startswith("builtin:"):
+        if not (kind := BUILTIN.get(source or "builtin:stdlib")):
+            raise UserError(f"{key}={source} is not built in. {suggest(str(source), BUILTIN)}")
+        return Found([Input.local(path, kind, plain=True) for path in _standard_library()])
+    if source.startswith("hf://"):
+        files = remote.files(source, data)
+        return Found([Input(name, format_of(name, data) or "text", size) for name, size in files])
+    path = Path(os.path.expanduser(source))
+    if path.is_file():
+        if not path.stat().st_size:
+            raise UserError(f"{path} is empty. Point {key} at a file that has text.")
+        return Found([Input.local(path, format_of(path.name, data) or "auto")])
+    for_validation = key == "data.val_source" and data.hub_split == splits.TRAIN
+    wanted = splits.VALIDATION if for_validation else data.hub_split
+    if not (listed := listing(path, wanted, or_else=data.hub_split)):
+        if not path.is_dir():
+            raise Missing(f"{key}={source} matches no file or folder. Check the path; it is relative to {Path.cwd()}.")
+        raise Missing(f"{key}={source} is an empty folder. Point it at one that has text.")
+    found = _choose(listed, data, wanted)
+    if for_validation and source == data.source:  # Here, the files that name no split are for training.
+        named = other_splits(map(Path, [*(one.name for one in found.inputs), *found.other_splits]), data, splits.TRAIN)
+        found = replace(found, inputs=[one for one in found.inputs if Path(one.name) in named] or found.inputs)
+    if not found.inputs:
+        raise Missing(
+            f"{key}={source} holds no file of a known format ({len(found.skipped)} skipped). "
+            f"Use the extensions {' '.join(EXTENSIONS)}, or set data.format."
+        )
+    return found
+
+
+def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
+    formats = {path: kind for path, wanted in listed.items() if wanted and (kind := format_of(path.name, data))}
+    holds_records = {path.parent for path, kind in formats.items() if kind != "text"}
+    for path in list(formats):
+        is_note = path.parent in holds_records and path.suffix.lower() in _NOTES
+        if is_note or (formats[path] == "bin" and path.name.endswith(SIDE_FILES)):
+            del formats[path]
+    others = other_splits(formats, data, split)
+    inputs, repeats = _each_once({path: kind for path, kind in formats.items() if path not in others})
+    describes_ids = "bin" in formats.values()
+    stray = [path for path in listed if path not in formats and not (describes_ids and path.name.endswith(SIDE_FILES))]
+    skipped = list(map(str, sorted(stray)))
+    return Found(inputs, skipped, {str(path): name for path, name in others.items()}, repeats)
+
+
+def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[Path, str]:
+    """The files to leave out, each with the split that its name gives."""
+    if not data.splits:
+        return {}
+    kinds = {path: None if path.suffix.lower() in _NOTES else _by_extension(path.name) for path in paths}
+    named, wanted = splits.name_splits(kinds, wanted), splits.canonical(wanted)
+    if wanted not in named.values() and len(named) == len(kinds):
+        # Someone who names only held-out files means them. Beside training files, they are still held out.
+        wanted = splits.TRAIN
+        if wanted not in named.values():
+            return {}
+    return {path: split for path, split in named.items() if split != wanted}
+
+
+def identity(path: str | Path) -> tuple[int, ...]:
+    """The same for every link to a file. Size and time are there for filesystems that make up their inode numbers."""
+    status = os.stat(path)
+    return status.st_dev, status.st_ino or hash(os.path.realpath(path)), status.st_size, status.st_mtime_ns
+
+
+def _each_once(formats: Mapping[Path, str]) -> tuple[list[Input], list[str]]:
+    first_names: dict[tuple[int, ...], Path] = {}
+    for path in formats:
+        first_names.setdefault(identity(path), path)
+    kept = set(first_names.values())
+    inputs = [Input.local(path, formats[path]) for path in first_names.values()]
+    return inputs, [str(path) for path in formats if path not in kept]
+
+
+def format_of(name: str, data: DataConfig) -> str | None:
+    return _by_extension(name) if data.format == "auto" else data.format
+
+
+def _by_extension(name: str) -> str | None:
+    plain = Path(name.lower())
+    return EXTENSIONS.get(Path(plain.stem).suffix if plain.suffix in COMPRESSED else plain.suffix)
+
+
+def _standard_library() -> list[Path]:
+    """Its source, without tests, generated tables and whatever was installed beside it."""
+    found = []
+    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+        folders[:] = [name for name in folders if name not in _NOT_STDLIB and not name.startswith("config-")]
+        found += [Path(folder, name) for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
+    return sorted(found)

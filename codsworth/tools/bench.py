@@ -1,0 +1,238 @@
+"""`codsworth bench`: the real step of any config, on random tokens, with no download and no run folder."""
+
+import resource
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from codsworth.callbacks.utilization import Utilization
+from codsworth.config.recipe import changed
+from codsworth.config.schema import Config
+from codsworth.config.stages import Stage, total_tokens
+from codsworth.config.validation import format_size
+from codsworth.console import table
+from codsworth.data.batches import Batch, read_ahead
+from codsworth.data.lineage import expected_tokenizer_size
+from codsworth.data.samples import as_sample
+from codsworth.distributed import signals
+from codsworth.distributed.session import init_distributed
+from codsworth.distributed.world import World
+from codsworth.errors import CodsworthError
+from codsworth.files import write_json
+from codsworth.model.interface import parameter_count
+from codsworth.training.assembly import make_trainer, make_tuned_model
+from codsworth.training.launch_record import describe_machine
+from codsworth.training.optim import check_optimizer
+from codsworth.training.staging import Staging, make_loader
+from codsworth.training.start import Start
+from codsworth.training.trainer import Trainer
+from codsworth.tuning import memory
+from codsworth.tuning.saved_plan import Tuned
+
+DOCUMENT_TOKENS = 1000  # on average, as in web text
+RATE_SHARE = 0.01  # The weights then stay as ordinary as they began.
+
+
+@dataclass(frozen=True)
+class RandomSamples:
+    """Full rows. The id 0 ends a document."""
+
+    count: int
+    seq_len: int
+    vocab_size: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        draw = np.random.default_rng(index)
+        tokens = draw.integers(1, self.vocab_size, self.seq_len + 1)
+        return as_sample(tokens * (draw.random(len(tokens)) > 1 / DOCUMENT_TOKENS), index)
+
+
+def bench(config: Config) -> None:
+    check_optimizer(config.optim)
+    if config.model.name:  # Fresh weights take as long as trained ones, and need no download.
+        config = changed(config, model={"weights": "fresh"})
+    memory.steady_allocator()
+    with init_distributed(config.dist, Path()) as world:
+        figures = _measure(config, world)
+        if world.is_main:
+            print(_summary(figures), flush=True)
+            if config.bench.output:
+                Path(config.bench.output).parent.mkdir(parents=True, exist_ok=True)
+                write_json(Path(config.bench.output), figures)
+
+
+def _measure(config: Config, world: World) -> dict[str, Any]:
+    """The figures of the stage with the most tokens. Speed, time and memory are those of the whole run."""
+    tokenizer_size = world.on_main(lambda: expected_tokenizer_size(config))
+    loaded, tuned = make_tuned_model(config, tokenizer_size, Start(any_weights=True), None, world)
+    trainer = make_trainer(config, loaded, tuned, Start(), world)
+    staging = Staging(config, loaded, trainer.objective, tuned)
+    longest = max(tuned.stages, key=lambda stage: stage.tokens)
+    by_shape: dict[tuple[int, int], dict[str, Any]] = {}
+    for stage, its_tuned in tuned.stages.items():
+        if stage.shape not in by_shape:
+            staging.enter(stage)
+            trace = config.bench.trace if stage.shape == longest.shape else None
+            by_shape[stage.shape] = _measure_stage(config, stage, its_tuned, trainer, tokenizer_size, trace)
+
+    utilization = Utilization(loaded.model.flops_per_token, tuned.mode, world)
+    by_stage = {}
+    for stage in tuned.stages:
+        speed = by_shape[stage.shape]["tokens_per_s"]
+        by_stage[stage] = by_shape[stage.shape] | {
+            "mfu": utilization.of(speed, stage.seq_len),
+            "hours": stage.tokens / speed / 3600,
+            "flops_per_token": loaded.model.flops_per_token(stage.seq_len),
+        }
+    hours = sum(one["hours"] for one in by_stage.values())
+    figures = by_stage[longest] | {
+        "tokens_per_s": total_tokens(config) / hours / 3600,
+        "mfu": sum(one["mfu"] * one["hours"] for one in by_stage.values()) / hours,
+        "mfu_basis": utilization.basis,
+        **{name: max(one[name] for one in by_stage.values()) for name in ("peak_bytes", "predicted_bytes")},
+        "hours": hours,
+        "parameters": parameter_count(loaded.model),
+        "steps_in_run": config.train.steps,
+        "hardware": describe_machine(tuned.mode, world),
+    }
+    if config.train.stages:
+        figures["stages"] = [{"from_step": stage.steps.start} | one for stage, one in by_stage.items()]
+    return figures
+
+
+def _measure_stage(
+    config: Config, stage: Stage, tuned: Tuned, trainer: Trainer, tokenizer_size: int, trace: str | None
+) -> dict[str, Any]:
+    settings, world, tokens = config.bench, trainer.world, stage.global_batch * stage.seq_len
+    steps = range(1, settings.warmup + settings.steps + 2 + bool(trace))
+    samples = RandomSamples(len(steps) * stage.global_batch, stage.seq_len, tokenizer_size)
+    if world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+
+    with read_ahead(make_loader(config, samples, 0, stage, tuned, world), steps, lambda _: tokens) as batches:
+        numbers = iter(steps)
+
+        def step() -> None:
+            _take_step(trainer, next(numbers), batches)
+
+        warmup_seconds = sum(_timed(step, settings.warmup, world))
+        seconds = _timed(step, settings.steps, world)
+        peak = max(world.gather(_peak_bytes(world.device)))
+        parts = _time_by_part(trainer, step)
+        if trace:
+            _trace(step, Path(trace), world)
+
+    return {
+        "tokens_per_s": tokens / statistics.median(seconds),
+        "peak_bytes": peak,
+        "predicted_bytes": max(world.gather(tuned.predicted_bytes)),
+        "traffic_bytes": tuned.traffic_bytes,
+        "step_seconds": seconds,
+        "warmup_seconds": warmup_seconds,
+        "seconds_by_part": parts,
+        "tokens_per_step": tokens,
+        "plan": asdict(tuned.plan),
+    }
+
+
+def _take_step(trainer: Trainer, number: int, batches: Iterator[Batch]) -> None:
+    record, flags = trainer.step(number, batches, RATE_SHARE, lambda: {"stop": bool(signals.received)})
+    if flags:
+        raise signals.Interrupted("The benchmark stopped on a signal.")
+    if record.get("skipped") == "non-finite":
+        raise CodsworthError(f"Step {number} had a non-finite gradient and no update, so its time would mislead.")
+
+
+def _timed(step: Callable[[], None], count: int, world: World) -> list[float]:
+    """Each step's seconds. Only the last waits for its update, since in training each one overlaps the next."""
+    times = [time.perf_counter()]
+    for index in range(count):
+        step()
+        if index == count - 1:
+            _wait_for(world.device)
+        times.append(time.perf_counter())
+    return np.diff(times).tolist()
+
+
+def _time_by_part(trainer: Trainer, step: Callable[[], None]) -> dict[str, float]:
+    """One more step, in which each part waits for the device. They add up to a little more than a step that doesn't."""
+    seconds: dict[str, float] = defaultdict(float)
+    device = trainer.mode.device
+
+    def stopwatch(owner: object, method: str, part: str) -> None:
+        original = getattr(owner, method)
+
+        def timed(*arguments: object) -> object:
+            _wait_for(device)
+            began = time.perf_counter()
+            result = original(*arguments)
+            _wait_for(device)
+            seconds[part] += time.perf_counter() - began
+            return result
+
+        setattr(owner, method, timed)
+
+    timed_methods = [
+        (trainer.objective, "forward", "forward"),
+        (trainer.objective, "backward_through_head", "head and loss"),
+        (trainer.objective, "backward", "backward"),
+        (trainer.optimizers, "step", "optimizer"),
+    ]
+    for owner, method, part in timed_methods:
+        stopwatch(owner, method, part)
+    (whole,) = _timed(step, 1, trainer.world)
+    for owner, method, _ in timed_methods:
+        delattr(owner, method)
+    seconds["backward"] -= seconds["head and loss"]  # which it contains
+    return seconds | {"data, norm and the rest": whole - sum(seconds.values())}
+
+
+def _trace(step: Callable[[], None], file: Path, world: World) -> None:
+    with torch.profiler.profile(record_shapes=True) as profile:
+        _timed(step, 1, world)
+    if world.is_main:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(file))
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def _peak_bytes(device: torch.device) -> int:
+    """As the plan counts: tensors on a card, and all of the process anywhere else."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _summary(figures: dict[str, Any]) -> str:
+    seconds, parts, sent = figures["step_seconds"], figures["seconds_by_part"], figures["traffic_bytes"]
+    rows = [
+        ("Speed", f"{figures['tokens_per_s']:,.0f} tokens/s, MFU {figures['mfu']:.1%} of {figures['mfu_basis']}"),
+        ("Step", f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f} in {len(seconds)})"),
+        *((f"  {part}", f"{taken:.3f} s, {taken / sum(parts.values()):.0%}") for part, taken in parts.items()),
+        (
+            "Memory",
+            f"{format_size(figures['peak_bytes'])} at most, {format_size(figures['predicted_bytes'])} predicted",
+        ),
+        *[("Traffic", f"{format_size(sent)} from each rank in a step, by the plan")] * bool(sent),
+        *(
+            (f"From step {one['from_step']:,}", f"{one['tokens_per_s']:,.0f} tokens/s, {one['hours']:,.2f} hours")
+            for one in figures.get("stages", ())
+        ),
+        ("Whole run", f"{figures['hours']:,.2f} hours for {figures['steps_in_run']:,} steps, without evaluation"),
+    ]
+    return table(rows)

@@ -1,0 +1,112 @@
+"""`codsworth inspect`: what is in a token store, what a run saw at one step, or how a ladder stands."""
+
+import itertools
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+from loguru import logger
+
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.metrics import METRICS, is_number, is_score, iter_metrics, read_history
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.config.recipe import value
+from codsworth.config.saved import describe_foreign
+from codsworth.console import table
+from codsworth.data.packing import Spans
+from codsworth.data.samples import Samples, read_tokens, read_trained
+from codsworth.data.store import Store
+from codsworth.errors import UserError
+from codsworth.prepare.build import summary_lines
+from codsworth.tools.ladder.folder import LadderFolder
+from codsworth.tools.ladder.output import as_text
+
+
+def inspect(path: Path, step: int | None) -> None:
+    is_run = (path / "provenance.json").exists()
+    if is_run and step is not None:
+        _inspect_step(RunDir.existing(path), step)
+    elif is_run:
+        _inspect_run(RunDir.existing(path))
+    elif step is not None:
+        raise UserError(f"--step needs a run folder, and {path} is not one.")
+    elif LadderFolder(path).exists():
+        _inspect_ladder(LadderFolder(path))
+    else:
+        _inspect_store(Store(path))
+
+
+def _inspect_ladder(ladder: LadderFolder) -> None:
+    if findings := ladder.findings():
+        print(as_text(findings))
+        return
+    print(f"{ladder.path} is a ladder that has not finished.")
+    begun = ladder.begun()
+    for size in ladder.config().ladder.sizes:
+        print(_progress(begun[size]) if size in begun else f"The rung of size {size:,} has not begun.")
+
+
+def _inspect_store(store: Store) -> None:
+    print("\n".join(summary_lines(store.path)))
+    if damaged := store.damaged_files():
+        raise UserError(f"{store.path / damaged[0]} fails its checksum. Delete {store.path} and prepare it again.")
+    print("All checksums match.\n\nTraining documents by length in tokens:")
+    counts = np.zeros(64, np.int64)
+    for start in range(0, store.documents, 1 << 22):
+        lengths = np.diff(store.offsets[start : start + (1 << 22) + 1])
+        counts += np.bincount(np.log2(lengths).astype(int), minlength=64)
+    powers = range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1)
+    print(
+        table(
+            (f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * -(-40 * counts[p] // counts.max()))
+            for p in powers
+        )
+    )
+    for index in sorted({0, store.documents // 2, store.documents - 1}):
+        start, stop = store.offsets[index : index + 2].tolist()
+        text = _text(store, [(start, min(stop, start + 200))])
+        print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
+
+
+def _progress(run: RunDir) -> str:
+    [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
+    scores = "  ".join(f"{name} {x:.4f}" for name, x in last.items() if is_score(name, last) and is_number(x))
+    return f"{run.path}: step {last['step']} of {value(run.config(), 'train.steps')}  {scores}"
+
+
+def _inspect_run(run: RunDir) -> None:
+    print(_progress(run))
+    if foreign := describe_foreign(run.config()):
+        print(f"Unknown to this Codsworth: {foreign}")
+    print(f"Checkpoints: {checkpoints.steps_in(run / 'checkpoints')}. Add --step N for the text of a step's batch.")
+
+
+def _inspect_step(run: RunDir, step: int) -> None:
+    config = run.config()
+    if not 1 <= step <= config.train.steps:
+        raise UserError(f"{run.path} has no step {step}. Choose one from 1 to {config.train.steps}.")
+    provenance, corpus = run.provenance(), run.corpus()
+    if step <= provenance["after_step"]:
+        raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {config.init.checkpoint}.")
+    samples = Samples(corpus, config, run.first_position(corpus))
+    if foreign := describe_foreign(config):
+        logger.warning(f"This Codsworth does not know {foreign}. If that changed the batches, this is not the run's.")
+    record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
+    print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
+    for place, (index, spans) in enumerate(samples.at(step).rows(step)):
+        stretches = ", ".join(f"{start} to {stop}" for start, stop in spans)
+        print(f"\n--- row {place}: tokens {stretches} of {corpus.folders[index]}")
+        print(_text(corpus.train[index], spans))
+
+
+def _text(store: Store, spans: Spans) -> str:
+    """In chat data, what is trained on stands between ⟦ and ⟧."""
+    tokens, trained = read_tokens(store, spans), read_trained(store, spans)
+    if trained is None:
+        return store.tokenizer.decode(tokens)
+    trained[0] = False  # It is only an input.
+    pieces = []
+    for is_trained, places in itertools.groupby(range(len(tokens)), trained.__getitem__):
+        text = store.tokenizer.decode(tokens[list(places)])
+        pieces.append(f"⟦{text}⟧" if is_trained else text)
+    return "".join(pieces)

@@ -1,0 +1,214 @@
+"""Which optimizer updates which parameter, and how fast.
+
+For another optimizer, name it as `optim.factory`. To ship one, write a function like `adamw` below, enter it in
+OPTIMIZERS, and name it in conf/optim/NAME.yaml.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from codsworth.config.schema import OptimConfig
+from codsworth.errors import UserError, first_line, suggest
+from codsworth.model.interface import LanguageModel, Role
+from codsworth.model.shards import is_sharded
+from codsworth.model.tensor_files import read_like
+from codsworth.model.wrapped import unwrapped
+from codsworth.plugins import instantiate
+from codsworth.training.muon import Muon
+from codsworth.training.rules import Scale, resolved
+from codsworth.training.sharded_muon import ShardedMuon
+from codsworth.tuning.plan import OptimizerMemory
+
+Group = dict[str, Any]  # a torch parameter group: params, lr, weight_decay, and the params' role
+RATE_KEYS: dict[Role, str] = {"hidden": "lr", "head": "head_lr", "embedding": "embed_lr", "gain": "gain_lr"}
+
+
+class Place(Protocol):
+    rank: int
+    world_size: int
+
+
+def adamw(groups: list[Group], optim: OptimConfig, *_: object) -> list[Optimizer]:
+    return [torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps, fused=True)] if groups else []
+
+
+def muon(
+    groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place, model: nn.Module
+) -> list[Optimizer]:
+    """Muon is for the hidden matrices. An embedding's rows and the head's are looked up, not multiplied as a whole."""
+    if groups[0]["role"] != "hidden":
+        return adamw(groups, optim)
+    hidden, *others = groups
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # The iteration needs bf16's range.
+    settings = hidden["lr"], hidden["weight_decay"], float(optim.momentum), dtype, world.rank, world.world_size
+    kind = ShardedMuon if is_sharded(hidden["params"][0]) else Muon
+    heads = head_sizes(model) if optim.by_head else {}
+    return [kind(hidden["params"], *settings, optim.momentum_warmup, optim.balance, heads), *adamw(others, optim)]
+
+
+def head_sizes(model: nn.Module) -> dict[Tensor, int]:
+    """For each matrix of queries or keys, the rows of one head. This goes by the names that transformers uses too."""
+    return {
+        projection.weight: size
+        for attention in model.modules()
+        if isinstance(size := getattr(attention, "head_dim", None), int)
+        for name, projection in attention.named_children()
+        if name in ("q_proj", "k_proj") and isinstance(projection, nn.Linear) and projection.out_features % size == 0
+    }
+
+
+OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
+
+
+def check_optimizer(optim: OptimConfig) -> None:
+    if optim.name not in OPTIMIZERS and not optim.factory:
+        raise UserError(f"optim.name={optim.name} is not in training/optim.py. {suggest(optim.name, OPTIMIZERS)}")
+
+
+def optimizer_name(optim: OptimConfig) -> str:
+    return optim.factory["_target_"] if optim.factory else optim.name
+
+
+def create_optimizers(
+    model: LanguageModel,
+    roles: Mapping[nn.Parameter, Role],
+    optim: OptimConfig,
+    scale: Scale,
+    dtype: torch.dtype,
+    world: Place,
+) -> "Optimizers":
+    """One group for each role. Only hidden matrices decay."""
+    chosen = resolved(optim, scale)
+    groups: list[Group] = []
+    for role, key in RATE_KEYS.items():
+        if members := [p for p in model.parameters() if roles[p] == role and p.requires_grad]:
+            decay = chosen.weight_decay if role == "hidden" else 0.0
+            groups.append({"params": members, "lr": getattr(chosen, key), "weight_decay": decay, "role": role})
+    if optim.factory:
+        created = _from_factory(groups, optim)
+    else:
+        created = OPTIMIZERS[optim.name](groups, chosen, dtype, world, model)
+    names: dict[Tensor, str] = {parameter: name for name, parameter in unwrapped(model).named_parameters()}
+    by_rule = {key: found for key, found in vars(chosen).items() if getattr(optim, key) == "auto"}
+    return Optimizers(created, names, {} if optim.factory else by_rule)  # A factory's own arguments may win.
+
+
+def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
+    assert optim.factory
+    for group in groups:  # In torch a group's own value wins, which would silence the one that the user typed.
+        if "lr" in optim.factory and getattr(optim, RATE_KEYS[group["role"]]) == "auto":
+            group["lr"] = optim.factory["lr"]
+        if "weight_decay" in optim.factory:
+            group["weight_decay"] = optim.factory["weight_decay"]
+    try:
+        created = instantiate("optim.factory", optim.factory, groups)
+    except UserError:
+        raise
+    except ValueError as error:  # how torch's optimizers refuse their arguments
+        raise UserError(
+            f"{optimizer_name(optim)} refuses its arguments: {first_line(error)}. It gets one group for each role, "
+            "and the keys under optim.factory."
+        ) from error
+    optimizers = list(created) if isinstance(created, list | tuple) else [created]
+    if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise UserError(f"{optimizer_name(optim)} must return a torch.optim.Optimizer, or a list of them.")
+    return optimizers
+
+
+class Optimizers:
+    """Several torch optimizers as one. Its state goes by parameter name, so it depends on no rank and no grouping."""
+
+    def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str], auto: dict[str, float]) -> None:
+        """`auto` has the value that the rules gave to each such key of the optim section."""
+        self.optimizers, self._names, self.auto = optimizers, names, auto
+        self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
+        self.peak_rates = [group["lr"] for group in self._groups]
+
+    def step(self, rate_share: float) -> None:
+        for group, peak in zip(self._groups, self.peak_rates):
+            group["lr"] = peak * rate_share
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def memory(self) -> OptimizerMemory:
+        return OptimizerMemory(*map(sum, zip(*(OptimizerMemory(*_memory(one)) for one in self.optimizers))))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole on rank 0, or sharded as the weights are, with keys such as "lm_head.weight/exp_avg". All must call."""
+        state: dict[str, Any] = {}
+        for number, optimizer in enumerate(self.optimizers):
+            if isinstance(optimizer, Muon):
+                by_parameter = dict(optimizer.whole_state())
+            else:
+                own, parameters = optimizer.state_dict(), _parameters(optimizer)
+                by_parameter = {parameters[i]: values for i, values in own["state"].items() if isinstance(i, int)}
+                own["state"] = {key: values for key, values in own["state"].items() if not isinstance(key, int)}
+                state[f"optimizer {number}"] = {key: value for key, value in own.items() if key != "param_groups"}
+            for parameter, values in by_parameter.items():
+                _check_shards(optimizer, parameter, values)
+                state |= {f"{self._names[parameter]}/{key}": value for key, value in values.items()}
+        # Some optimizers count in their groups. What came from the config stays out, since a branch may change it.
+        state["groups"] = [
+            {key: value for key, value in _settings(group).items() if not _same(value, configured.get(key, ...))}
+            for group, configured in zip(self._groups, self._as_configured)
+        ]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Each rank takes the state of what it owns now, whoever owned it before."""
+        keys = defaultdict(list)
+        for entry in state:
+            name, _, key = entry.partition("/")
+            keys[name].append(key)
+        for number, optimizer in enumerate(self.optimizers):
+            own = optimizer.state_dict() | state.get(f"optimizer {number}", {})
+            for index, parameter in enumerate(_parameters(optimizer)):
+                name = self._names[parameter]
+                if keys[name] and (not isinstance(optimizer, Muon) or optimizer.owns(parameter)):
+                    own["state"][index] = {key: read_like(parameter, state, f"{name}/{key}") for key in keys[name]}
+            optimizer.load_state_dict(own)
+        self._groups = [
+            group for optimizer in self.optimizers for group in optimizer.param_groups
+        ]  # torch made new ones
+        for group, counted in zip(self._groups, state.get("groups", ())):
+            group.update(counted)
+
+
+def _check_shards(optimizer: Optimizer, parameter: Any, values: dict[str, Any]) -> None:
+    """A checkpoint records no layouts, so a sharded tensor can only come back in its parameter's."""
+    for key, value in values.items() if is_sharded(parameter) else ():
+        alike = is_sharded(value) and (value.shape, value.placements) == (parameter.shape, parameter.placements)
+        if not alike and any(map(is_sharded, tree_leaves(value))):
+            raise UserError(
+                f"{type(optimizer).__name__} keeps {key!r} in another shape than its parameter's, which a sharded run "
+                "cannot save. Set train.shard=false, or use an optimizer whose state is elementwise."
+            )
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _settings(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "lr")}
+
+
+def _same(value: object, configured: object) -> bool:
+    """A function among the settings is no state either."""
+    return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(configured))
+
+
+def _memory(optimizer: Optimizer) -> tuple[int, ...]:
+    """One that doesn't say is taken to be like Adam, with a copy for scratch unless it is fused."""
+    if hasattr(optimizer, "memory"):
+        return optimizer.memory()
+    size = sum(parameter.nbytes for parameter in _parameters(optimizer))
+    return 2 * size, 2 * size, 0 if optimizer.defaults.get("fused") else size

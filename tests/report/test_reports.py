@@ -1,0 +1,231 @@
+import csv
+import json
+import os
+import re
+import shutil
+import signal
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Job, column, free_port, metrics, read, run
+from safetensors.torch import load_file
+
+from codsworth.checkpoint.metrics import rewrite_metrics
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.errors import UserError
+from codsworth.report import tables
+from codsworth.report.curves import read_curves
+from codsworth.report.lines import over_key, over_training
+from codsworth.report.results import read_result
+from codsworth.tools.compare import compare, report
+
+RATES = (0.0001, 0.003, 0.02)
+
+
+@pytest.fixture(scope="module")
+def sweep(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    run([*small, "-m", "optim.lr=0.0001,0.003,0.02", "seed=0,1", "train.steps=4", f"run.dir={folder}"]).ok()
+    return folder
+
+
+def seeds_of(sweep, rate):
+    return sorted(sweep.glob(f"demo-optim.lr={rate}+seed=?-*"))
+
+
+def last(sweep, rate, name):
+    return [column(folder, name)[-1] for folder in seeds_of(sweep, rate)]
+
+
+def test_a_sweep_becomes_tables_and_a_plot(sweep, capsys):
+    header, best, _, worst, *_ = run(["compare", sweep, "--output", "out/sweep.csv"]).ok().output.splitlines()
+    assert "optim.lr" in header and " 0.02 " in best and " 0.0001 " in worst
+    rows = list(csv.DictReader(Path("out/sweep.csv").read_text().splitlines()))
+    weights = load_file(seeds_of(sweep, 0.02)[0] / "checkpoints/latest/model.safetensors")
+    matrices = sum(weight.numel() for weight in weights.values() if weight.ndim == 2)
+    for row, rate in zip(rows, reversed(RATES), strict=True):
+        assert (float(row["optim.lr"]), int(row["seeds"]), int(row["tokens"])) == (rate, 2, 4 * 14 * 32)
+        assert int(row["parameters"]) == sum(weight.numel() for weight in weights.values())
+        assert int(row["flops"]) == 4 * 14 * 32 * (6 * matrices + 12 * 2 * 32 * 32)
+        assert float(row["val_bpb"]) == pytest.approx(statistics.mean(last(sweep, rate, "val_bpb")))
+        assert float(row["val_bpb_std"]) == pytest.approx(statistics.stdev(last(sweep, rate, "val_bpb")))
+    for name in ("sweep.tex", "sweep.json", "sweep.md"):
+        compare(list(sweep.iterdir()), Path(name))
+    mean = f"{float(rows[0]['val_loss']):.4f}"
+    assert f"{mean} ± " in best and f"${mean} \\pm " in Path("sweep.tex").read_text()
+    assert f"| {mean} ± " in Path("sweep.md").read_text() and read("sweep.json")[0]["flops"] == int(rows[0]["flops"])
+    run(["report", sweep, "--x", "optim.lr", "--y", "val_loss", "--output", "lr.pdf"]).ok()
+    assert Path("lr.pdf").read_bytes().startswith(b"%PDF") and b"/Type3" not in Path("lr.pdf").read_bytes()
+
+
+def test_seeds_are_one_line_with_a_band(sweep):
+    runs = [RunDir(folder) for folder in sweep.iterdir()]
+    lines = over_training([read_curves(one, "tokens", ()) for one in runs])
+    assert [line.label for line in lines] == [f"optim.lr={rate} (2 seeds)" for rate in RATES]
+    assert lines[2].series["loss"].x.tolist() == column(runs[0].path, "tokens")
+    assert sorted(lines[2].series["loss"].seeds.tolist()) == sorted(column(f, "loss") for f in seeds_of(sweep, 0.02))
+    [line], ticks = over_key([read_curves(one, "step", ()) for one in runs], "optim.lr")
+    drawn = np.sort(line.series["val_loss"].seeds.T).tolist()
+    assert ticks == list(RATES) and drawn == [sorted(last(sweep, rate, "val_loss")) for rate in RATES]
+    report([sweep], Path("speed.svg"), "seconds", ["mfu,data_*"])
+    picture = Path("speed.svg").read_text()
+    assert picture.count('id="axes_') == 2 and picture.count("PolyCollection") == 6 and "seconds of" in picture
+
+
+def test_an_unfinished_run_is_no_point_of_a_sweeps_plot(sweep):
+    shutil.copytree(sweep, "sweep", ignore=shutil.ignore_patterns("code", "checkpoints"))
+    for folder in seeds_of(Path("sweep"), 0.003):
+        rewrite_metrics(folder / "metrics.jsonl", metrics(folder)[:2])
+    runs = [read_curves(RunDir(folder), "step", ()) for folder in Path("sweep").iterdir()]
+    assert over_key(runs, "optim.lr")[1] == [0.0001, 0.02]
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda runs: report(runs, Path("a.png"), "lr"), "Choose from: step, .* optim.lr"),
+        (lambda runs: report(runs, Path("a.png"), "step", ["val_los"]), "Did you mean val_loss"),
+        (lambda runs: report(runs, Path("a.jpg")), "must end in"),
+        (lambda runs: compare(runs, Path("a.xlsx")), "must end in"),
+    ],
+)
+def test_a_bad_axis_metric_or_file_is_refused(sweep, attempt, message):
+    with pytest.raises(UserError, match=message):
+        attempt([sweep])
+    assert not os.listdir()
+
+
+def test_names_stay_text_in_every_table():
+    names = ["=1+1", "@a;-b", "[a]_&%$#{}~^\\|<é中--", "x\n\udcff"]
+    columns = [("run", names), ("a_b", [tables.mean_of([-1.5e-7], ".2g")] * 4)]
+    for suffix in ("csv", "tex", "md", "json"):
+        tables.writer_for(Path(f"t.{suffix}"))(columns)
+    assert [row["run"] for row in read("t.json")] == names
+    assert [*csv.reader(Path("t.csv").read_text().splitlines())][1:3] == [
+        ["'=1+1", "-1.5e-07"],
+        ["'@a;'-b", "-1.5e-07"],
+    ]
+    assert Path("t.tex").read_text().splitlines()[6] == (
+        r"{[}a]\_\&\%\$\#\{\}\textasciitilde{}\textasciicircum{}\textbackslash{}\textbar{}\textless{}éU+4E2D-{}- "
+        r"& $-1.5 \times 10^{-7}$ \\"
+    )
+    assert Path("t.md").read_text().splitlines()[4:] == [
+        r"| \[a\]\_\&%\$#{}\~^\\\|\<é中-- | -1.5e-07 |",
+        "| x?? | -1.5e-07 |",
+    ]
+
+
+def test_a_summary_has_the_totals_and_an_older_run_gets_the_same(finished):
+    summary, records = read(finished / "summary.json"), metrics(finished)
+    seconds = sum(record[phase] for record in records for phase in ("data_s", "compute_s", "optimizer_s"))
+    assert summary["hours"] == pytest.approx(seconds / 3600)
+    older = Path(shutil.copytree(finished, "older", symlinks=True))
+    rewrite_metrics(older / "metrics.jsonl", [{k: x for k, x in r.items() if k != "flops"} for r in records])
+    (older / "summary.json").write_text("{}")
+    totals = read_result(RunDir(older)).totals()
+    assert totals == {name: summary[name] for name in ("parameters", "tokens", "flops", "hours")}
+
+
+def test_stages_count_at_their_own_context_and_a_branch_begins_at_its_parents_score(small, finished):
+    stages = "train.stages=[{from_step:3,seq_len:64,global_batch:4}]"
+    run([*small, stages, "train.steps=4", f"init.checkpoint={finished}", "run.dir=run"]).ok()
+    short = column(finished, "flops")[0] // (14 * 32)
+    assert read("run/summary.json")["flops"] == 2 * 14 * 32 * short + 2 * 4 * 64 * (short + 12 * 2 * 32 * 32)
+    [line] = over_training([read_curves(RunDir(Path("run")), "tokens", ())])
+    assert line.marks["stage"].tolist() == [2 * 14 * 32] and "before/val_loss" not in line.series
+    scores = line.series["val_loss"]
+    assert scores.x.tolist() == [0, 2 * 14 * 32 + 2 * 4 * 64]
+    assert scores.seeds.tolist() == [[metrics("run")[0]["before/val_loss"], metrics("run")[-1]["val_loss"]]]
+
+
+def test_tensorboard_has_each_step_once_after_a_kill(small):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def values(reader, name):
+        return [(event.step, event.value) for event in reader.Reload().Scalars(name)]
+
+    class Kill:
+        def on_step(self, run, record):
+            if run.step == int(os.environ["KILL_AT"]):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def train(*overrides):
+        import harness
+
+        harness.Kill = Kill
+        harness.command([*small, "run.dir=run", "+callbacks.kill._target_=harness.Kill", "eval.every=3", *overrides])
+
+    run(lambda: train("train.stop_at=2"), env={"KILL_AT": 0}).ok()  # It is turned on in mid-run.
+    killed = Job(lambda: train("log.tensorboard=true", "checkpoint.every=4"), env={"KILL_AT": 8}).wait()
+    left_open = EventAccumulator("run/tensorboard")
+    assert killed.codes == [-signal.SIGKILL] and len(values(left_open, "loss")) == 7
+    with next(Path("run/tensorboard").iterdir()).open("ab") as file:
+        file.write(b"\x09" + bytes(14))  # half an event
+    run(lambda: train("log.tensorboard=true"), env={"KILL_AT": 0}).ok()
+    assert read("run/provenance.json")["launches"][-1]["after_step"] < 7
+    names = {name for record in metrics("run") for name in record} - {"step", "batch_hash"}
+    for reader in (left_open, EventAccumulator("run/tensorboard", purge_orphaned_data=False)):
+        for name in names:
+            assert values(reader, name) == [(r["step"], np.float32(r[name])) for r in metrics("run") if name in r]
+    assert column("run", "flops") == [step * column("run", "flops")[0] for step in range(1, 9)]
+
+
+def test_compare_and_report_show_where_two_runs_part(small, finished):
+    for stop in (3, "null"):
+        run([*small, "run.dir=other", "schedule.decay=0.25", f"train.stop_at={stop}"]).ok()
+    shown = run(["compare", finished, "other"]).ok().output
+    assert "Batches: the same" in shown and "Losses: first differ at step 4" in shown and "Code: the same" in shown
+    run(["report", finished, "other", "-o", "both.svg"]).ok()
+    assert all(text in Path("both.svg").read_text() for text in ("schedule.decay=0.25", "restart", "Gradient norm"))
+    assert (finished / "report.png").read_bytes().startswith(b"\x89PNG")
+    run(["compare", "nowhere"]).refused("not a run folder")
+
+
+def test_compare_names_the_recipe_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store, warned):
+    shutil.copytree(finished, "run")
+    other = [f"data.source={store.parent}/stories.jsonl", "data.dir=own", "data.val_fraction=0.2"]
+    run([*small, *other, "data.tokenizer=bytes", "recipe=v1", "run.dir=run/inner"]).ok()
+    compare([Path("run")], Path("both.json"))
+    assert {row["recipe"] for row in read("both.json")} == {"v1", "v2"} and "model.init" not in read("both.json")[0]
+    assert len(warned) == 1 and "different validation text" in warned[0]
+
+
+def records(path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, found, at, pending = path.read_bytes(), [], 7, b""
+    while at + 7 <= len(data):  # LevelDB's log format: blocks of 32 KiB, and a 7-byte header on each fragment
+        if -at % 32768 < 7:
+            at += -at % 32768
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            found.append(Record.FromString(pending))
+            pending = b""
+    return found
+
+
+def test_wandb_gets_one_run_with_every_step(small):
+    for stop in (3, "null"):
+        run([*small, "run.dir=run", "wandb.mode=offline", f"train.stop_at={stop}"]).ok()
+    written = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
+    assert len({record.run.run_id for record in written if record.HasField("run")}) == 1
+    rows = [
+        {".".join(i.nested_key) or i.key: json.loads(i.value_json) for i in r.history.item}
+        for r in written
+        if r.HasField("history")
+    ]
+    assert [(row["step"], row["loss"]) for row in rows if "loss" in row] == list(enumerate(column("run", "loss"), 1))
+    assert any("val_bpb" in row for row in rows) and any(key.startswith("samples") for row in rows for key in row)
+    assert any(item.key == "train" for record in written for item in record.run.config.update)
+
+
+@pytest.mark.parametrize("key", ["", pytest.param("a" * 40, marks=pytest.mark.slow)])
+def test_no_key_or_no_network_is_one_warning(small, tmp_path, key):
+    environment = {"WANDB_BASE_URL": f"http://127.0.0.1:{free_port()}", "HOME": tmp_path} | (
+        {"WANDB_API_KEY": key} if key else {}
+    )
+    output = run([*small, "run.dir=run", "wandb.mode=online"], env=environment).ok().output
+    assert len(re.findall("WARNING", output)) == 1 and "without wandb" in output and len(metrics("run")) == 8
