@@ -5,24 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError
 
 from codsworth.checkpoint import checkpoints, provenance
 from codsworth.checkpoint.metrics import Record, is_custom, is_item_count, is_number, is_score, read_history
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.keys import KEYS
 from codsworth.config.recipe import differing_keys, value
 from codsworth.config.schema import Config
-from codsworth.config.versions import default_of
 from codsworth.files import digest, read_json
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
-from codsworth.model.transformer import Transformer
-from codsworth.model.wrapped import as_language_model
 
 Settings = dict[str, object]  # by config key
 
@@ -76,7 +70,7 @@ def read_result(run: RunDir, until: float = math.inf) -> Result:
 
 
 def with_spent(run: RunDir) -> Iterator[tuple[Record, Spent]]:
-    tokens, seconds, flops_per_token = 0.0, 0.0, cache(lambda: _flops_per_token(run))
+    tokens, seconds = 0.0, 0.0
     for record in read_history(run.path):
         if is_number(so_far := record.get("tokens")):
             tokens = so_far
@@ -84,7 +78,7 @@ def with_spent(run: RunDir) -> Iterator[tuple[Record, Spent]]:
             if is_number(taken := record.get(phase)):
                 seconds += taken
         if not is_number(flops := record.get("flops")):
-            flops = rate * tokens if (rate := flops_per_token()) else None
+            flops = None
         yield record, Spent(record["step"], tokens, flops, seconds)
 
 
@@ -93,17 +87,6 @@ def parameters(run: RunDir) -> int | None:
     if run.is_finished() and (count := read_json(run / "summary.json").get("parameters")):
         return count
     return sum(map(math.prod, _stored_shapes(run).values())) or None
-
-
-def _flops_per_token(run: RunDir) -> int | None:
-    """For metrics that predate `flops`. Only our own model is built for this: reading a run runs no one's code."""
-    config, shapes = run.config(), _stored_shapes(run)
-    if config.model.name or config.model.factory or not (table := shapes.get("model.embed_tokens.weight")):
-        return None
-    with torch.device("meta"):
-        model = Transformer(config.model, table[0])
-    is_the_same = {name: weight.shape for name, weight in model.named_parameters()} == shapes
-    return as_language_model(model, table[0]).flops_per_token(config.train.seq_len) if is_the_same else None
 
 
 def _stored_shapes(run: RunDir) -> dict[str, tuple[int, ...]]:
@@ -116,9 +99,6 @@ def _stored_shapes(run: RunDir) -> dict[str, tuple[int, ...]]:
 def differing_settings(runs: Sequence[RunDir], configs: Sequence[Config]) -> list[Settings]:
     """For each run, the keys other than the seed in which the runs differ, and `code` if their source does."""
     keys = [key for key in differing_keys(configs) if key != "seed"]
-    if "recipe" in keys:  # It speaks for the keys that are at each version's default.
-        implied = [key for key in KEYS if all(value(one, key) == default_of(key, one.recipe) for one in configs)]
-        keys = ["recipe", *(key for key in keys if key not in ("recipe", *implied))]
     codes = [digest(repr(provenance.source_files(run / "code/codsworth")))[:6] for run in runs]
     return [
         {key: value(config, key) for key in keys} | ({"code": code} if len(set(codes)) > 1 else {})

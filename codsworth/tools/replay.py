@@ -128,7 +128,7 @@ def _replay_config(folder: RunDir, scratch: RunDir, state: dict[str, Any]) -> Co
     if not config.train.stages:
         train |= {"activation_checkpointing": plan["activation_checkpointing"], "memory_limit": None}
     if not config.train.stages and not config.train.bitwise:
-        train |= {"micro_batch": plan["micro_batch"], "loss_chunk": plan["loss_chunk"], "shard": plan.get("shard", 1)}
+        train |= {"micro_batch": plan["micro_batch"], "loss_chunk": plan["loss_chunk"], "shard": plan["shard"]}
     if not config.train.bitwise:
         train |= {"threads": machine["threads"], "compile": machine["compiled"]}
     entries = zip(corpus.folders, corpus.weights, names(config.data))

@@ -117,14 +117,12 @@ def test_names_stay_text_in_every_table():
     ]
 
 
-def test_a_summary_has_the_totals_and_an_older_run_gets_the_same(finished):
+def test_a_summary_has_the_totals_and_an_unfinished_run_gets_the_same(finished):
     summary, records = read(finished / "summary.json"), metrics(finished)
     seconds = sum(record[phase] for record in records for phase in ("data_s", "compute_s", "optimizer_s"))
     assert summary["hours"] == pytest.approx(seconds / 3600)
-    older = Path(shutil.copytree(finished, "older", symlinks=True))
-    rewrite_metrics(older / "metrics.jsonl", [{k: x for k, x in r.items() if k != "flops"} for r in records])
-    (older / "summary.json").write_text("{}")
-    totals = read_result(RunDir(older)).totals()
+    shutil.copytree(finished, "unfinished", symlinks=True, ignore=shutil.ignore_patterns("summary.json", "code"))
+    totals = read_result(RunDir(Path("unfinished"))).totals()
     assert totals == {name: summary[name] for name in ("parameters", "tokens", "flops", "hours")}
 
 
@@ -183,12 +181,12 @@ def test_compare_and_report_show_where_two_runs_part(small, finished):
     run(["compare", "nowhere"]).refused("not a run folder")
 
 
-def test_compare_names_the_recipe_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store, warned):
+def test_compare_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store, warned):
     shutil.copytree(finished, "run")
     other = [f"data.source={store.parent}/stories.jsonl", "data.dir=own", "data.val_fraction=0.2"]
-    run([*small, *other, "data.tokenizer=bytes", "recipe=v1", "run.dir=run/inner"]).ok()
+    run([*small, *other, "data.tokenizer=bytes", "optim.beta2=0.9", "run.dir=run/inner"]).ok()
     compare([Path("run")], Path("both.json"))
-    assert {row["recipe"] for row in read("both.json")} == {"v1", "v2"} and "model.init" not in read("both.json")[0]
+    assert {row["optim.beta2"] for row in read("both.json")} == {0.9, 0.98}
     assert len(warned) == 1 and "different validation text" in warned[0]
 
 

@@ -4,10 +4,11 @@ import json
 import shlex
 import shutil
 import signal
+import tarfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Job, assert_same_run, contents, metrics, read, run, until
+from harness import ROOT, Job, assert_same_run, column, contents, metrics, read, run, until
 
 from codsworth.checkpoint.request import from_command_line
 from codsworth.checkpoint.run_dir import RunDir
@@ -129,6 +130,24 @@ def test_two_ladders_are_compared_on_one_validation_text_only(whole, capsys):
     Path("better/ladder.json").write_text(json.dumps(found | {"validation": {"text": "other", "sample": "other"}}))
     with pytest.raises(UserError, match="different validation text"):
         compare([whole, Path("better")])
+
+
+def test_a_released_ladder_opens_and_its_command_resumes_it(capsys):
+    with tarfile.open(ROOT / "tests/formats/ladder-1.tar.xz") as files:
+        files.extractall(filter="data")
+    expected = read("expected.json")
+    half_done, released = Path(expected["half_done"]), Path(expected["finished"])
+    inspect(released, None)
+    assert f"{read(released / 'ladder.json')['predicted_bpb']:.4f}" in capsys.readouterr().out
+
+    finished_rung = contents(half_done / "size-2000")
+    run(["ladder", *expected["overrides"]]).ok()  # found by its default name
+    assert list(Path("runs").glob("*ladder*")) == [half_done] and contents(half_done / "size-2000") == finished_rung
+    assert read(half_done / "size-3000/provenance.json")["launches"][-1]["after_step"] == 10
+    assert_same_run(half_done / "size-3000", released / "size-3000")
+    assert column(half_done / "size-4500", "batch_hash") == column(released / "size-4500", "batch_hash")
+    compare([released, half_done], Path("gain.json"))
+    assert [row["gain_percent"] for row in read("gain.json")[:2]] == pytest.approx([0, 0], abs=0.01)
 
 
 def test_submit_sends_the_rungs_as_an_array_and_then_fits_without_gpus(words):

@@ -9,10 +9,10 @@ import yaml
 
 from codsworth.checkpoint.ancestry import averaged, run_of
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.keys import KEYS, by_section
+from codsworth.config.keys import by_section
 from codsworth.config.recipe import recipe_keys, value
+from codsworth.config.schema import Config
 from codsworth.config.validation import corpora
-from codsworth.config.versions import default_of
 from codsworth.model import carried
 from codsworth.report.report import draw
 from codsworth.report.results import Result, read_result
@@ -106,20 +106,14 @@ def _recipe(source: Source, run: RunDir) -> str:
     """Only the keys that decide the result. The others describe the author's machines and accounts."""
     config, record = run.config(), run.provenance()
     values = {key: value(config, key) for key in recipe_keys(config)}
-    values |= {f"optim.{key}": found for key, found in source.state.get("auto", {}).items()}
+    values |= {f"optim.{key}": found for key, found in source.state["auto"].items()}
     if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
-        values = {
-            key: x for key, x in values.items() if not (key.startswith("model.") and _is_default(key, x, config.recipe))
-        }
+        values = {key: x for key, x in values.items() if not key.startswith("model.") or x != value(Config(), key)}
     given = {key: x for key, x in values.items() if x not in (None, ())}
     recipe = yaml.safe_dump(by_section(_shareable(json.loads(json.dumps(given)))), sort_keys=False, allow_unicode=True)
     versions = ", ".join(f"{name} {record['versions'].get(name)}" for name in ("codsworth", "torch"))
     commit = f", at commit `{record['git']['commit'][:12]}`" if record.get("git") else ""
     return f"Trained with {versions}{commit}.\n\n````yaml\n{recipe}````"
-
-
-def _is_default(key: str, found: object, version: str) -> bool:
-    return key in KEYS and found == default_of(key, version)
 
 
 def _shareable(node: Any) -> Any:
