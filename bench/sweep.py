@@ -40,7 +40,7 @@ if __name__ == "__main__":
     options = parser.parse_intermixed_args()
     base, keys = [*SHORT, *options.overrides], options.keys.split(",")
     config = compose(base)
-    scale = Scale(config.model.width, config.model.layers, Length.of(config), config.recipe)
+    scale = Scale(config.model.width, config.model.layers, Length.of(config), "v2")
     explicit = replace(config, optim=resolved(config.optim, scale))
     now = {key: value(explicit, key) for key in keys}
     trials = [

@@ -1,9 +1,8 @@
 """Reading a checkpoint of format 1 as today's. The files on disk stay as they are."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
-
-from torch import Tensor
 
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +17,7 @@ def upgrade(state: dict[str, Any]) -> dict[str, Any]:
 class OptimizerState(Mapping[str, Any]):
     """Format 1 put "inner." before a transformers model's names, and stored a number as a tensor named ".../number"."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
         self._tensors = tensors
         self._stored = {name.removeprefix("inner.").removesuffix("/number"): name for name in tensors}
 
@@ -31,3 +30,29 @@ class OptimizerState(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._stored)
+
+
+def upgrade_config(tree: dict[str, Any]) -> dict[str, Any]:
+    """A saved config, with every value that its run used. One of today's, or a hand-written one, is left as it is."""
+    model = tree.get("model")
+    has_no_version = isinstance(model, dict) and "init" not in model and {"optim", "train", "plan"} <= tree.keys()
+    if "recipe" not in tree and not has_no_version:
+        return tree
+    tree = deepcopy(tree)
+    if tree.pop("recipe", "v1") != "v1":
+        return tree
+    model, optim = tree.setdefault("model", {}), tree.setdefault("optim", {})
+    model.setdefault("init", "plain")
+    tree["optim"] = optim = {"momentum_warmup": 0, "balance": False, "by_head": False} | optim
+    if "width" in model and not (model.get("name") or model.get("factory") or optim.get("factory")):
+        auto = _v1_auto(model["width"], optim.get("name") == "muon")
+        optim |= {key: value for key, value in auto.items() if optim.get(key) == "auto"}
+    if "stages" not in tree.get("train", {}) and (mixture := tree.get("data", {}).get("mixture")):
+        mixture[0].setdefault("tokenizer", tree["data"]["tokenizer"])  # It was learned from the first corpus alone.
+    return tree
+
+
+def _v1_auto(width: int, muon: bool) -> dict[str, float]:
+    lr, weight_decay = (0.02, 0.025) if muon else (0.02 * width**-0.5, 0.1)
+    others = {"head_lr": 2 / width, "embed_lr": 1.5 * width**-0.5, "gain_lr": 0.01, "momentum": 0.95}
+    return {"lr": lr, "weight_decay": weight_decay, **others}

@@ -84,7 +84,7 @@ def record_launch(
     world.on_main(write)
     return {
         "conventions": start.conventions,
-        "recipe": config.recipe,
+        "recipe": getattr(config, "recipe", "v2"),
         "optimizer": optimizer_name(config.optim),
         "rates_for": start.length(config)._asdict(),
         "auto": auto,

@@ -35,7 +35,7 @@ class Scale:
     @classmethod
     def of(cls, config: Config, model: LanguageModel, length: Length | None = None, trained: bool = False) -> "Scale":
         layers = len(model.get_blocks()) or 1
-        return cls(stream_width(model), layers, length or Length.of(config), config.recipe, trained)
+        return cls(stream_width(model), layers, length or Length.of(config), getattr(config, "recipe", "v2"), trained)
 
 
 def v1(scale: Scale, muon: bool) -> Settings:
