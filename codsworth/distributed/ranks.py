@@ -4,6 +4,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import TypeVar, cast
 
 import torch
@@ -34,6 +35,8 @@ class Ranks:
         self.device: torch.device = torch.device(me.device)
         self.backend: str = dist.get_default_backend_for_device(self.device)
         self.watchdog = watchdog
+        self.hang_seconds = watchdog.timeout
+        self.timeout = max(timedelta(seconds=watchdog.timeout), dist.default_pg_timeout)  # for process groups
         self._group = group  # always gloo, so that control traffic never stalls a GPU
 
     def barrier(self) -> None:
