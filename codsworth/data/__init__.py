@@ -1,1 +1,1 @@
-"""sources -> readers -> tokenizer -> parts -> token store -> sample order -> batches."""
+"""From a token store to the batch of a step. Start at dataset.py; prepare/ makes the stores."""

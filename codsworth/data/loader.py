@@ -1,8 +1,10 @@
-"""The one loader: distributed and resumable, for the training loop and for any map-style dataset."""
+"""The one DataLoader: distributed and resumable, for the training loop and for any map-style dataset."""
 
+import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from codsworth.data.order import permute
-from codsworth.data.shares import GlobalBatches, RankBatches, Shares
+from codsworth.data.shuffle import permute
+from codsworth.distributed import signals
 from codsworth.distributed.launch import detect
 from codsworth.errors import UserError
 
@@ -62,97 +64,130 @@ def create_distributed_dataloader(
         world_size = dist.get_world_size() if dist.is_initialized() else detect().world_size
     if batch_size < 1 or not 0 <= rank < world_size:
         raise UserError(f"Need batch_size >= 1 and 0 <= rank < world_size, not {batch_size}, {rank} and {world_size}.")
-    shares: Shares
+    collate_fn = collate_fn or default_collate
+    settings = len(dataset), batch_size, shuffle, seed, drop_last, fill, rank, world_size
     if global_batch is None and not same_micro_batches:
-        shares = RankBatches(len(dataset), batch_size, drop_last, fill, rank, world_size)
+        sampler = DistributedBatchSampler(*settings)
     elif global_batch is None or global_batch < 1 or fill:
         raise UserError("Micro-batches need a global_batch of 1 or more, and no `fill`: a rank's list may be empty.")
     else:
-        shares = GlobalBatches(len(dataset), global_batch, batch_size, same_micro_batches, drop_last, rank, world_size)
-        collate_fn = _InMicroBatches(collate_fn or default_collate, batch_size)
+        sampler = GlobalBatchSampler(*settings, global_batch, same_micro_batches)
+        collate_fn = partial(_collate_micro_batches, collate_fn, batch_size)
     return DistributedLoader(
-        _Seeded(dataset),
-        batch_sampler=_Sampler(shares, len(dataset), shuffle, seed, fill, rank),
+        _SeededBatches(dataset),
+        sampler=sampler,
+        batch_size=None,  # The sampler gives whole batches.
         num_workers=num_workers,
         collate_fn=collate_fn,
         pin_memory=torch.cuda.is_available() if pin_memory is None else pin_memory,
         persistent_workers=persistent_workers and num_workers > 0,
         prefetch_factor=prefetch_factor if num_workers else None,
-        generator=torch.Generator().manual_seed(
-            seed * world_size + rank
-        ),  # so that it draws nothing from the global one
+        generator=torch.Generator().manual_seed(seed * world_size + rank),  # It must not draw from the global one.
     )
 
 
 class DistributedLoader(DataLoader[Any]):
     is_filler = False
-    batch_sampler: "_Sampler"
+    sampler: "DistributedBatchSampler"
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        sampler = self.batch_sampler
+        sampler = self.sampler
         if sampler.started is not None:  # The last pass was left early.
             # One rank often takes a look at a single batch, and must stay in the same epoch as the others.
             peeked = sampler.done <= sampler.started + 1 < len(self)
             sampler.epoch, sampler.done = (sampler.epoch, sampler.started) if peeked else (sampler.epoch + 1, 0)
         sampler.started = sampler.done
         for step, batch in enumerate(super().__iter__(), sampler.done):
-            self.is_filler = sampler.fill and not sampler.shares.places(step)
+            self.is_filler = sampler.fill and not sampler.indices(step)
             sampler.done = step + 1
             yield batch
-        self.set_epoch(sampler.epoch + 1)
+        sampler.set_epoch(sampler.epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
-        """Never needed, but harmless in a loop written for DistributedSampler."""
-        if epoch != self.batch_sampler.epoch or self.batch_sampler.started is not None:
-            self.load_state_dict({"epoch": epoch, "batches": 0})
+        self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, int]:
         """Counts the batches handed out, not those read ahead."""
-        over = self.batch_sampler.done >= len(self) > 0
-        return {"epoch": self.batch_sampler.epoch + over, "batches": 0 if over else self.batch_sampler.done}
+        over = self.sampler.done >= len(self) > 0
+        return {"epoch": self.sampler.epoch + over, "batches": 0 if over else self.sampler.done}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self.batch_sampler.epoch, self.batch_sampler.done = state["epoch"], state["batches"]
-        self.batch_sampler.started = None
+        self.sampler.epoch, self.sampler.done, self.sampler.started = state["epoch"], state["batches"], None
 
 
 @dataclass
-class _Sampler:
-    shares: Shares
+class DistributedBatchSampler:
+    """Every rank takes `batch_size` samples a step, so a step's batch grows with the world."""
+
     size: int
+    batch_size: int
     shuffle: bool
     seed: int
+    drop_last: bool
     fill: bool
     rank: int
-    epoch: int = 0
-    done: int = 0  # steps of this epoch that have been handed out
-    started: int | None = None  # the step at which an unfinished pass began
+    world_size: int
+
+    def __post_init__(self) -> None:
+        self.epoch = self.done = 0  # `done` counts the steps of this epoch that have been handed out.
+        self.started: int | None = None  # the step at which an unfinished pass began
+        self._full, rest = divmod(self.size, self.batch_size * self.world_size)
+        self._steps = self._full + bool(rest and not self.drop_last)
+        if self._steps > self._full > 0 and rest < self.world_size and self.batch_size > 1:
+            self._full -= 1  # The last two steps split their samples, so that no rank goes without.
 
     def __len__(self) -> int:
-        return len(self.shares)
+        goes_without = self._steps and not self.fill and not self.indices(self._steps - 1)
+        return self._steps - bool(goes_without)
 
-    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        """Each step's indices, each with the step's seed."""
+    def __iter__(self) -> Iterator[tuple[list[int], int]]:
+        """Each step's indices into the dataset, and a seed for it."""
         epoch = self.epoch
         for step in range(self.done, len(self)):
-            indices = np.array(self.shares.places(step) or [0] * self.fill, np.int64)
+            indices = np.array(self.indices(step) or ([0] if self.fill else []), np.int64)
             if self.shuffle:
                 indices = permute(indices, self.size, (self.seed, epoch))
-            step_seed = hash((self.seed, epoch, step, self.rank)) % 2**32
-            yield [(index, step_seed) for index in indices.tolist()]
+            yield indices.tolist(), hash((self.seed, epoch, step, self.rank)) % 2**32
+
+    def indices(self, step: int) -> Sequence[int]:
+        """This rank's, before shuffling. Steps count from 0."""
+        slot = step * self.world_size + self.rank
+        if step < self._full:
+            return range(slot * self.batch_size, (slot + 1) * self.batch_size)
+        # What the full steps leave over is dealt out to the remaining slots in turn.
+        full_slots, last_slots = self._full * self.world_size, (self._steps - self._full) * self.world_size
+        return range(full_slots * self.batch_size + slot - full_slots, self.size, last_slots)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Never needed, but harmless in a loop written for DistributedSampler."""
+        if epoch != self.epoch or self.started is not None:
+            self.epoch, self.done, self.started = epoch, 0, None
 
 
-@dataclass(frozen=True)
-class _InMicroBatches:
-    collate: Callable[[list[Any]], Any]
-    size: int
+@dataclass
+class GlobalBatchSampler(DistributedBatchSampler):
+    """A step takes the next `global_batch` samples, however many ranks split them. Training uses this one."""
 
-    def __call__(self, rows: list[Any]) -> list[Any]:
-        return [self.collate(rows[start : start + self.size]) for start in range(0, len(rows), self.size)]
+    global_batch: int
+    same_micro_batches: bool
+
+    def __len__(self) -> int:
+        return self.size // self.global_batch if self.drop_last else -(-self.size // self.global_batch)
+
+    def indices(self, step: int) -> Sequence[int]:
+        batch = range(self.size)[step * self.global_batch : (step + 1) * self.global_batch]
+        if self.same_micro_batches:  # Cut first, and then dealt out in turn.
+            own_starts = range(0, len(batch), self.batch_size)[self.rank :: self.world_size]
+            return [index for start in own_starts for index in batch[start : start + self.batch_size]]
+        return batch[len(batch) * self.rank // self.world_size : len(batch) * (self.rank + 1) // self.world_size]
 
 
-class _Seeded(Dataset[Any]):
-    """In a worker, seeds every batch by its place, so that random augmentation resumes too."""
+def _collate_micro_batches(collate_fn: Callable[[list[Any]], Any], size: int, samples: list[Any]) -> list[Any]:
+    return [collate_fn(samples[start : start + size]) for start in range(0, len(samples), size)]
+
+
+class _SeededBatches(Dataset[Any]):
+    """In a worker, seeds every batch by its step, so that random augmentation resumes too."""
 
     def __init__(self, dataset: MapDataset) -> None:
         self.dataset = dataset
@@ -160,12 +195,28 @@ class _Seeded(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, keys: list[tuple[int, int]]) -> list[Any]:
-        if not keys:
-            return []
+    def __getitem__(self, key: tuple[list[int], int]) -> list[Any]:
+        indices, seed = key
         if torch.utils.data.get_worker_info():
-            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed(keys[0][1])
-        indices = [index for index, _ in keys]
+            for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                set_seed(seed)
         batched = getattr(self.dataset, "__getitems__", None)
-        return batched(indices) if batched else [self.dataset[index] for index in indices]
+        return batched(indices) if batched and indices else [self.dataset[index] for index in indices]
+
+
+def prefetch(loader: DistributedLoader) -> Generator[Any, None, None]:
+    """The loader's batches, from workers that outlive no job and ignore the signals that are meant for it."""
+    batches = iter(loader)
+    try:
+        if loader.num_workers:
+            loader.worker_init_fn, loader.multiprocessing_context = signals.die_with_parent, "fork"
+            with signals.shielding_children():
+                batches = itertools.chain([next(batches)], batches)  # The first batch starts the workers.
+        yield from batches
+    except UserError as error:  # torch puts a worker's whole traceback into the message.
+        raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
+    finally:
+        if workers := getattr(loader, "_iterator", None):  # torch has no public way to stop them.
+            for worker in workers._workers:
+                worker.terminate = worker.kill  # They are deaf to the TERM that Python sends them at exit.
+            workers._shutdown_workers()

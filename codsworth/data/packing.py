@@ -1,90 +1,124 @@
-"""How a store is cut into rows. A row holds one token more than the context: its inputs, and its targets one later."""
+"""Shuffling documents and packing them into sequences: data.packing=whole, and padded with several sequence lengths."""
 
+from array import array
 from bisect import bisect_right
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from codsworth.data.store import Store
+from codsworth.data.shuffle import Cursor, permute
+from codsworth.data.store import Span, Spans, Store
 
-GROUP = 256  # documents to an entry of the padded rows' index; it divides store.CHUNK
-TOLERATED_GAP = 1 / 64  # of a row of whole documents. A wider one is worth the beginning of a long document.
-
-Span = tuple[int, int]  # where a stretch of a store's stream of tokens starts and stops
-Spans = list[Span]  # the stretches that make up one row, end to end
-
-
-class PackedRows:
-    """The stream, cut at every seq_len tokens. Training drops the short last row, and validation keeps it."""
-
-    def __init__(self, store: Store, seq_len: int) -> None:
-        self.store, self.seq_len = store, seq_len
-
-    def __len__(self) -> int:
-        return (self.store.tokens - 1 + (self.seq_len - 1 if self.store.split == "val" else 0)) // self.seq_len
-
-    def span(self, row: int) -> Span:
-        return row * self.seq_len, min((row + 1) * self.seq_len + 1, self.store.tokens)
+# These decide the batches of saved runs, and so must never change.
+WINDOW = 8192  # documents that are packed together. Each window leaves half a sequence empty, on average.
+LONGEST_RUN = 16  # sequences of one document that stay together
+TOLERATED_GAP = 1 / 64  # of a sequence. A wider one is worth the beginning of a long document.
 
 
-class PaddedRows:
-    """A row for each document, and further rows for a long one."""
+@dataclass
+class DocumentShuffle:
+    """Takes the shuffled documents a window at a time, packs them, and shuffles the sequences. See BlockShuffle.
 
-    def __init__(self, store: Store, seq_len: int) -> None:
-        self.store, self.seq_len = store, seq_len
-        # An entry for each document would take gigabytes on every rank. `span` works out the rest from the offsets.
-        in_groups = [np.add.reduceat(self._rows(chunk), np.arange(0, len(chunk), GROUP)) for chunk in store.lengths()]
-        self._first_row = np.cumsum(np.concatenate([[0], *in_groups]))
+    When the sequence length changes, the rest of the window in hand is packed anew. Only packing a window tells how
+    many sequences it has, so this is quick only for those near the last that it was asked for.
+    """
 
-    def __len__(self) -> int:
-        return int(self._first_row[-1])
+    store: Store
+    cursor: Cursor
+    seq_len: int
+    is_always_full = False
 
-    def span(self, row: int) -> Span:
-        group = int(self._first_row.searchsorted(row, "right")) - 1
-        row -= int(self._first_row[group])
-        offsets = self.store.offsets[group * GROUP : (group + 1) * GROUP + 1]
-        rows_so_far = self._rows(offsets[1:] - offsets[:-1]).cumsum()
-        document = int(rows_so_far.searchsorted(row, "right"))
-        start, stop = offsets[document : document + 2].tolist()
-        start += (row - (int(rows_so_far[document - 1]) if document else 0)) * self.seq_len
-        return start, min(start + self.seq_len + 1, stop)
+    def __post_init__(self) -> None:
+        self.is_empty = self.store.tokens <= self.store.documents
+        self._windows = -(-self.store.documents // WINDOW)  # in an epoch
+        self._earlier, self._skip = self.cursor.in_window, 0
+        if self._earlier and self._earlier[-1][0] == self.seq_len:
+            self._earlier, self._skip = self._earlier[:-1], self._earlier[-1][1]
+        self._firsts = array("q", [0])  # the first sequence of each window, from the cursor's on
+        self._packed: dict[int, list[Spans]] = {}
 
-    def _rows(self, lengths: np.ndarray) -> np.ndarray:
-        """A document of n tokens has n - 1 targets, and a row takes seq_len of them."""
-        return (lengths + self.seq_len - 2) // self.seq_len
+    def spans(self, indices: list[int]) -> list[Spans]:
+        return [self._window(window)[index] for window, index in map(self._locate, indices)]
+
+    def advance(self, count: int) -> Cursor:
+        window, index = self._locate(count)
+        in_window = self._earlier if window == 0 else ()
+        if index:
+            in_window += ((self.seq_len, index),)
+        return replace(self.cursor, rows=self.cursor.rows + count, at=self.cursor.at + window, in_window=in_window)
+
+    def epochs(self, count: int = 0) -> float:
+        """An estimate, which takes all windows to be like the one at the cursor."""
+        left = len(self._window(0)) - self._skip
+        return (self.cursor.at + 1 + (count - left) / self._window_size) / self._windows
+
+    def first_epoch(self) -> Iterator[list[Spans]]:
+        """The sequences of each of its windows."""
+        return (self._pack(window, ()) for window in range(self._windows))
+
+    @cached_property
+    def _window_size(self) -> int:
+        return max(1, len(self._pack(self.cursor.at, ()) if self._earlier else self._window(0)))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """A sequence's window, counted from the cursor's, and its index in that."""
+        index, firsts = index + self._skip, self._firsts
+        while firsts[-1] <= index:
+            firsts.append(firsts[-1] + len(self._window(len(firsts) - 1)))
+        window = bisect_right(firsts, index) - 1
+        return window, index - firsts[window]
+
+    def _window(self, window: int) -> list[Spans]:
+        if window not in self._packed:
+            self._packed = dict(list(self._packed.items())[-1:])  # A batch may lie across two.
+            self._packed[window] = self._pack(self.cursor.at + window, self._earlier if window == 0 else ())
+        return self._packed[window]
+
+    def _pack(self, window: int, earlier: tuple[tuple[int, int], ...]) -> list[Spans]:
+        """The sequences of a window, without what was read of it at `earlier` lengths."""
+        (epoch, part), count = divmod(window, self._windows), self.store.documents
+        indices = np.arange(part * count // self._windows, (part + 1) * count // self._windows)
+        spans = self.store.spans_of(permute(indices, count, (*self.cursor.shuffle, epoch)).tolist())
+        starts, stops = map(set, spans.T.tolist())
+        texts = [(start, stop) for start, stop in spans.tolist() if stop - start > 1]  # One token has no target.
+
+        def shuffled(texts: list[Span], seq_len: int) -> list[Spans]:
+            whole = self.cursor.packing == "whole"
+            # A long document's sequences stay together for a while, so that a new length finds few documents half read.
+            runs: list[list[Spans]] = []
+            for sequence in pack_whole(texts, seq_len, starts, stops) if whole else _pack_padded(texts, seq_len):
+                if not runs or sequence[0][0] in starts or len(runs[-1]) == LONGEST_RUN:
+                    runs.append([])
+                runs[-1].append(sequence)
+            order = permute(np.arange(len(runs)), len(runs), (*self.cursor.shuffle, epoch, part))
+            return [sequence for run in order.tolist() for sequence in runs[run]]
+
+        for seq_len, taken in earlier:
+            texts = _unpack(shuffled(texts, seq_len)[taken:])
+        return shuffled(texts, self.seq_len)
 
 
-Rows = PackedRows | PaddedRows  # These can say where row n lies without looking at any other.
+def pack_whole(texts: Iterable[Span], seq_len: int, starts: Container[int], stops: Container[int]) -> list[Spans]:
+    """Best-fit packing: fills one sequence after another with the longest documents that still fit.
 
-
-def cut_rows(store: Store, seq_len: int, packing: str) -> Rows:
-    return PackedRows(store, seq_len) if packing == "packed" else PaddedRows(store, seq_len)
-
-
-def padded_rows(texts: Iterable[Span], seq_len: int) -> list[Spans]:
-    """As PaddedRows cuts them, for some documents or parts of documents."""
-    return [[(at, min(at + seq_len + 1, stop))] for start, stop in texts for at in range(start, stop - 1, seq_len)]
-
-
-def whole_rows(texts: Iterable[Span], seq_len: int, starts: Container[int], stops: Container[int]) -> list[Spans]:
-    """Fills one row after another with the longest documents that still fit.
-
-    A document that is longer than a row must be cut anyway, so it may begin in a gap that nothing else fills. The
-    next row then opens with its rest. `starts` and `stops` are the bounds of documents, and tell a part from a whole.
+    A document that is longer than a sequence must be cut anyway, so it may begin in a gap that nothing else fills. The
+    next sequence then opens with its rest. `starts` and `stops` are the bounds of whole documents.
     """
     size = seq_len + 1
-    short, long, rests = list[Span](), list[Span](), list[Span]()
+    short, long, rests = Spans(), Spans(), Spans()
     for start, stop in texts:
         fits = stop - start <= size and stop in stops
         (rests if start not in starts else short if fits else long).append((start, stop))
-    short.sort(key=_length)
-    lengths = [_length(text) for text in short]
+    short.sort(key=lambda text: text[1] - text[0])
+    lengths = [stop - start for start, stop in short]
 
-    rows: list[Spans] = []
+    sequences = []
     while short or long or rests:
-        row, room = Spans(), size
+        sequence, room = Spans(), size
         while room:
-            if rests and not row:
+            if rests and not sequence:
                 start, stop = rests.pop()
             elif fitting := bisect_right(lengths, room):
                 del lengths[fitting - 1]
@@ -94,23 +128,27 @@ def whole_rows(texts: Iterable[Span], seq_len: int, starts: Container[int], stop
             else:
                 break
             if stop - start > room:
-                rests.append((start + room - 1, stop))  # This row's last target is the next one's first input.
+                rests.append((start + room - 1, stop))  # This sequence's last target is the next one's first input.
                 stop = start + room
-            row.append((start, stop))
+            sequence.append((start, stop))
             room = room - (stop - start) if stop in stops else 0  # Only an end-of-text id parts two documents.
-        rows.append(row)
-    return rows
+        sequences.append(sequence)
+    return sequences
 
 
-def rejoined(rows: Iterable[Spans]) -> list[Span]:
-    """The documents, and the parts of documents, that these rows were cut from."""
+def _pack_padded(texts: Iterable[Span], seq_len: int) -> list[Spans]:
+    return [[(at, min(at + seq_len + 1, stop))] for start, stop in texts for at in range(start, stop - 1, seq_len)]
+
+
+def _unpack(sequences: Iterable[Spans]) -> list[Span]:
+    """The documents, and the parts of documents, that these sequences were cut from."""
     texts: list[Span] = []
-    for start, stop in sorted(span for row in rows for span in row):
+    for start, stop in sorted(span for sequence in sequences for span in sequence):
         if texts and texts[-1][1] == start + 1:
             start = texts.pop()[0]
         texts.append((start, stop))
     return texts
 
 
-def _length(span: Span) -> int:
-    return span[1] - span[0]
+# SHIM: use codsworth.data.shuffle.cut_blocks, and Spans from codsworth.data.store
+from codsworth.data.shuffle import cut_blocks as cut_rows  # noqa: E402, F401

@@ -21,6 +21,8 @@ AT_ONCE_BYTES = 1 << 29  # to check against the checksums before the first read:
 OPEN_FILES = 128
 CHUNK = 1 << 20  # numbers to hold at once on a pass over a file
 Ids = NDArray[np.int64]
+Span = tuple[int, int]  # [start, stop) in a split's stream of tokens
+Spans = list[Span]  # those that make up one sequence, end to end
 
 
 class TokenStore(Sequence[Ids]):

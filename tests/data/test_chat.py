@@ -14,10 +14,9 @@ from harness import SMALL, column, command, flip_byte, read, run, stories, write
 
 from codsworth import TokenStore, connect
 from codsworth.config.validation import build
-from codsworth.data.batches import RowCollator
 from codsworth.data.chat import Chat
 from codsworth.data.corpus import open_corpus
-from codsworth.data.samples import read_sample
+from codsworth.data.dataset import Collator, read_sample
 from codsworth.data.templates import DEFAULT, Template
 from codsworth.data.tokenizer import byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
@@ -276,7 +275,7 @@ def test_masked_documents_are_whole_conversations_although_turns_end_like_docume
     store, end = corpus.train[0], corpus.tokenizer.end_id
     first, second, third = store.offsets[1:4].tolist()
     assert (store.read(0, first) == end).sum() > 1
-    batch = RowCollator(end, mask_documents=True)([read_sample(store, [(2, second), (second, third)])])
+    batch = Collator(end, mask_documents=True)([read_sample(store, [(2, second), (second, third)])])
     assert batch.starts.tolist() == [0, first - 2, second - 2, third - 3]
 
 

@@ -7,9 +7,9 @@ import torch
 from harness import run
 
 from codsworth import PaddingCollator, TokenStore, create_distributed_dataloader
-from codsworth.data.batches import read_ahead
-from codsworth.data.order import Turns, permute
-from codsworth.data.packing import cut_rows
+from codsworth.data.loader import prefetch
+from codsworth.data.sampler import Position, Sampler, open_shuffle
+from codsworth.data.shuffle import Cursor, cut_blocks, permute
 from codsworth.data.store import Store
 from codsworth.errors import UserError
 
@@ -27,11 +27,13 @@ def test_a_huge_permutation_is_spread_out():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_mixture_stays_within_one_sample_of_its_weights(seed):
+def test_a_mixture_stays_within_one_sample_of_its_weights(seed, store):
     draw = random.Random(seed)
     weights = [draw.randint(1, 99) / 100 for _ in range(draw.randint(2, 7))]
     weights.insert(draw.randint(0, 2), 0)
-    chosen, _ = Turns(weights).at(np.arange(1500))
+    cursors = (Cursor("", (0, 0), "packed", 8),) * len(weights)
+    sampler = Sampler([open_shuffle(Store(store), one, 8) for one in cursors], Position(0, 0, cursors), weights, 8)
+    chosen = np.array([corpus for corpus, _ in sampler.locate(range(1500))])
     for corpus, weight in enumerate(weights):
         assert abs(np.cumsum(chosen == corpus) - np.arange(1, 1501) * weight / sum(weights)).max() < 1
 
@@ -52,7 +54,7 @@ def test_the_ranks_shares_make_up_the_global_batch(world, bitwise):
 
 def test_padded_rows_cover_each_documents_targets_once(store):
     opened = Store(store)
-    rows = cut_rows(opened, 32, "padded")
+    rows = cut_blocks(opened, 32, "padded")
     targets = [index for row in range(len(rows)) for index in range(rows.span(row)[0] + 1, rows.span(row)[1])]
     assert targets == sorted(set(range(opened.tokens)) - set(opened.offsets.tolist()))
 
@@ -80,8 +82,8 @@ def test_a_workers_refusal_arrives_without_its_traceback():
         raise UserError("The store is damaged.")
 
     loader = create_distributed_dataloader(range(4), global_batch=2, collate_fn=refuse, num_workers=1)
-    with pytest.raises(UserError, match=r"^The store is damaged\.$"), read_ahead(loader, range(2), int):
-        pass
+    with pytest.raises(UserError, match=r"^The store is damaged\.$"):
+        next(prefetch(loader))
 
 
 def test_a_store_goes_straight_into_the_loader_and_collator(store):
@@ -126,6 +128,14 @@ def test_a_loader_reshuffles_and_resumes_with_its_workers_seeded(stop):
     seen = [next(stream) for _ in range(stop)]
     second.load_state_dict(first.state_dict())
     assert (seen + list(batches(second)))[:12] == expected[:12] and expected[:4] != expected[4:8]
+
+
+def test_a_loop_written_for_distributed_sampler_gets_the_same_epochs():
+    plain, told = (create_distributed_dataloader(range(20), 4) for _ in range(2))
+    epochs = [[rows.tolist() for rows in plain] for _ in range(3)]
+    for epoch in (2, 0, 1):
+        told.sampler.set_epoch(epoch)
+        assert [rows.tolist() for rows in told] == epochs[epoch] != epochs[epoch - 1]
 
 
 def test_a_loader_finds_its_rank_and_takes_a_hub_dataset():

@@ -14,9 +14,10 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import as_config
 from codsworth.config.recipe import changed
 from codsworth.config.stages import stages
-from codsworth.data import walks
-from codsworth.data.position import Position
-from codsworth.data.samples import Samples
+from codsworth.data.dataset import TrainData
+from codsworth.data.packing import DocumentShuffle
+from codsworth.data.sampler import Position
+from codsworth.data.shuffle import Cursor
 from codsworth.training.first_position import first_position
 from codsworth.training.start import Start
 
@@ -90,8 +91,8 @@ def assert_epochs_are_whole(store, seen, packing, block):
 @pytest.mark.parametrize("seed", range(15))
 def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packing, monkeypatch, warned):
     draw = random.Random(seed)
-    monkeypatch.setattr(walks, "WINDOW", draw.choice([5, 16, 8192]))
-    monkeypatch.setattr(walks, "LONGEST_RUN", draw.choice([2, 16]))
+    monkeypatch.setattr("codsworth.data.packing.WINDOW", draw.choice([5, 16, 8192]))
+    monkeypatch.setattr("codsworth.data.packing.LONGEST_RUN", draw.choice([2, 16]))
     everything = [
         Numbered(name, [draw.choice([1, 2, 5, 9, 17, 25, 80]) for _ in range(draw.randint(12, 30))] + [50])
         for name in "abc"
@@ -106,14 +107,14 @@ def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packin
         shape = {"global_batch": draw.randint(4, 9), "seq_len": draw.choice(contexts)}
         entries += [{"from_step": done + 40, "seq_len": 24}]
         config = config_for(stores, packing, steps=done + 40, stages=entries, **shape)
-        samples = Samples(mixture_of(stores), config, position and branch(config, stores, position, seq_len))
+        samples = TrainData(mixture_of(stores), config, position and branch(config, stores, position, seq_len))
         last = done + draw.randint(10, 40)
         for step in range(done + 1, last + 1):
-            own = samples.at(step)
-            rows, seq_len = own.rows(step), own.stage.seq_len
+            own = samples.dataset(step)
+            rows, seq_len = own.locate(step), own.stage.seq_len
             assert len(rows) == own.stage.global_batch and all(own.stage.weights[corpus] for corpus, _ in rows)
             sizes = [sum(stop - start for start, stop in spans) - 1 for _, spans in rows]
-            assert own.targets(step) == sum(sizes) and max(sizes) <= seq_len and min(sizes) > 0
+            assert own.count_targets(step) == sum(sizes) and max(sizes) <= seq_len and min(sizes) > 0
             for corpus, spans in rows:
                 seen[stores[corpus].path] += targets_of(stores[corpus], spans)
         position = samples.position(last)
@@ -127,21 +128,21 @@ def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packin
 @pytest.mark.parametrize("seed", range(4))
 def test_a_resume_at_any_step_on_any_ranks_has_the_same_batches(seed, packing, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(walks, "WINDOW", 16)
+    monkeypatch.setattr("codsworth.data.packing.WINDOW", 16)
     stores = [Numbered(name, [draw.randint(2, 40) for _ in range(30)]) for name in "ab"]
     entries = random_stages(draw, 2, range(2, 15), [4, 8, 16])
     config = config_for(stores, packing, steps=14, global_batch=7, seq_len=4, stages=entries)
-    whole, position = Samples(mixture_of(stores), config), None
+    whole, position = TrainData(mixture_of(stores), config), None
     for step in range(1, 15):
-        resumed, world = Samples(mixture_of(stores), config), draw.randint(1, 5)
+        resumed, world = TrainData(mixture_of(stores), config), draw.randint(1, 5)
         if position:
             resumed.go_to(Position.from_dict(position))
-        own, batch = resumed.at(step), {}
+        own, batch = resumed.dataset(step), {}
         keys = {"global_batch": own.stage.global_batch, "world_size": world, "shuffle": False, "collate_fn": list}
         for rank in range(world):
             share = next(iter(create_distributed_dataloader(own, 2, rank=rank, **keys)))
             batch |= {sample["place"]: sample["labels"].tolist() for samples in share for sample in samples}
-        expected = [[x for span in spans for x in range(*span)][1:] for _, spans in whole.at(step).rows(step)]
+        expected = [[x for span in spans for x in range(*span)][1:] for _, spans in whole.dataset(step).locate(step)]
         assert batch == dict(enumerate(expected))
         position = saved(resumed.position(step))
         assert position == saved(whole.position(step))
@@ -151,11 +152,11 @@ def test_each_stage_has_its_own_weights_and_all_its_tokens():
     stores = [Numbered(name, [10_000]) for name in "ab"]
     entries = [{"from_step": 4, "weights": [3, 7], "global_batch": 10}, {"from_step": 7, "seq_len": 32}]
     config = config_for(stores, "packed", steps=9, global_batch=6, seq_len=8, stages=entries)
-    samples = Samples(mixture_of(stores), config)
+    samples = TrainData(mixture_of(stores), config)
     for stage, expected in zip(stages(config), [(9, 9), (9, 21), (9, 21)], strict=True):
-        taken = Counter(corpus for step in stage.steps for corpus, _ in samples.at(step).rows(step))
+        taken = Counter(corpus for step in stage.steps for corpus, _ in samples.dataset(step).locate(step))
         assert (taken[0], taken[1]) == expected
-        assert sum(samples.at(step).targets(step) for step in stage.steps) == stage.tokens
+        assert sum(samples.dataset(step).count_targets(step) for step in stage.steps) == stage.tokens
     tokens = [9 * 8 + 9 * 8 + 9 * 32, 9 * 8 + 21 * 8 + 21 * 32]
     assert [end for _, end in samples.epochs()] == pytest.approx([n / 10_000 for n in tokens], rel=0.01)
 
@@ -171,14 +172,16 @@ def test_each_stage_has_its_own_weights_and_all_its_tokens():
 def test_a_branch_that_must_repeat_says_how_much(keys, words, warned):
     stores = [Numbered("a", [100] * 2000)]
     config = config_for(stores, "packed", steps=20, global_batch=500, seq_len=8)
-    parent = Samples(mixture_of(stores), config)
+    parent = TrainData(mixture_of(stores), config)
     config = config_for(stores, "packed", keys.get("seed", 0), steps=20, global_batch=200, seq_len=8)
     config = changed(config, **{section: values for section, values in keys.items() if section != "seed"})
     config = changed(config, init={"state": "all"})
-    child = Samples(mixture_of(stores), config, branch(config, stores, parent.position(10), 8))
+    child = TrainData(mixture_of(stores), config, branch(config, stores, parent.position(10), 8))
 
     def read(samples, steps):
-        return {x for step in steps for _, spans in samples.at(step).rows(step) for x in targets_of(stores[0], spans)}
+        return {
+            x for step in steps for _, spans in samples.dataset(step).locate(step) for x in targets_of(stores[0], spans)
+        }
 
     [warning] = warned
     said = int(warning.split("about ")[1].split()[0].replace(",", ""))
@@ -189,7 +192,7 @@ def test_a_branch_that_must_repeat_says_how_much(keys, words, warned):
 def test_a_branch_remembers_a_corpus_that_it_leaves_out_and_warns_that_a_new_one_may_overlap(warned):
     web, other = [Numbered("web", [100] * 200)], [Numbered("other", [100] * 300)]
     config = config_for(web, "packed", steps=20, global_batch=5, seq_len=8)
-    read = Samples(mixture_of(web), config).position(10)
+    read = TrainData(mixture_of(web), config).position(10)
     between = branch(changed(config, init={"state": "weights"}), other, read, 8)
     assert len(warned) == 1 and "up to about 400 tokens" in warned[0]
     back = branch(changed(config, init={"state": "weights", "continue_data": True}), web, between, 8)
@@ -200,7 +203,7 @@ def test_a_branch_remembers_a_corpus_that_it_leaves_out_and_warns_that_a_new_one
 def test_whole_packing_cuts_only_long_documents_and_leaves_little_padding(seq_len):
     lengths = np.random.default_rng(0).lognormal(6.4, 1.0, 3000).astype(int) + 2  # a mean of 1,000, as web text has
     store = Numbered("a", lengths)
-    [rows] = walks.DocumentWalk(store, walks.Cursor("a", (0, 0), "whole", 0), seq_len).first_epoch()
+    [rows] = DocumentShuffle(store, Cursor("a", (0, 0), "whole", 0), seq_len).first_epoch()
     starts, stops = set(store.offsets[:-1].tolist()), set(store.offsets[1:].tolist())
     spans = {span for row in rows for span in row}
     documents = zip(store.offsets[:-1].tolist(), store.offsets[1:].tolist())

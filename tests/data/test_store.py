@@ -10,7 +10,7 @@ from harness import flip_byte, read, run, stories, until, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from codsworth import TokenStore
-from codsworth.data.packing import PaddedRows
+from codsworth.data.shuffle import PaddedBlocks
 from codsworth.data.store import Store
 from codsworth.errors import UserError
 
@@ -86,9 +86,9 @@ def test_a_changed_manifest_is_caught(store, change):
 
 def test_padded_rows_are_found_without_an_entry_for_each_document(store, monkeypatch):
     monkeypatch.setattr("codsworth.data.store.CHUNK", 64)
-    monkeypatch.setattr("codsworth.data.packing.GROUP", 16)
+    monkeypatch.setattr("codsworth.data.shuffle.GROUP", 16)
     opened = Store(store)
     bounds = itertools.pairwise(opened.offsets.tolist())
     expected = [(at, min(at + 51, stop)) for start, stop in bounds for at in range(start, stop - 1, 50)]
-    rows = PaddedRows(opened, 50)
+    rows = PaddedBlocks(opened, 50)
     assert [rows.span(row) for row in range(len(rows))] == expected

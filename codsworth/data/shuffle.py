@@ -1,0 +1,166 @@
+"""The order of one corpus: each token once an epoch, in a new order each epoch, computed by index in constant memory.
+
+What is shuffled must not depend on the sequence length, which a stage may change. So it is blocks that every stage can
+cut into whole sequences (here), or documents (packing.py).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from codsworth.data.store import Span, Spans, Store
+
+GROUP = 256  # documents to an entry of PaddedBlocks' index; it divides store.CHUNK
+
+
+def permute(indices: np.ndarray, size: int, key: Sequence[int]) -> np.ndarray:
+    """`randperm(size)[indices]` for a seed, without ever holding the permutation.
+
+    A Feistel network permutes the next power of four. Applying it again until the result is in range keeps that
+    one-to-one.
+    """
+    half = max(1, ((size - 1).bit_length() + 1) // 2)
+    seed = np.zeros(1, np.uint64)
+    for number in key:
+        seed = _mix(seed + np.uint64(number))
+    values = indices.astype(np.uint64)
+    outside = np.ones(len(values), bool)
+    while outside.any():
+        left, right = values[outside] >> half, values[outside] & (2**half - 1)
+        for round_key in _mix(seed + np.arange(6, dtype=np.uint64)):
+            left, right = right, left ^ (_mix(right + round_key) >> (64 - half))
+        values[outside] = left << half | right
+        outside = values >= size
+    return values.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64. Unlike a library's generator, it can never change under a saved run."""
+    x = x + 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """How one corpus is shuffled, and how far it has been read. Checkpoints hold these fields by name."""
+
+    content: str  # the store's hash
+    shuffle: tuple[int, int]  # the key: the seed, and the corpus's index in the mixture in which it was first read
+    packing: str
+    block: int  # tokens that are shuffled as one; 0 if documents are
+    rows: int = 0  # sequences read, of any length
+    at: int = 0  # over all epochs: tokens along the shuffled blocks, or else windows of documents
+    spare: tuple[Span, ...] = ()  # spans before `at` that were passed over
+    in_window: tuple[tuple[int, int], ...] = ()  # (seq_len, sequences read) so far in the window at `at`
+
+
+@dataclass
+class PackedBlocks:
+    """data.packing=packed: the token stream, cut every `length` tokens.
+
+    A block has one token more than that, since the targets are the inputs shifted by one. Training drops the short
+    last block, and validation keeps it.
+    """
+
+    store: Store
+    length: int
+
+    def __len__(self) -> int:
+        return (self.store.tokens - 1 + (self.length - 1 if self.store.split == "val" else 0)) // self.length
+
+    def span(self, index: int) -> Span:
+        return index * self.length, min((index + 1) * self.length + 1, self.store.tokens)
+
+
+class PaddedBlocks:
+    """data.packing=padded: a block for each document, and further blocks for a long one."""
+
+    def __init__(self, store: Store, length: int) -> None:
+        self.store, self.length = store, length
+        # An entry for each document would take gigabytes on every rank. `span` works out the rest from the offsets.
+        groups = [np.add.reduceat(self._count(chunk), np.arange(0, len(chunk), GROUP)) for chunk in store.lengths()]
+        self._first_of_group = np.cumsum(np.concatenate([[0], *groups]))
+
+    def __len__(self) -> int:
+        return int(self._first_of_group[-1])
+
+    def span(self, index: int) -> Span:
+        group = int(self._first_of_group.searchsorted(index, "right")) - 1
+        index -= int(self._first_of_group[group])
+        offsets = self.store.offsets[group * GROUP : (group + 1) * GROUP + 1]
+        so_far = self._count(np.diff(offsets)).cumsum()
+        document = int(so_far.searchsorted(index, "right"))
+        start, stop = offsets[document : document + 2].tolist()
+        start += (index - (int(so_far[document - 1]) if document else 0)) * self.length
+        return start, min(start + self.length + 1, stop)
+
+    def _count(self, lengths: np.ndarray) -> np.ndarray:
+        """A document of n tokens has n - 1 targets, and a block takes `length` of them."""
+        return (lengths + self.length - 2) // self.length
+
+
+def cut_blocks(store: Store, length: int, packing: str) -> PackedBlocks | PaddedBlocks:
+    return PackedBlocks(store, length) if packing == "packed" else PaddedBlocks(store, length)
+
+
+@dataclass
+class BlockShuffle:
+    """Lays the shuffled blocks end to end, and cuts a sequence every seq_len tokens, from the cursor on.
+
+    In a run with one sequence length a block is a sequence, and sequence n is simply block `permute(n)`.
+
+    When a stage raises the length, the rest of the block in hand may be too short for a sequence. It is passed over
+    ("spare"), and comes as a short sequence of its own at the end of the epoch ("late").
+    """
+
+    store: Store
+    cursor: Cursor
+    seq_len: int
+    blocks: PackedBlocks | PaddedBlocks
+
+    def __post_init__(self) -> None:
+        at, seq_len = self.cursor.at, self.seq_len
+        self._epoch = max(1, len(self.blocks) * self.cursor.block)  # in tokens
+        self._first = -(-at // seq_len) * seq_len
+        self._spare = (*self.cursor.spare, (at, self._first)) if at < self._first else self.cursor.spare
+        self._late = [(x, min(x + seq_len, stop)) for start, stop in self._spare for x in range(start, stop, seq_len)]
+        end_of_epoch = (self._spare[0][0] // self._epoch + 1) * self._epoch if self._spare else self._first
+        self._before_late = (end_of_epoch - self._first) // seq_len
+        self.is_empty = not self.blocks
+        self.is_always_full = self.cursor.packing == "packed" and not self._spare
+
+    def spans(self, indices: list[int]) -> list[Spans]:
+        """Where in the store each of these sequences lies. They count from the cursor."""
+        unshuffled = [self._along_blocks(index) for index in indices]
+        epochs, blocks = np.array([divmod(start // self.cursor.block, len(self.blocks)) for start, _ in unshuffled]).T
+        for epoch in set(epochs.tolist()):
+            blocks[epochs == epoch] = permute(blocks[epochs == epoch], len(self.blocks), (*self.cursor.shuffle, epoch))
+        sequences = []
+        for (start, stop), (first, last) in zip(unshuffled, map(self.blocks.span, blocks.tolist())):
+            first += start % self.cursor.block
+            sequences.append([(first, min(first + stop - start + 1, last))])
+        return sequences
+
+    def advance(self, count: int) -> Cursor:
+        """The cursor after that many sequences."""
+        late = self._late_among(count)
+        at, spare = self._first + (count - late) * self.seq_len, tuple(self._late[late:]) if late else self._spare
+        return replace(self.cursor, rows=self.cursor.rows + count, at=at, spare=spare)
+
+    def epochs(self, count: int = 0) -> float:
+        """That have been read after that many more sequences."""
+        return (self.cursor.at + count * self.seq_len) / self._epoch
+
+    def _along_blocks(self, index: int) -> Span:
+        """A sequence's inputs, counted in tokens along the shuffled blocks."""
+        late = self._late_among(index)
+        if index >= self._before_late and late < len(self._late):
+            return self._late[late]
+        start = self._first + (index - late) * self.seq_len
+        return start, start + self.seq_len
+
+    def _late_among(self, count: int) -> int:
+        return min(max(count - self._before_late, 0), len(self._late))
