@@ -1,4 +1,4 @@
-"""What people see: rank 0 on the console, a log file for each rank, tables, and the progress of a run."""
+"""What people see: rank 0 on the console, a log file for each rank, and tables."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,10 +56,14 @@ def table(rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def printable(text: object) -> str:
+    """File names and a young model's samples may hold control characters, or bytes that are not text."""
+    return "".join(character if character.isprintable() else "?" for character in str(text))
+
+
 def quoted(text: str) -> str:
-    """Generated text as an indented block. A young model writes control characters, which a terminal would obey."""
-    lines = text.expandtabs(4).split("\n")
-    return "\n".join("  | " + "".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    """Generated text as an indented block."""
+    return "\n".join(f"  | {printable(line)}" for line in text.expandtabs(4).split("\n"))
 
 
 def describe_scores(record: dict[str, Any]) -> str:

@@ -11,33 +11,47 @@ from codsworth.callbacks.interface import Run
 from codsworth.checkpoint.metrics import Record, iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import to_dict
-from codsworth.config.schema import Config
 from codsworth.errors import first_line, require
 from codsworth.files import read_json, write_json
 
-PATIENCE_SECONDS = 20
+# Quiet, with nothing of the user's machine, and with no wait that lacks a limit in seconds.
+SETTINGS = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True}
+TIMEOUTS = {"login_timeout": 1, "init_timeout": 20, "finish_timeout": 20}
 
 
 class Wandb:
     def __init__(self, folder: RunDir) -> None:
-        self._folder = folder
+        self._folder, self._file = folder, folder / "wandb/delivered.json"
+        self._last = {"step": 0, "fields": 0}  # of the last record logged; in the file once it is surely delivered
         self._run: Any = None
-        self._file = folder / "wandb/delivered.json"  # the last record that a launch handed over for certain
-        self._last: dict[str, Any] = {"step": 0}
 
     def on_start(self, run: Run) -> None:
         with self._forgiving():
-            self._wandb = require("wandb", "wandb", "wandb.mode")
-            self._run = self._start(run.config, self._folder)
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            self._wandb, mode = require("wandb", "wandb", "wandb.mode"), run.config.wandb.mode
+            if mode == "online":
+                self._check_key()
+            self._run = self._wandb.init(
+                id=self._folder.provenance()["id"],
+                name=self._folder.path.resolve().name,
+                dir=self._folder.path,
+                project=run.config.wandb.project,
+                entity=run.config.wandb.entity,
+                config=to_dict(run.config),
+                mode=mode,
+                resume="allow" if mode == "online" else None,
+                settings=SETTINGS | TIMEOUTS,
+            )
             # wandb drops a point whose own step is lower than before, as it is after a resume. Ours is just a value.
             self._run.define_metric("*", step_metric="step")
-            delivered = read_json(self._file) if self._file.exists() else self._last
-            known = min(run.step, max(delivered["step"], self._run.summary.get("step", 0) if self._run.resumed else 0))
-            self._last = delivered | {"step": known}
+            if self._file.exists():
+                self._last |= read_json(self._file)
+            delivered = self._last["step"], self._last["fields"]
+            if self._run.resumed and (on_server := self._run.summary.get("step", 0)) > delivered[0]:
+                delivered = on_server + 1, 0
+            # A killed launch may have died with records in its buffer, and a redone evaluation adds to the last.
             for record in iter_metrics(self._folder.metrics):
-                # A killed launch may have died with records in its buffer, and a redone evaluation adds to the last.
-                has_grown = record["step"] == delivered["step"] and len(record) > delivered.get("fields", len(record))
-                if record["step"] > known or has_grown:
+                if (record["step"], len(record)) > delivered:
                     self.on_step(run, record)
 
     def on_step(self, run: Run, record: Record) -> None:
@@ -46,43 +60,23 @@ class Wandb:
                 self._run.log({name: x for name, x in record.items() if isinstance(x, int | float)})
                 self._last = {"step": record["step"], "fields": len(record)}
 
-    def on_end(self, run: Run) -> None:
-        if self._run and self._folder.is_finished():
-            with self._forgiving():
-                texts = read_json(self._folder / "summary.json")["samples"]
-                self._run.log({"step": run.step, "samples": self._wandb.Table(["text"], [[text] for text in texts])})
-
     def close(self) -> None:
         if self._run:
             with self._forgiving():
+                if self._folder.is_finished():
+                    summary = read_json(self._folder / "summary.json")
+                    samples = self._wandb.Table(["text"], [[text] for text in summary["samples"]])
+                    self._run.log({"step": summary["step"], "samples": samples})
                 self._run.finish()
                 write_json(self._file, self._last)
 
-    def _start(self, config: Config, folder: RunDir) -> Any:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        settings = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True, "login_timeout": 1}
-        settings |= {"init_timeout": PATIENCE_SECONDS, "finish_timeout": PATIENCE_SECONDS}
-        online = config.wandb.mode == "online"
-        if online and not self._has_key():
-            raise ValueError("there is no API key; run `wandb login` or set WANDB_API_KEY")
-        return self._wandb.init(
-            id=folder.provenance()["id"],
-            name=folder.path.resolve().name,
-            dir=folder.path,
-            project=config.wandb.project,
-            entity=config.wandb.entity,
-            config=to_dict(config),
-            mode=config.wandb.mode,
-            resume="allow" if online else None,
-            settings=self._wandb.Settings(**settings),
-        )
-
-    def _has_key(self) -> bool:
-        """Asked first, because without one wandb would prompt."""
+    def _check_key(self) -> None:
+        """Without one, wandb would prompt."""
         from requests.utils import get_netrc_auth
 
         settings = self._wandb.setup().settings
-        return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))
+        if not (settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)):
+            raise ValueError("there is no API key; run `wandb login` or set WANDB_API_KEY")
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

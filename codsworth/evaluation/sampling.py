@@ -47,10 +47,10 @@ def answer(loaded: LoadedModel, chat: Chat, messages: list[Message], sampling: S
 def draw_tokens(
     loaded: LoadedModel, prompt: list[int], size: int, ends: Collection[int], sampling: Sampling
 ) -> Iterator[int]:
-    """Up to the first of `ends`. Only ids below `size` are drawn, as a padded vocabulary has some without a token."""
+    """Up to the first of `ends`. Only ids below `size` are sampled, as a padded vocabulary has some without a token."""
     predict, generator, ids = Predictor(loaded), torch.Generator().manual_seed(sampling.seed), list(prompt)
     for _ in range(sampling.max_tokens):
-        token = _draw(predict(ids)[:size].float().cpu(), sampling.temperature, sampling.top_p, generator)
+        token = _sample(predict(ids)[:size].float().cpu(), sampling.temperature, sampling.top_p, generator)
         if token in ends:
             return
         ids.append(token)
@@ -68,11 +68,11 @@ def _as_text(before: list[int], tokens: Iterable[int], tokenizer: Tokenizer) -> 
     yield tokenizer.decode(ids)[shown:]
 
 
-def _draw(logits: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
+def _sample(logits: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
     if not logits.max().isfinite():
         raise CodsworthError("The model's logits are not finite, so it has diverged. Use an earlier checkpoint.")
     if temperature == 0:
         return int(logits.argmax())
-    chances, order = ((logits - logits.max()) / temperature).softmax(-1).sort(descending=True)
-    chances[chances.cumsum(0) - chances >= top_p] = 0
-    return int(order[torch.multinomial(chances, 1, generator=generator)])
+    probs, order = ((logits - logits.max()) / temperature).softmax(-1).sort(descending=True)
+    probs[probs.cumsum(0) - probs >= top_p] = 0
+    return int(order[torch.multinomial(probs, 1, generator=generator)])

@@ -1,7 +1,7 @@
 """The log-likelihood of each choice, as lm-eval defines it, at a fraction of the work.
 
-An item's choices lie side by side in one row, after one copy of their context, and a mask keeps them from seeing each
-other. The head runs only where there is something to predict.
+An item's choices lie side by side in one sequence, after one copy of their context, and a mask keeps them from seeing
+each other. The head runs only where there is something to predict.
 """
 
 import itertools
@@ -31,7 +31,9 @@ _warn_once = cache(logger.warning)  # Training scores the same tasks again and a
 
 
 @dataclass(frozen=True)
-class Row:
+class Request:
+    """One sequence of a batch: a context, and the choices that follow it."""
+
     item: int
     context: list[int]
     choices: dict[int, list[int]]  # by their index in the item
@@ -56,71 +58,63 @@ class Scorer:
         self, tasks: dict[str, list[Item]], world: World, scheduler: bool
     ) -> dict[str, list[list[tuple[float, bool]]]]:
         """On rank 0: for each choice of each item, its log-likelihood and whether it is the greedy continuation."""
+
+        def work(name: str, batch: list[Request]) -> list[Scored]:
+            return [] if signals.received else self._score(batch)
+
         feed = ((name, self._batches(name, items)) for name, items in tasks.items())
-        if is_sharded(self.objective):
-            results = self._deal(feed, world)
+        if is_sharded(self.objective):  # Its ranks move in lockstep, so none is free for more work before another.
+            results = []
+            for name, batches in world.on_main(lambda: list(feed)):
+                with in_lockstep(self.objective, world):
+                    own = [work(name, batch) for batch in batches[world.rank :: world.world_size]]
+                results.append(Result(name, "done", list(itertools.chain(*world.gather(own)))))
         else:
-            results = world.dispatch(lambda _, rows: self._unless_stopping(rows), feed, main_works=not scheduler)
+            results = world.dispatch(work, feed, main_works=not scheduler)
         if signals.agreed(world):
             raise signals.Interrupted("Evaluation stopped on a signal.")
         scores = {}
-        for result in results:
+        for result in results if world.is_main else ():
             if result.value is None:
                 raise CodsworthError(f"The task {result.id} failed on {result.error}")
             table = scores[result.id] = [[(0.0, True)] * len(item.choices) for item in tasks[result.id]]
-            for item, choice, score, greedy in itertools.chain.from_iterable(result.value):
-                table[item][choice] = (table[item][choice][0] + score, table[item][choice][1] and greedy)
+            # Sorted, so that a long choice's windows are summed in one order on any number of ranks.
+            for item, choice, score, greedy in sorted(itertools.chain(*result.value)):
+                total, all_greedy = table[item][choice]
+                table[item][choice] = total + score, all_greedy and greedy
         return scores
 
-    def _deal(self, feed: Iterator[tuple[str, list[list[Row]]]], world: World) -> list[Result[str, list[Scored]]]:
-        """In place of dispatch, for a sharded model: its ranks move in lockstep, so none is free before another."""
-        results, ranks = [], world.world_size
-        for name, batches in world.on_main(lambda: list(feed)):
-            with in_lockstep(self.objective, world):
-                own = [self._unless_stopping(rows) for rows in batches[world.rank :: ranks]]
-            shares = world.gather(own)
-            in_order = [shares[index % ranks][index // ranks] for index in range(len(batches))]
-            results.append(Result(name, "done", in_order))
-        return results if world.is_main else []
-
-    def _unless_stopping(self, rows: list[Row]) -> list[Scored]:
-        return [] if signals.received else self._score(rows)
-
-    def _batches(self, name: str, items: list[Item]) -> list[list[Row]]:
-        """Rows of like length, longest first. They don't depend on the ranks, and so neither do the scores."""
-        batches: list[list[Row]] = []
-        for row in sorted(self._rows(name, items), key=len, reverse=True):
+    def _batches(self, name: str, items: list[Item]) -> list[list[Request]]:
+        """Sequences of like length, longest first. They don't depend on the ranks, and so neither do the scores."""
+        batches: list[list[Request]] = []
+        for request in sorted(self._requests(name, items), key=len, reverse=True):
             if not batches or (len(batches[-1]) + 1) * len(batches[-1][0]) > self.batch_tokens:
                 batches.append([])
-            batches[-1].append(row)
+            batches[-1].append(request)
         return batches
 
-    def _rows(self, name: str, items: list[Item]) -> Iterator[Row]:
-        window, sharing = self.loaded.context, self._shares_context()
-        contexts = self.tokenizer.encode_prompts([item.context.rstrip() for item in items])
+    def _requests(self, name: str, items: list[Item]) -> Iterator[Request]:
+        window, sharing, encode = self.loaded.context, self._shares_context(), self.tokenizer.encode_prompts
+        contexts = encode([item.context.rstrip() for item in items])
         if items[0].shots and (cut := sum(len(context) > window for context in contexts)):
             _warn_once(
                 f"{cut:,} of the {len(items):,} prompts of {name} are longer than the model's context of {window:,}, "
                 f"and lose their first examples. A lower eval.shots than {items[0].shots} would fit better."
             )
-        wholes = iter(
-            self.tokenizer.encode_prompts([f"{item.context} {text}" for item in items for text in item.choices])
-        )
+        # Context and choice are tokenized together and then split, so that trailing spaces go with the choice.
+        joined = iter(encode([f"{item.context} {text}" for item in items for text in item.choices]))
         for index, (item, context) in enumerate(zip(items, contexts)):
-            # Tokenized together and then parted, so that spaces at the context's end go with the choice.
-            choices = {
-                number: tokens for number in range(len(item.choices)) if (tokens := next(wholes)[len(context) :])
-            }
-            together = Row(index, context or [self.tokenizer.end_id], choices)
+            choices = {number: ids for number in range(len(item.choices)) if (ids := next(joined)[len(context) :])}
+            together = Request(index, context or [self.tokenizer.end_id], choices)
             if sharing and choices and len(together) <= window:
                 yield together
                 continue
-            for number, tokens in choices.items():
+            for number, ids in choices.items():
                 # The context is cut from the left. A choice longer than the window is scored a window at a time.
-                for start in range(0, len(tokens), window):
-                    stretch = tokens[start : start + window]
-                    yield Row(
-                        index, (together.context + tokens[:start])[len(stretch) - window - 1 :], {number: stretch}
+                for start in range(0, len(ids), window):
+                    targets = ids[start : start + window]
+                    yield Request(
+                        index, (together.context + ids[:start])[len(targets) - window - 1 :], {number: targets}
                     )
 
     def _shares_context(self) -> bool:
@@ -132,35 +126,37 @@ class Scorer:
         settings = self.loaded.model.settings
         if any(getattr(settings, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")):
             return False
-        choices = {0: [4, 5, 6], 1: [7, 8, 9]}
         try:
-            together = self._score([Row(0, [1, 2, 3], choices)], exact=True)
+            with torch.autocast(device_of(self.objective).type, enabled=False):
+                apart = self._score([Request(0, [1, 2, 3], {1: [7, 8, 9]})])
+                together = self._score([Request(0, [1, 2, 3], {0: [4, 5, 6], 1: [7, 8, 9]})])
         except Exception:
             return False
-        apart = self._score([Row(0, [1, 2, 3], {1: choices[1]})], exact=True)
         return abs(together[1][2] - apart[0][2]) < 1e-3
 
-    def _score(self, rows: list[Row], exact: bool = False) -> list[Scored]:
-        width, device = max(map(len, rows)), device_of(self.objective)
+    @torch.no_grad()
+    def _score(self, batch: list[Request]) -> list[Scored]:
+        seq_len, device = max(map(len, batch)), device_of(self.objective)
         # A token's branch is 0 in the context, and otherwise tells its choice from the others.
-        inputs, positions, branches = np.zeros((3, len(rows), width), np.int64)
-        at: list[int] = []
-        for index, row in enumerate(rows):
-            stop = shared = len(row.context)
-            inputs[index, :stop], positions[index, :stop] = row.context, range(stop)
-            for branch, tokens in enumerate(row.choices.values(), 1):
-                start, stop = stop, stop + len(tokens) - 1
-                inputs[index, start:stop], branches[index, start:stop] = tokens[:-1], branch
+        inputs, positions, branches = np.zeros((3, len(batch), seq_len), np.int64)
+        predicting: list[int] = []  # for each target, its place in the flattened batch
+        targets: list[int] = []
+        choices = []  # an item, a choice, and where its targets begin
+        for index, request in enumerate(batch):
+            stop = shared = len(request.context)
+            inputs[index, :stop], positions[index, :stop] = request.context, range(stop)
+            for branch, (number, ids) in enumerate(request.choices.items(), 1):
+                start, stop = stop, stop + len(ids) - 1
+                inputs[index, start:stop], branches[index, start:stop] = ids[:-1], branch
                 positions[index, start:stop] = range(shared, shared + stop - start)
-                at += [index * width + place for place in (shared - 1, *range(start, stop))]
-        scored = [(row.item, number, tokens) for row in rows for number, tokens in row.choices.items()]
-        arrays = [inputs, at, [token for *_, tokens in scored for token in tokens]]
+                predicting += [index * seq_len + place for place in (shared - 1, *range(start, stop))]
+                choices.append((request.item, number, len(targets)))
+                targets += ids
+        arrays = [inputs, predicting, targets]
         if branches.max() > 1:
             visible = (branches[:, None, :] == 0) | (branches[:, None, :] == branches[:, :, None])
-            arrays += [positions, (visible & np.tri(width, dtype=bool))[:, None]]
-        with torch.autocast(device.type, enabled=False) if exact else torch.no_grad():
-            log_probs, greedy = self.objective.score(*(torch.as_tensor(array, device=device) for array in arrays))
-        starts = np.cumsum([0, *(len(tokens) for *_, tokens in scored[:-1])])
+            arrays += [positions, (visible & np.tri(seq_len, dtype=bool))[:, None]]  # (batch, 1, query, key)
+        log_probs, greedy = self.objective.score(*(torch.as_tensor(array, device=device) for array in arrays))
+        items, numbers, starts = zip(*choices)
         sums = np.add.reduceat(log_probs.cpu().double().numpy(), starts).tolist()
-        all_greedy = np.logical_and.reduceat(greedy.cpu().numpy(), starts).tolist()
-        return [(item, number, total, top) for (item, number, _), total, top in zip(scored, sums, all_greedy)]
+        return list(zip(items, numbers, sums, np.logical_and.reduceat(greedy.cpu().numpy(), starts).tolist()))

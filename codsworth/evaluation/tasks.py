@@ -3,12 +3,13 @@
 import math
 import random
 import re
-import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from codsworth.config.schema import EvalConfig
 from codsworth.errors import UserError, first_line, require, suggest
@@ -33,11 +34,7 @@ class Item:
     @property
     def solved(self) -> str:
         """As an example. lm-eval puts its space before a last word that already has one."""
-        return (
-            f"{self.context}  {self.choices[0]}"
-            if self.answer is None
-            else f"{self.context} {self.choices[self.answer]}"
-        )
+        return f"{self.context}{'  ' if self.answer is None else ' '}{self.choices[self.answer or 0]}"
 
 
 @dataclass(frozen=True)
@@ -101,58 +98,67 @@ TASKS = {
 
 def load_tasks(settings: EvalConfig) -> dict[str, list[Item]]:
     """Each task's items. Any that come from the hub are downloaded and pinned on the way."""
-    tasks = {}
-    for name, label in _labels([name for name in settings.tasks if name != VALIDATION]).items():
-        items = _items(name, _files(name, settings.data_dir))
-        tasks[label] = items[: settings.limit]
+    names = [name for name in settings.tasks if name != VALIDATION]
+    return {label: _load(name, settings) for label, name in _labels(names).items()}
+
+
+def _load(name: str, settings: EvalConfig) -> list[Item]:
+    task = TASKS.get(_stem(name))
+    parse, examples = task.item if task else _own, []
+    if name != _stem(name) or settings.data_dir:
+        path = Path(name if name != _stem(name) else f"{settings.data_dir}/{name}.jsonl").expanduser()
+        if not path.is_file():
+            known = [file.stem for file in path.parent.glob("*.jsonl")]
+            raise UserError(
+                f"The task {name} needs the file {path}. {suggest(name, known) if known else 'Check the path.'}"
+            )
+        items = _read(path, parse)
+        if settings.shots and (train := path.with_suffix(f".train{path.suffix}")).is_file():
+            examples = _read(train, parse)
+    elif task:
+        items = _download(task, task.split)
         if settings.shots:
-            tasks[label] = _with_examples(name, tasks[label], items, settings)
-    return tasks
-
-
-def _items(name: str, files: list[tuple[str, int]]) -> list[Item]:
-    parse = TASKS[_stem(name)].item if _stem(name) in TASKS else _own
-    items = [_checked(parse, where, row) for file in files for where, row in _rows(*file)]
-    if not items:
-        raise UserError(f"The task {name} has no items. Check its file{f' {files[0][0]}' if files else ''}.")
-    return items
-
-
-def _with_examples(name: str, items: list[Item], whole: list[Item], settings: EvalConfig) -> list[Item]:
-    """Each item after the very examples that lm-eval draws for it. `whole` is the task before eval.limit."""
-    files, task = _example_files(name, settings.data_dir), TASKS.get(_stem(name))
-    pool = _items(name, files) if files else whole
-    if files:  # For a task that it scores on a validation split, lm-eval draws a spare, in case it draws the item.
-        has_spare = bool(task and task.split != "test" and len(pool) > settings.shots)
+            examples = _download(task, task.examples)
+    else:
+        raise UserError(
+            f"There is no task {name}. {suggest(name, [*TASKS, VALIDATION])} For your own, set eval.data_dir."
+        )
+    if not settings.shots:
+        return items[: settings.limit]
+    if examples:  # For a task that it scores on a validation split, lm-eval draws a spare, in case it draws the item.
+        has_spare = bool(task and task.split != "test" and len(examples) > settings.shots)
     else:  # For LAMBADA it draws none, although the examples are the task's own items.
         has_spare = not (task and task.examples == task.split)
-    if (others := len(pool) - has_spare * max(Counter(map(repr, pool)).values())) < settings.shots:
+    return _few_shot(name, items[: settings.limit], examples or items, settings.shots, has_spare)
+
+
+def _few_shot(name: str, items: list[Item], pool: list[Item], shots: int, has_spare: bool) -> list[Item]:
+    """Each item after the very examples that lm-eval draws for it from `pool`."""
+    if (available := len(pool) - (max(Counter(map(repr, pool)).values()) if has_spare else 0)) < shots:
         raise UserError(
-            f"The task {name} has {others} examples to put before an item, and eval.shots={settings.shots}. "
+            f"The task {name} has {available} examples to put before an item, and eval.shots={shots}. "
             f"Lower it, or put more in {_stem(name)}.train.jsonl beside the task's file."
         )
-    draw, prompted = random.Random(SHOTS_SEED), []
+    rng, prompted = random.Random(SHOTS_SEED), []
     for item in items:
-        examples = draw.sample(pool, settings.shots + has_spare)
-        if has_spare and len(examples := [one for one in examples if one != item]) < settings.shots:
-            examples = draw.sample([one for one in pool if one != item], settings.shots)  # The pool repeats the item.
-        context = "\n\n".join([*(one.solved for one in examples[: settings.shots]), item.context])
-        prompted.append(replace(item, context=context, shots=settings.shots))
+        examples = rng.sample(pool, shots + has_spare)
+        if has_spare and len(examples := [one for one in examples if one != item]) < shots:
+            examples = rng.sample([one for one in pool if one != item], shots)  # The pool repeats the item.
+        context = "\n\n".join([*(one.solved for one in examples[:shots]), item.context])
+        prompted.append(replace(item, context=context, shots=shots))
     return prompted
 
 
 def _labels(names: list[str]) -> dict[str, str]:
-    """What each task's scores are called. Files that would share a name add their folders: a/test.jsonl is a-test."""
-    stems = {name: _stem(name) for name in names}
-    labels: dict[str, str] = {}
-    for name, stem in stems.items():
-        clashes = stem in _TAKEN or list(stems.values()).count(stem) > 1
-        if clashes and (name != stem or stem in _TAKEN):
+    """The names by what their scores are called. Files of one name add their folders: a/test.jsonl is a-test."""
+    stems, labels = {name: _stem(name) for name in names}, {}
+    for name, label in stems.items():
+        if label in _TAKEN or (name != label and list(stems.values()).count(label) > 1):
             folders = [part for part in Path(name).parent.parts if part not in ("/", "..", "~")]
-            stem = "-".join([*(folders or ["file"]), stem])
-        if stem in labels.values():
-            raise UserError(f"Two of eval.tasks would both be scored as {stem}. Rename the file {name}.")
-        labels[name] = stem
+            label = "-".join([*(folders or ["file"]), label])
+        if label in labels:
+            raise UserError(f"Two of eval.tasks would both be scored as {label}. Rename the file {name}.")
+        labels[label] = name
     return labels
 
 
@@ -160,76 +166,23 @@ def _stem(name: str) -> str:
     return Path(name).stem if name.lower().endswith(".jsonl") else name
 
 
-def summarize(items: list[Item], scores: list[list[tuple[float, bool]]]) -> dict[str, float]:
-    """`scores` has each choice's log-likelihood, and whether all its tokens were top predictions."""
-
-    def best(values: list[float]) -> int:
-        return max(range(len(values)), key=values.__getitem__)
-
-    columns: dict[str, list[bool]] = {"acc": [], "acc_norm": []}
-    for item, choices in zip(items, scores):
-        if item.answer is None:
-            columns["acc"].append(choices[0][1])
-        else:
-            columns["acc"].append(best([score for score, _ in choices]) == item.answer)
-            per_character = [
-                score / len(text) if text else -math.inf for (score, _), text in zip(choices, item.choices)
-            ]
-            columns["acc_norm"].append(best(per_character) == item.answer)
-    summary: dict[str, float] = {"n": len(items)} | ({"shots": items[0].shots} if items[0].shots else {})
-    for name, column in columns.items():
-        if column:
-            error = statistics.stdev(map(float, column)) / math.sqrt(len(column)) if len(column) > 1 else 0.0
-            summary |= {name: sum(column) / len(column), f"{name}_stderr": error}
-    if items[0].answer is None:
-        summary["perplexity"] = math.exp(min(700, -statistics.fmean(choices[0][0] for choices in scores)))
-    return summary
+def _download(task: Task, split: str) -> list[Item]:
+    remote.download(files := remote.resolve(task.dataset, task.config, split))
+    return [item for url, _ in files for item in _read(remote.local_path(url) or Path(url), task.item)]
 
 
-def _files(name: str, data_dir: str | None) -> list[tuple[str, int]]:
-    if path := _local_file(name, data_dir):
-        if not path.is_file():
-            known = [file.stem for file in path.parent.glob("*.jsonl")]
-            raise UserError(
-                f"The task {name} needs the file {path}. {suggest(name, known) if known else 'Check the path.'}"
-            )
-        return [(str(path), path.stat().st_size)]
-    if name not in TASKS:
-        raise UserError(
-            f"There is no task {name}. {suggest(name, [*TASKS, VALIDATION])} For your own, set eval.data_dir."
-        )
-    return _from_hub(TASKS[name], TASKS[name].split)
-
-
-def _example_files(name: str, data_dir: str | None) -> list[tuple[str, int]]:
-    if not (path := _local_file(name, data_dir)):
-        return _from_hub(TASKS[name], TASKS[name].examples)
-    examples = path.with_name(f"{path.stem}.train{path.suffix}")
-    return [(str(examples), examples.stat().st_size)] if examples.is_file() else []
-
-
-def _local_file(name: str, data_dir: str | None) -> Path | None:
-    if name.lower().endswith(".jsonl"):
-        return Path(name).expanduser()
-    return Path(f"{data_dir}/{name}.jsonl").expanduser() if data_dir else None
-
-
-def _from_hub(task: Task, split: str) -> list[tuple[str, int]]:
-    found = remote.resolve(task.dataset, task.config, split)
-    remote.download(found)
-    return found
-
-
-def _rows(file: str, size: int) -> Iterator[tuple[str, object]]:
+def _read(path: Path, parse: Callable[[Row], Item]) -> list[Item]:
     """Without decompression, whose packages a run on a finished store does not need."""
-    source = Input(file, "parquet" if file.endswith(".parquet") else "json", size)
+    source = Input.local(path, "parquet" if path.suffix == ".parquet" else "json")
     with reading(source), open_stored(source) as stored:
         if source.format == "parquet":
             table = require("pyarrow.parquet", "data", "A task from the hub").ParquetFile(stored).read()
             rows: Iterator[tuple[int, object]] = enumerate(table.to_pylist(), 1)
         else:
-            rows = json_values.by_line(as_text(stored, file, "utf-8"))
-        yield from ((f"{file}:{number}", row) for number, row in rows)
+            rows = json_values.by_line(as_text(stored, str(path), "utf-8"))
+        if not (items := [_checked(parse, f"{path}:{number}", row) for number, row in rows]):
+            raise UserError(f"The task's file {path} has no items. Check it.")
+    return items
 
 
 def _checked(parse: Callable[[Row], Item], where: str, row: object) -> Item:
@@ -247,3 +200,23 @@ def _checked(parse: Callable[[Row], Item], where: str, row: object) -> Item:
         form = '{"context": "...", "choices": ["...", "..."], "answer": 0}' if parse is _own else "the hub's fields"
         raise UserError(f"{where} is not an item: {problem}. Each line needs {form}, in UTF-8.") from None
     return item
+
+
+def summarize(items: list[Item], scores: list[list[tuple[float, bool]]]) -> dict[str, float]:
+    """`scores` has each choice's log-likelihood, and whether it is the greedy continuation."""
+    correct = defaultdict(list)
+    for item, choices in zip(items, scores):
+        log_likelihoods, is_greedy = zip(*choices)
+        if item.answer is None:
+            correct["acc"].append(is_greedy[0])
+        else:
+            per_character = [x / len(text) if text else -math.inf for x, text in zip(log_likelihoods, item.choices)]
+            correct["acc"].append(np.argmax(log_likelihoods) == item.answer)
+            correct["acc_norm"].append(np.argmax(per_character) == item.answer)
+    summary: dict[str, float] = {"n": len(items)} | ({"shots": items[0].shots} if items[0].shots else {})
+    for name, hits in correct.items():
+        accuracy = float(np.mean(hits))
+        summary |= {name: accuracy, f"{name}_stderr": math.sqrt(accuracy * (1 - accuracy) / max(len(hits) - 1, 1))}
+    if items[0].answer is None:
+        summary["perplexity"] = math.exp(min(700, -sum(choices[0][0] for choices in scores) / len(scores)))
+    return summary

@@ -1,4 +1,4 @@
-"""`codsworth sample`."""
+"""`codsworth sample`: stream a continuation, or chat."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -72,10 +72,10 @@ def _checked(text: str) -> str:
     return text
 
 
-def _stream(pieces: Iterable[str]) -> str:
+def _stream(chunks: Iterable[str]) -> str:
     text = ""
-    for piece in pieces:
-        print(piece, end="", flush=True)
-        text += piece
+    for chunk in chunks:
+        print(chunk, end="", flush=True)
+        text += chunk
     print(flush=True)
     return text

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from harness import Job, column, metrics, read, run, same_weights, stories, until, write_jsonl
+from in_process import call
 
 from codsworth import connect
 from codsworth.config.schema import EvalConfig
@@ -81,7 +82,7 @@ def test_lm_eval_agrees(finished, tasks, model, shots):
         theirs = lm_eval.simple_evaluate(
             "hf", {"pretrained": name}, list(TASKS), shots, device="cpu", bootstrap_iters=2, task_manager=manager
         )
-    run(["eval", f"eval.model={name}", "eval.data_dir=tasks", f"eval.shots={shots}", "eval.output=scores.json"]).ok()
+    call("eval", f"eval.model={name}", "eval.data_dir=tasks", f"eval.shots={shots}", "eval.output=scores.json").ok()
     items = load_tasks(EvalConfig(tasks=tuple(TASKS), data_dir="tasks", shots=shots))
     ours, choices = read("scores.json"), scored(name, items)
     for task in TASKS:
@@ -99,18 +100,10 @@ def test_a_choice_longer_than_the_context_is_scored_in_full(finished):
 
 
 def test_scores_are_the_same_on_any_ranks(finished, tasks):
-    for number, (ranks, scheduler) in enumerate([(1, True), (2, False), (3, False), (3, True)]):
-        run(
-            [
-                "eval",
-                f"eval.model={finished}/checkpoints/latest",
-                *tasks,
-                f"eval.scheduler={scheduler}",
-                f"eval.output={number}.json",
-            ],
-            ranks,
-            env={"OMP_NUM_THREADS": 1},
-        ).ok()
+    words = ["eval", f"eval.model={finished}/checkpoints/latest", *tasks]
+    call(*words, "eval.output=0.json").ok()
+    for number, (ranks, scheduler) in enumerate([(2, False), (3, False), (3, True)], 1):
+        run([*words, f"eval.scheduler={scheduler}", f"eval.output={number}.json"], ranks).ok()
     assert read("0.json") == read("1.json") == read("2.json") == read("3.json")
     assert (read("0.json")["mine"]["n"], read("0.json")["piqa"]["n"]) == (1, 7)
 
@@ -125,19 +118,19 @@ def test_tasks_in_training_change_no_bit(small, tasks):
 
 def test_bad_task_data_is_found_at_start_up(small, tasks):
     write_jsonl("tasks/mine.jsonl", [{"context": "a", "choices": ["b"], "answer": 1}])
-    run([*small, "run.dir=run", *tasks]).refused("mine.jsonl:1", "counted from 0")
+    call(*small, "run.dir=run", *tasks).refused("mine.jsonl:1", "counted from 0")
     assert not metrics("run")
 
 
 def test_validation_of_a_checkpoint_repeats_the_runs_own(finished):
-    run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json"]).ok()
+    call("eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json").ok()
     assert read("val.json")["val"]["val_bpb"] == pytest.approx(column(finished, "val_bpb")[-1], abs=1e-5)
 
 
 def test_any_text_can_be_scored_with_one_store_for_all_checkpoints(finished):
-    shutil.copytree(finished, "run", symlinks=True)
+    shutil.copytree(finished, "run", symlinks=True, ignore=shutil.ignore_patterns("code", "step_0000000[24]"))
     Path("other.txt").write_text("x" * 100)
-    shown = run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok().output
+    shown = call("eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json").ok().output
     assert read("val.json")["val"]["n"] == 100 and len(list(Path("data").iterdir())) == 1
     assert "Scored 100 tokens: all of other.txt.\n" in shown
 
@@ -146,9 +139,7 @@ def test_eval_says_how_much_it_scored_and_can_score_all(finished):
     Path("book.txt").write_text("the otter found a kite. " * 250)
 
     def evaluate(*overrides):
-        return (
-            run(["eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json", *overrides]).ok().output
-        )
+        return call("eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json", *overrides).ok().output
 
     assert "of the held-out part of book.txt. For the whole text" in evaluate("data.source=book.txt")
     assert "2,000 tokens: 33.3% of book.txt. For all of it" in evaluate("data.val_source=book.txt")
@@ -157,11 +148,11 @@ def test_eval_says_how_much_it_scored_and_can_score_all(finished):
 
 
 def test_a_kept_score_is_not_used_for_other_text(finished):
-    shutil.copytree(finished, "run", symlinks=True, ignore=shutil.ignore_patterns("step_0000000[246]"))
+    shutil.copytree(finished, "run", symlinks=True, ignore=shutil.ignore_patterns("code", "step_0000000[246]"))
     losses = []
     for text in ("x" * 100, "the otter found a kite. " * 4):
         Path("other.txt").write_text(text)
-        run(["eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json"]).ok()
+        call("eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json").ok()
         losses.append(read("val.json")["val"]["val_loss"])
     assert losses[1] < losses[0] - 0.2
 
@@ -171,12 +162,10 @@ def test_a_transformers_model_is_scored_at_the_context_that_it_was_trained_on(sm
 
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaConfig(**shape, vocab_size=320, max_position_embeddings=4096).save_pretrained("shape")
-    run(
-        [*(one for one in small if not one.startswith("model.")), "model=stock", "model.name=shape", "run.dir=run"]
-    ).ok()
+    call(*(one for one in small if not one.startswith("model.")), "model=stock", "model.name=shape", "run.dir=run").ok()
 
     def loss(*overrides):
-        run(["eval", "eval.model=run/checkpoints/latest", "eval.output=val.json", *overrides]).ok()
+        call("eval", "eval.model=run/checkpoints/latest", "eval.output=val.json", *overrides).ok()
         return pytest.approx(read("val.json")["val"]["val_loss"], abs=1e-5)
 
     assert loss() == column("run", "val_loss")[-1] != loss("train.seq_len=128")
@@ -187,10 +176,10 @@ def test_validation_samples_the_whole_split_and_weights_a_mixture_as_training_do
     write_jsonl("hard.jsonl", stories(80))
     Path("both.jsonl").write_text(Path("easy.jsonl").read_text() + Path("hard.jsonl").read_text())
     keys = ["data.source=both.jsonl", "data.val_source=both.jsonl", "data.tokenizer=bytes", "data.dir=both"]
-    run([*small, *keys, "train.steps=20", "run.dir=run"]).ok()
+    call(*small, *keys, "train.steps=20", "run.dir=run").ok()
 
     def loss(*overrides):
-        run(["eval", "eval.model=run/checkpoints/latest", "eval.max_tokens=1e6", "eval.output=v", *overrides]).ok()
+        call("eval", "eval.model=run/checkpoints/latest", "eval.max_tokens=1e6", "eval.output=v", *overrides).ok()
         return read("v")["val"]["val_loss"]
 
     easy, hard = loss("data.val_source=easy.jsonl"), loss("data.val_source=hard.jsonl")
@@ -202,25 +191,25 @@ def test_validation_samples_the_whole_split_and_weights_a_mixture_as_training_do
 def test_a_watcher_scores_each_checkpoint_once_and_ends_with_the_run(small, tasks):
     watch = ["eval", "eval.model=run", *tasks, "eval.watch=true"]
     watcher = Job(watch, ranks=2)
-    run([*small, "run.dir=run", "train.stop_at=2"]).ok()
+    call(*small, "run.dir=run", "train.stop_at=2").ok()
     until(lambda: "step_00000002" in watcher.output())
-    run([*small, "run.dir=run", "checkpoint.every=1", "checkpoint.keep=1"]).ok()
+    call(*small, "run.dir=run", "checkpoint.every=1", "checkpoint.keep=1").ok()
     watcher.wait().ok()
     scored_once = Path("run/evaluations.jsonl").read_text()
-    run(watch).ok()
+    call(*watch).ok()
     assert Path("run/evaluations.jsonl").read_text() == scored_once and scored_once.count('"step": 8') == 1
-    few_shot = run(["eval", "eval.model=run", "eval.tasks=tasks/piqa.jsonl", "eval.shots=3"]).ok().output
+    few_shot = call("eval", "eval.model=run", "eval.tasks=tasks/piqa.jsonl", "eval.shots=3").ok().output
     assert few_shot.count("lose their first examples") == 1
-    assert {"piqa/acc", "piqa-3shot/acc"} <= set(run(["compare", "run"]).ok().output.split())
+    assert {"piqa/acc", "piqa-3shot/acc"} <= set(call("compare", "run").ok().output.split())
 
 
 def test_sampling_is_seeded_and_stays_within_the_tokenizer(finished):
     def sample(*options):
-        return run(["sample", finished, "Story", "--max-tokens=40", *options]).ok().output
+        return call("sample", finished, "Story", "--max-tokens=40", *options).ok().output
 
     assert sample("--seed=1") == sample("--seed=1") != sample("--seed=2")
     assert sample("--temperature=0") == sample("--top-p=0.0001", "--seed=5")
     assert sample("--temperature=100", "--top-p=1").startswith("Story")
     shutil.copytree(finished / "checkpoints/latest", "copy")
     Path("copy/model.safetensors").write_bytes(b"")
-    run(["sample", "copy"]).refused("damaged")
+    call("sample", "copy").refused("damaged")

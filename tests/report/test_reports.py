@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import Job, column, free_port, metrics, read, run
+from in_process import call
 from safetensors.torch import load_file
 
 from codsworth.checkpoint.metrics import rewrite_metrics
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.errors import UserError
-from codsworth.report import tables
-from codsworth.report.curves import read_curves
-from codsworth.report.lines import over_key, over_training
-from codsworth.report.results import read_result
+from codsworth.report.curves import MAX_POINTS, RunCurves, over_key, over_training
+from codsworth.report.results import Result
+from codsworth.report.table_formats import number_column, write_table
 from codsworth.tools.compare import compare, report
 
 RATES = (0.0001, 0.003, 0.02)
@@ -27,7 +27,7 @@ RATES = (0.0001, 0.003, 0.02)
 @pytest.fixture(scope="module")
 def sweep(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    run([*small, "-m", "optim.lr=0.0001,0.003,0.02", "seed=0,1", "train.steps=4", f"run.dir={folder}"]).ok()
+    call(*small, "-m", "optim.lr=0.0001,0.003,0.02", "seed=0,1", "train.steps=4", f"run.dir={folder}").ok()
     return folder
 
 
@@ -40,7 +40,7 @@ def last(sweep, rate, name):
 
 
 def test_a_sweep_becomes_tables_and_a_plot(sweep, capsys):
-    header, best, _, worst, *_ = run(["compare", sweep, "--output", "out/sweep.csv"]).ok().output.splitlines()
+    header, best, _, worst, *_ = call("compare", sweep, "--output", "out/sweep.csv").ok().output.splitlines()
     assert "optim.lr" in header and " 0.02 " in best and " 0.0001 " in worst
     rows = list(csv.DictReader(Path("out/sweep.csv").read_text().splitlines()))
     weights = load_file(seeds_of(sweep, 0.02)[0] / "checkpoints/latest/model.safetensors")
@@ -56,19 +56,21 @@ def test_a_sweep_becomes_tables_and_a_plot(sweep, capsys):
     mean = f"{float(rows[0]['val_loss']):.4f}"
     assert f"{mean} ± " in best and f"${mean} \\pm " in Path("sweep.tex").read_text()
     assert f"| {mean} ± " in Path("sweep.md").read_text() and read("sweep.json")[0]["flops"] == int(rows[0]["flops"])
-    run(["report", sweep, "--x", "optim.lr", "--y", "val_loss", "--output", "lr.pdf"]).ok()
+    call("report", sweep, "--x", "optim.lr", "--y", "val_loss", "--output", "lr.pdf").ok()
     assert Path("lr.pdf").read_bytes().startswith(b"%PDF") and b"/Type3" not in Path("lr.pdf").read_bytes()
 
 
 def test_seeds_are_one_line_with_a_band(sweep):
     runs = [RunDir(folder) for folder in sweep.iterdir()]
-    lines = over_training([read_curves(one, "tokens", ()) for one in runs])
+    lines = over_training([RunCurves(one, "tokens", ()) for one in runs])
     assert [line.label for line in lines] == [f"optim.lr={rate} (2 seeds)" for rate in RATES]
-    assert lines[2].series["loss"].x.tolist() == column(runs[0].path, "tokens")
-    assert sorted(lines[2].series["loss"].seeds.tolist()) == sorted(column(f, "loss") for f in seeds_of(sweep, 0.02))
-    [line], ticks = over_key([read_curves(one, "step", ()) for one in runs], "optim.lr")
-    drawn = np.sort(line.series["val_loss"].seeds.T).tolist()
-    assert ticks == list(RATES) and drawn == [sorted(last(sweep, rate, "val_loss")) for rate in RATES]
+    losses = np.array([column(folder, "loss") for folder in seeds_of(sweep, 0.02)])
+    expected = [column(runs[0].path, "tokens"), losses.mean(0), losses.min(0), losses.max(0)]
+    assert np.array_equal(lines[2].curves["loss"].columns(), expected)
+    [line], ticks = over_key([RunCurves(one, "step", ()) for one in runs], "optim.lr")
+    xs, _, low, high = line.curves["val_loss"].columns()
+    assert list(ticks) == list(xs) == list(RATES) and line.label == "(2 seeds)"
+    assert [*map(list, zip(low, high))] == [sorted(last(sweep, rate, "val_loss")) for rate in RATES]
     report([sweep], Path("speed.svg"), "seconds", ["mfu,data_*"])
     picture = Path("speed.svg").read_text()
     assert picture.count('id="axes_') == 2 and picture.count("PolyCollection") == 6 and "seconds of" in picture
@@ -78,8 +80,8 @@ def test_an_unfinished_run_is_no_point_of_a_sweeps_plot(sweep):
     shutil.copytree(sweep, "sweep", ignore=shutil.ignore_patterns("code", "checkpoints"))
     for folder in seeds_of(Path("sweep"), 0.003):
         rewrite_metrics(folder / "metrics.jsonl", metrics(folder)[:2])
-    runs = [read_curves(RunDir(folder), "step", ()) for folder in Path("sweep").iterdir()]
-    assert over_key(runs, "optim.lr")[1] == [0.0001, 0.02]
+    runs = [RunCurves(RunDir(folder), "step", ()) for folder in Path("sweep").iterdir()]
+    assert list(over_key(runs, "optim.lr")[1]) == [0.0001, 0.02]
 
 
 @pytest.mark.parametrize(
@@ -99,9 +101,9 @@ def test_a_bad_axis_metric_or_file_is_refused(sweep, attempt, message):
 
 def test_names_stay_text_in_every_table():
     names = ["=1+1", "@a;-b", "[a]_&%$#{}~^\\|<é中--", "x\n\udcff"]
-    columns = [("run", names), ("a_b", [tables.mean_of([-1.5e-7], ".2g")] * 4)]
+    columns = [["run", *names], number_column("a_b", [-1.5e-7] * 4, ".2g")]
     for suffix in ("csv", "tex", "md", "json"):
-        tables.writer_for(Path(f"t.{suffix}"))(columns)
+        write_table(Path(f"t.{suffix}"), columns)
     assert [row["run"] for row in read("t.json")] == names
     assert [*csv.reader(Path("t.csv").read_text().splitlines())][1:3] == [
         ["'=1+1", "-1.5e-07"],
@@ -122,20 +124,28 @@ def test_a_summary_has_the_totals_and_an_unfinished_run_gets_the_same(finished):
     seconds = sum(record[phase] for record in records for phase in ("data_s", "compute_s", "optimizer_s"))
     assert summary["hours"] == pytest.approx(seconds / 3600)
     shutil.copytree(finished, "unfinished", symlinks=True, ignore=shutil.ignore_patterns("summary.json", "code"))
-    totals = read_result(RunDir(Path("unfinished"))).totals()
+    totals = Result(RunDir(Path("unfinished"))).totals()
     assert totals == {name: summary[name] for name in ("parameters", "tokens", "flops", "hours")}
 
 
 def test_stages_count_at_their_own_context_and_a_branch_begins_at_its_parents_score(small, finished):
     stages = "train.stages=[{from_step:3,seq_len:64,global_batch:4}]"
-    run([*small, stages, "train.steps=4", f"init.checkpoint={finished}", "run.dir=run"]).ok()
+    call(*small, stages, "train.steps=4", f"init.checkpoint={finished}", "run.dir=run").ok()
     short = column(finished, "flops")[0] // (14 * 32)
     assert read("run/summary.json")["flops"] == 2 * 14 * 32 * short + 2 * 4 * 64 * (short + 12 * 2 * 32 * 32)
-    [line] = over_training([read_curves(RunDir(Path("run")), "tokens", ())])
-    assert line.marks["stage"].tolist() == [2 * 14 * 32] and "before/val_loss" not in line.series
-    scores = line.series["val_loss"]
-    assert scores.x.tolist() == [0, 2 * 14 * 32 + 2 * 4 * 64]
-    assert scores.seeds.tolist() == [[metrics("run")[0]["before/val_loss"], metrics("run")[-1]["val_loss"]]]
+    branch = RunCurves(RunDir(Path("run")), "tokens", ())
+    assert branch.marks == [("stage", 2 * 14 * 32)] and "before/val_loss" not in branch.curves
+    xs, scores, *_ = branch.curves["val_loss"].columns()
+    assert xs.tolist() == [0, 2 * 14 * 32 + 2 * 4 * 64]
+    assert scores.tolist() == [metrics("run")[0]["before/val_loss"], metrics("run")[-1]["val_loss"]]
+
+
+def test_a_long_curve_is_short_and_keeps_its_spike(finished):
+    shutil.copytree(finished, "long", ignore=shutil.ignore_patterns("code", "checkpoints"))
+    rewrite_metrics(Path("long/metrics.jsonl"), ({"step": n, "loss": 99 if n == 777 else 1} for n in range(1, 20_002)))
+    steps, means, low, high = RunCurves(RunDir(Path("long")), "step", ()).curves["loss"].columns()
+    assert len(steps) <= MAX_POINTS and steps[-1] == 20_001 and means[-1] == low.max() == 1
+    assert high.max() == 99 and steps[high.argmax()] == pytest.approx(777, abs=16)
 
 
 def test_tensorboard_has_each_step_once_after_a_kill(small):
@@ -172,22 +182,22 @@ def test_tensorboard_has_each_step_once_after_a_kill(small):
 
 def test_compare_and_report_show_where_two_runs_part(small, finished):
     for stop in (3, "null"):
-        run([*small, "run.dir=other", "schedule.decay=0.25", f"train.stop_at={stop}"]).ok()
-    shown = run(["compare", finished, "other"]).ok().output
+        call(*small, "run.dir=other", "schedule.decay=0.25", f"train.stop_at={stop}").ok()
+    shown = call("compare", finished, "other").ok().output
     assert "Batches: the same" in shown and "Losses: first differ at step 4" in shown and "Code: the same" in shown
-    run(["report", finished, "other", "-o", "both.svg"]).ok()
+    call("report", finished, "other", "-o", "both.svg").ok()
     assert all(text in Path("both.svg").read_text() for text in ("schedule.decay=0.25", "restart", "Gradient norm"))
     assert (finished / "report.png").read_bytes().startswith(b"\x89PNG")
-    run(["compare", "nowhere"]).refused("not a run folder")
+    call("compare", "nowhere").refused("not a run folder")
 
 
-def test_compare_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store, warned):
+def test_compare_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store):
     shutil.copytree(finished, "run")
     other = [f"data.source={store.parent}/stories.jsonl", "data.dir=own", "data.val_fraction=0.2"]
-    run([*small, *other, "data.tokenizer=bytes", "optim.beta2=0.9", "run.dir=run/inner"]).ok()
-    compare([Path("run")], Path("both.json"))
+    call(*small, *other, "data.tokenizer=bytes", "optim.beta2=0.9", "run.dir=run/inner").ok()
+    shown = call("compare", "run", "--output", "both.json").ok().output
     assert {row["optim.beta2"] for row in read("both.json")} == {0.9, 0.98}
-    assert len(warned) == 1 and "different validation text" in warned[0]
+    assert shown.count("WARNING") == 1 and "different validation text" in shown
 
 
 def records(path):

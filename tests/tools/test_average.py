@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import column, contents, read, run
+from harness import column, contents, read
+from in_process import call
 from safetensors.torch import load_file, save_file
 
 from codsworth.checkpoint import checkpoints
@@ -13,29 +14,29 @@ from codsworth.errors import UserError
 from codsworth.files import write_json
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.tools.average import average
-from codsworth.tools.export.command import export
-from codsworth.tools.export.output import appearing_whole
-from codsworth.tools.export.pieces import PIECE, read_pieces, write_weights
+from codsworth.tools.export.atomic_output import atomic_output
+from codsworth.tools.export.export import export
+from codsworth.tools.export.streaming import CHUNK, read_chunks, write_weights
 
 
 def test_the_mean_is_a_checkpoint_that_everything_takes(small, finished):
     from transformers import AutoModelForCausalLM
 
-    run(["average", *(finished / "checkpoints").iterdir(), "--output", "mean"]).ok()  # with `latest`, step 8 again
+    call("average", *(finished / "checkpoints").iterdir(), "--output", "mean").ok()  # with `latest`, step 8 again
     assert os.listdir() == ["mean"]
     steps = [load_file(path) for path in finished.glob("checkpoints/step_*/model.safetensors")]
     theirs = AutoModelForCausalLM.from_pretrained("mean").state_dict()
     for name in steps[0]:
         assert torch.equal(theirs[name], torch.stack([step[name] for step in steps]).double().mean(0).float())
 
-    run(["eval", "eval.model=mean", "eval.output=val.json"]).ok()  # on its run's text
+    call("eval", "eval.model=mean", "eval.output=val.json").ok()  # on its run's text
     assert column(finished, "val_loss")[-1] < read("val.json")["val"]["val_loss"] < column(finished, "loss")[0]
-    run(["sample", "mean", "--max-tokens=2"]).ok()
+    call("sample", "mean", "--max-tokens=2").ok()
     export(Path("mean"), Path("shared"), "fp32")
     assert "mean of 4 checkpoints" in Path("shared/README.md").read_text()
-    run([*small, "init.checkpoint=mean", "run.dir=branch", "train.steps=1", "schedule.warmup=0"]).ok()
+    call(*small, "init.checkpoint=mean", "run.dir=branch", "train.steps=1", "schedule.warmup=0").ok()
     assert column("branch", "loss")[0] < column(finished, "loss")[0] - 0.3
-    run([*small, "init.checkpoint=mean", "init.state=all", "train.steps=9"]).refused("init.state=weights")
+    call(*small, "init.checkpoint=mean", "init.state=all", "train.steps=9").refused("init.state=weights")
 
 
 def edited(finished, file, edit):
@@ -83,7 +84,7 @@ def test_nothing_is_overwritten_or_left_half_made(finished):
     ]:
         with pytest.raises(UserError, match=message):
             average(paths, Path(output))
-    with pytest.raises(KeyboardInterrupt), appearing_whole(Path("mean")) as made:
+    with pytest.raises(KeyboardInterrupt), atomic_output(Path("mean")) as made:
         made.write_text("half")
         raise KeyboardInterrupt
     assert os.listdir() == ["mine"] and contents(".") == {"mine/notes.txt": b"mine"}
@@ -92,13 +93,13 @@ def test_nothing_is_overwritten_or_left_half_made(finished):
 def test_tensors_of_any_type_and_shape_are_written_in_their_shards():
     shards = [
         {"mask": torch.tensor([True, False, True]), "scalar": torch.tensor(1.5), "empty": torch.zeros(0, 3)},
-        {"count": torch.tensor(7), "half": torch.rand(3, 1).half(), "long": torch.rand(2, PIECE + 1)},
+        {"count": torch.tensor(7), "half": torch.rand(3, 1).half(), "long": torch.rand(2, CHUNK + 1)},
     ]
     for number, shard in enumerate(shards, 1):
         save_file(shard, f"model-0000{number}-of-00002.safetensors")
     Path("out").mkdir()
     original = TensorFiles(Path(), "model")
-    write_weights(Path("out"), original, partial(read_pieces, original), "BF16")
+    write_weights(Path("out"), original, partial(read_chunks, original), "BF16")
     for number, shard in enumerate(shards, 1):
         expected = {name: x.bfloat16() if x.is_floating_point() else x for name, x in shard.items()}
         torch.testing.assert_close(load_file(f"out/model-0000{number}-of-00002.safetensors"), expected, rtol=0, atol=0)

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from harness import SMALL, column, command, read, run, stories, write_jsonl
+from in_process import call
 from safetensors.torch import load_file
 
 from codsworth.errors import UserError
-from codsworth.tools.export.command import export
+from codsworth.tools.export.export import export
 from codsworth.tools.export.gguf_file import write_gguf
-from codsworth.tools.export.source import Source
+from codsworth.tools.export.saved_model import SavedModel
 
 ANSWERS = {"sky?": "blue", "lemon!": "sour"}
 TEXTS = [
@@ -32,7 +33,7 @@ def test_a_loader_that_follows_the_index_reads_only_the_weights(finished):
 def test_a_folder_has_the_model_and_its_card_and_no_more(finished, store):
     from transformers import pipeline
 
-    run(["export", finished, "--output", "shared", "--dtype", "bf16"]).ok()
+    call("export", finished, "--output", "shared", "--dtype", "bf16").ok()
     assert not [name for name in os.listdir("shared") if name.startswith(("optimizer", "state"))]
     original = load_file(finished / "checkpoints/latest/model.safetensors")
     generate = pipeline("text-generation", "shared")
@@ -44,7 +45,7 @@ def test_a_folder_has_the_model_and_its_card_and_no_more(finished, store):
     assert all(text in card for text in (f"{column(finished, 'val_bpb')[-1]:.4f}", "layers: 2", ".../store", "FLOPs"))
     assert f"  lr: {read(finished / 'checkpoints/latest/state.json')['auto']['lr']}" in card and "lr: auto" not in card
     assert str(store.parent) not in card and Path("shared/curves.png").read_bytes().startswith(b"\x89PNG")
-    run(["eval", "eval.model=shared", f"data.dir={store}", "eval.max_tokens=2000", "eval.output=val.json"]).ok()
+    call("eval", "eval.model=shared", f"data.dir={store}", "eval.max_tokens=2000", "eval.output=val.json").ok()
     assert read("val.json")["val"]["val_loss"] == pytest.approx(column(finished, "val_loss")[-1], abs=0.01)
     with pytest.raises(UserError, match="shared already exists"):
         export(finished, Path("shared"), "fp32")
@@ -81,12 +82,12 @@ def test_gguf_is_refused_for_what_llama_cpp_would_compute_otherwise(finished):
     from tokenizers.normalizers import NFC
 
     for kind, message in (("codsworth-edited", "a model of your own"), ("gpt2", "convert_hf_to_gguf")):
-        (source := Source.open(finished)).description["model_type"] = kind
+        (model := SavedModel(finished)).config["model_type"] = kind
         with pytest.raises(UserError, match=message):
-            write_gguf(source, Path("model.gguf"), "fp32")
-    (source := Source.open(finished)).tokenizer.backend.normalizer = NFC()
-    with pytest.raises(UserError, match="cut text as GPT-2's does"):
-        write_gguf(source, Path("model.gguf"), "fp32")
+            write_gguf(model, Path("model.gguf"), "fp32")
+    (model := SavedModel(finished)).tokenizer.backend.normalizer = NFC()
+    with pytest.raises(UserError, match="split text as GPT-2's does"):
+        write_gguf(model, Path("model.gguf"), "fp32")
 
 
 def llama(program, *arguments):
@@ -116,8 +117,8 @@ def test_llama_cpp_gives_the_ids_and_the_continuation_that_transformers_does(tok
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     data = [f"data.source={write_jsonl('stories.jsonl', stories(600))}", f"data.tokenizer={tokenizer}"]
-    run(["train", *SMALL, *data, "train.steps=50", *keys, "run.dir=run"]).ok()
-    run(["export", "run", "--output", "model.gguf", "--dtype", dtype]).ok()
+    call("train", *SMALL, *data, "train.steps=50", *keys, "run.dir=run").ok()
+    call("export", "run", "--output", "model.gguf", "--dtype", dtype).ok()
     theirs = AutoTokenizer.from_pretrained("run/checkpoints/latest")
     for text in TEXTS:
         ids = llama("tokenize", "--ids", "--no-escape", "--no-parse-special", "-p", text)
@@ -143,8 +144,8 @@ def test_llama_cpp_chats_with_the_template_and_stops_where_the_turn_ends():
         f"data.val_source={write_jsonl('v.jsonl', chats)}",
     ]
     data = [*files, "data.text_field=messages", "data.tokenizer=bytes", "data.packing=padded"]
-    run(["train", *SMALL, *data, "train.seq_len=48", "train.steps=100", "run.dir=run"]).ok()
-    run(["export", "run", "--output", "model.gguf"]).ok()
+    call("train", *SMALL, *data, "train.seq_len=48", "train.steps=100", "run.dir=run").ok()
+    call("export", "run", "--output", "model.gguf").ok()
     talk = pipeline("text-generation", "run/checkpoints/latest", do_sample=False, max_new_tokens=12)
     for (asked, answer), question in zip(turns, ANSWERS):
         assert talk([asked])[0]["generated_text"][-1] == answer

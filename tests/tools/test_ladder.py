@@ -8,14 +8,15 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Job, assert_same_run, column, contents, metrics, read, run, until
+import yaml
+from harness import ROOT, Job, assert_same_run, column, contents, metrics, read, run, stories, until, write_jsonl
+from in_process import call
 
-from codsworth.checkpoint.request import from_command_line
-from codsworth.checkpoint.run_dir import RunDir
+from codsworth.config.recipe import changed
 from codsworth.errors import UserError
 from codsworth.tools.compare import compare, report
 from codsworth.tools.inspect import inspect
-from codsworth.tools.ladder.folder import folder_of
+from codsworth.tools.ladder import train_ladder
 
 SIZES = (2000, 3000, 4500)
 
@@ -33,15 +34,11 @@ def words(store):
 def whole(words, tmp_path_factory):
     """A ladder to read, and not to change."""
     folder = tmp_path_factory.mktemp("ladder") / "D"
-    run([*words, f"run.dir={folder}"]).ok()
+    call(*words, f"run.dir={folder}").ok()
     return folder
 
 
-def config_of(*words):
-    return from_command_line(words[:1], list(words[1:]), False, None, Path("conf"))[0]
-
-
-def test_a_ladder_leaves_its_findings_and_a_command_for_the_predicted_run(whole, capsys):
+def test_a_ladder_leaves_its_results_and_a_command_for_the_predicted_run(whole, capsys):
     found = read(whole / "ladder.json")
     assert found["format"] == 1 and found["low"] < found["predicted_bpb"] < found["high"]
     for size, rung in zip(SIZES, found["rungs"], strict=True):
@@ -52,9 +49,8 @@ def test_a_ladder_leaves_its_findings_and_a_command_for_the_predicted_run(whole,
     inspect(whole, None)
     for text in (capsys.readouterr().out, (whole / "ladder.md").read_text()):
         assert f"{found['predicted_bpb']:.4f}" in text and "too few steps" in text
-    _, command, _, saved = shlex.split(found["command"])
-    [predicted] = from_command_line([command], [], False, Path(saved), Path("conf"))
-    assert (predicted.train.steps, predicted.run.dir) == (found["predicted_run"]["steps"], None) == (36, None)
+    predicted = yaml.safe_load(call(*shlex.split(found["command"])[1:], "--cfg", "job").ok().output)
+    assert predicted["train"]["steps"] == found["predicted_run"]["steps"] == 36 and predicted["run"]["dir"] is None
     report([whole], Path("sizes.svg"), "parameters", ["val_bpb"])
     assert Path("sizes.svg").exists()
 
@@ -81,24 +77,17 @@ def test_a_ladder_goes_on_after_a_signal_on_two_ranks_and_trains_only_what_is_ne
     assert_same_run("D/size-4500", whole / "size-4500")
 
 
-def test_a_rung_that_diverges_is_left_out(words, whole):
-    shutil.copytree(whole, "D", symlinks=True)
-
-    def with_a_ruined_rung():
-        from harness import command
-
-        from codsworth.training import loop
-
-        loop.rate_share = lambda *_, **__: float("nan")
-        command([*words, "run.dir=D", f"ladder.sizes={[2500, *SIZES]}"])
-
-    run(with_a_ruined_rung).ok()
+def test_a_rung_that_diverges_is_left_out(words, whole, monkeypatch):
+    shutil.copytree(whole, "D", symlinks=True, ignore=shutil.ignore_patterns("code"))
+    train = train_ladder.train
+    monkeypatch.setattr(train_ladder, "train", lambda rung: train(changed(rung, optim={"lr": 1e5, "gain_lr": 1e5})))
+    call(*words, "run.dir=D", f"ladder.sizes={[2500, *SIZES]}").ok()
     found = read("D/ladder.json")
     assert found["rungs"][1]["state"] == "diverged" and any("diverged" in line for line in found["warnings"])
     assert found["predicted_bpb"] == read(whole / "ladder.json")["predicted_bpb"]
 
 
-def test_a_folder_that_is_something_else_is_refused(words, whole, finished, store):
+def test_a_folder_that_is_something_else_is_refused(words, whole, small, finished, store):
     for more, message in [
         ([f"run.dir={finished}"], "not a ladder's folder"),
         ([f"run.dir={finished.parent}"], "has a run called run"),
@@ -107,18 +96,16 @@ def test_a_folder_that_is_something_else_is_refused(words, whole, finished, stor
         ([f"run.dir={whole}", "ladder.tokens_per_parameter=2"], "tokens_per_parameter: 1.0 there, 2.0 now"),
         ([f"run.dir={whole}", "eval.max_tokens=500"], "eval.max_tokens"),
     ]:
-        config = config_of(*words, *more)
-        with pytest.raises(UserError, match=message):
-            folder_of(config).check(config)
-    config = config_of(*words, f"run.dir={whole}")
-    with pytest.raises(UserError, match="trained on other data"):
-        folder_of(config).check_data(config, "another fingerprint")
-    with pytest.raises(UserError, match=r"has a ladder\.yaml"):
-        RunDir(whole).check_recipe(config)
+        call(*words, *more).refused(message)
+    other = write_jsonl("other.jsonl", stories(100, seed=1))
+    data = [f"data.source={other}", "data.tokenizer=bytes", "data.dir=other"]
+    call(*words, f"run.dir={whole}", *data).refused("trained on other data")
+    call(*small, f"run.dir={whole}").refused("has a ladder.yaml")
+    call(*words, "run.dir=empty", "ladder.fit_only=true").refused("no ladder to fit")
 
 
 def test_two_ladders_are_compared_on_one_validation_text_only(whole, capsys):
-    shutil.copytree(whole, "better", symlinks=True)
+    shutil.copytree(whole, "better", ignore=shutil.ignore_patterns("size-*"))
     found = read("better/ladder.json")
     for rung, gain in zip(found["rungs"], (0, 0.2, 0.4)):
         rung["val_bpb"] *= 1 - gain
@@ -141,7 +128,7 @@ def test_a_released_ladder_opens_and_its_command_resumes_it(capsys):
     assert f"{read(released / 'ladder.json')['predicted_bpb']:.4f}" in capsys.readouterr().out
 
     finished_rung = contents(half_done / "size-2000")
-    run(["ladder", *expected["overrides"]]).ok()  # found by its default name
+    call("ladder", *expected["overrides"]).ok()  # found by its default name
     assert list(Path("runs").glob("*ladder*")) == [half_done] and contents(half_done / "size-2000") == finished_rung
     assert read(half_done / "size-3000/provenance.json")["launches"][-1]["after_step"] == 10
     assert_same_run(half_done / "size-3000", released / "size-3000")
@@ -152,7 +139,7 @@ def test_a_released_ladder_opens_and_its_command_resumes_it(capsys):
 
 def test_submit_sends_the_rungs_as_an_array_and_then_fits_without_gpus(words):
     words = [word for word in words if not word.startswith("data.")]
-    output = run(["submit", *words, f"data.source={ROOT}/LICENSE", "run.dir=D", "cluster.dry_run=true"]).ok().output
+    output = call("submit", *words, f"data.source={ROOT}/LICENSE", "run.dir=D", "cluster.dry_run=true").ok().output
     _, _, train, fit = output.split("#!/bin/bash")
     assert "--array=0-2" in train and "--gpus-per-node=8" in train and "afterok:PREPARE_JOB" in train
     assert "afterany:TRAIN_JOB" in fit and "--gpus" not in fit and "--ntasks-per-node=1" in fit
@@ -161,5 +148,5 @@ def test_submit_sends_the_rungs_as_an_array_and_then_fits_without_gpus(words):
 
 @pytest.mark.slow
 def test_a_submitted_ladder_ends_as_one_that_is_run_directly(words, whole):
-    run(["submit", *words, "run.dir=D", "cluster=local"]).ok()
+    call("submit", *words, "run.dir=D", "cluster=local").ok()
     assert read("D/ladder.json")["predicted_bpb"] == pytest.approx(read(whole / "ladder.json")["predicted_bpb"])

@@ -8,47 +8,44 @@ import json
 import math
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from codsworth.data.tokenizer import END, Tokenizer
 from codsworth.errors import UserError, require
-from codsworth.tools.export.source import Source
-
-if TYPE_CHECKING:
-    from gguf import GGUFWriter
+from codsworth.tools.export.saved_model import SavedModel
 
 ELSEWHERE = "Export a folder instead, and give that to llama.cpp's convert_hf_to_gguf.py, which knows published ones."
-TABLES = ("model.embed_tokens.weight", "lm_head.weight")  # These have a row for each id.
+EMBEDDINGS = ("model.embed_tokens.weight", "lm_head.weight")  # These have a row for each id.
 
 
-def write_gguf(source: Source, path: Path, dtype: str) -> None:
+def write_gguf(model: SavedModel, path: Path, dtype: str) -> None:
     gguf = require("gguf", "gguf", "A .gguf file")
-    _check_architecture(source)
+    _check_architecture(model)
     with closing(gguf.GGUFWriter(path, "qwen3")) as writer:
         writer.add_name(path.stem.encode(errors="replace").decode())
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if dtype == "bf16" else gguf.LlamaFileType.ALL_F32)
-        _add_shape(writer, source.description)
-        _add_tokenizer(writer, source)
-        _write_tensors(writer, source, dtype)
+        _add_shape(writer, model.config)
+        _add_tokenizer(writer, model)
+        _write_tensors(writer, model, dtype)
 
 
-def _check_architecture(source: Source) -> None:
-    settings = source.description
+def _check_architecture(model: SavedModel) -> None:
+    settings = model.config
     if settings["model_type"].startswith("codsworth"):
-        raise UserError(f"{source.path} is a model of your own, whose maths llama.cpp lacks. Export a folder instead.")
+        raise UserError(f"{model.path} is a model of your own, whose maths llama.cpp lacks. Export a folder instead.")
     unusual = any(settings.get(name) for name in ("attention_bias", "use_sliding_window", "rope_scaling"))
     unusual |= settings.get("rope_parameters", {}).get("rope_type", "default") != "default"
     if settings["model_type"] != "qwen3" or settings["hidden_act"] != "silu" or unusual:
         raise UserError(
-            f"GGUF is written for the plain Qwen3 architecture, and {source.path} is a {settings['model_type']} model"
-            f"{' with other settings' * (settings['model_type'] == 'qwen3')}. {ELSEWHERE}"
+            f"GGUF is written for the plain Qwen3 architecture, and the {settings['model_type']} model in {model.path} "
+            f"differs from it. {ELSEWHERE}"
         )
 
 
-def _add_shape(writer: "GGUFWriter", settings: dict[str, Any]) -> None:
+def _add_shape(writer: Any, settings: dict[str, Any]) -> None:
     writer.add_context_length(settings["max_position_embeddings"])
     writer.add_block_count(settings["num_hidden_layers"])
     writer.add_embedding_length(settings["hidden_size"])
@@ -61,41 +58,41 @@ def _add_shape(writer: "GGUFWriter", settings: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
 
 
-def _add_tokenizer(writer: "GGUFWriter", source: Source) -> None:
-    tokenizer = source.tokenizer
-    stages = json.loads(tokenizer.backend.to_str())
-    if not _works_like_gpt2(stages):
+def _add_tokenizer(writer: Any, model: SavedModel) -> None:
+    tokenizer = model.tokenizer
+    pipeline = json.loads(tokenizer.backend.to_str())
+    if not _works_like_gpt2(pipeline):
         raise UserError(
-            f"GGUF is written for tokenizers that cut text as GPT-2's does, such as bytes and bpe, and that of "
-            f"{source.path} does not. {ELSEWHERE}"
+            f"GGUF is written for tokenizers that split text as GPT-2's does, such as bytes and bpe, and that of "
+            f"{model.path} does not. {ELSEWHERE}"
         )
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     _add_vocabulary(writer, tokenizer)
     # llama.cpp insists on a merge, and `bytes` has none. This one never applies, since no single byte spells END.
-    writer.add_token_merges([" ".join(pair) for pair in stages["model"]["merges"]] or [f"{END} {END}"])
+    writer.add_token_merges([" ".join(pair) for pair in pipeline["model"]["merges"]] or [f"{END} {END}"])
 
     writer.add_add_bos_token(tokenizer.start_id is not None)
     writer.add_bos_token_id(tokenizer.end_id if tokenizer.start_id is None else tokenizer.start_id)
-    named = source.generation["eos_token_id"]
+    named = model.generation_config()["eos_token_id"]
     ends = list(dict.fromkeys([tokenizer.end_id, *(named if isinstance(named, list) else [named])]))
     # llama.cpp stops at each of these: the end of a text, of a turn, and of a message.
     for add, end in zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends):
         if end is not None:
             add(end)
-    if template := source.chat_template:
+    if template := model.chat_template():
         writer.add_chat_template(template)
 
 
-def _works_like_gpt2(stages: dict[str, Any]) -> bool:
+def _works_like_gpt2(pipeline: dict[str, Any]) -> bool:
     """Byte-level BPE on the words that GPT-2's pattern finds, and nothing more."""
-    splitter, model = stages["pre_tokenizer"] or {}, stages["model"]
+    splitter, bpe = pipeline["pre_tokenizer"] or {}, pipeline["model"]
     splits_alike = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]
-    extras = any(model.get(name) for name in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"))
-    return splits_alike and model["type"] == "BPE" and not (extras or stages["normalizer"])
+    extras = any(bpe.get(name) for name in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"))
+    return splits_alike and bpe["type"] == "BPE" and not (extras or pipeline["normalizer"])
 
 
-def _add_vocabulary(writer: "GGUFWriter", tokenizer: Tokenizer) -> None:
+def _add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
     from gguf import TokenType
 
     tokens = [tokenizer.backend.id_to_token(index) for index in range(tokenizer.size)]
@@ -106,26 +103,26 @@ def _add_vocabulary(writer: "GGUFWriter", tokenizer: Tokenizer) -> None:
     writer.add_token_types(kinds)
 
 
-def _write_tensors(writer: "GGUFWriter", source: Source, dtype: str) -> None:
+def _write_tensors(writer: Any, model: SavedModel, dtype: str) -> None:
     """The header lists them all, and then they follow one at a time."""
     import gguf
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, source.description["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config["num_hidden_layers"])
     # The rows that pad the vocabulary are left out, or llama.cpp could sample ids that stand for no text.
     shapes = {
-        name: (source.tokenizer.size, *shape[1:]) if name in TABLES else shape
-        for name, shape in source.weights.shapes.items()
+        name: (model.tokenizer.size, *shape[1:]) if name in EMBEDDINGS else shape
+        for name, shape in model.weights.shapes.items()
     }
-    halved = {name for name, shape in shapes.items() if dtype == "bf16" and len(shape) > 1}  # Gains must be fp32.
+    # Norm weights must be fp32. numpy has no bf16, so that goes as its bits.
+    in_bf16 = {name for name, shape in shapes.items() if dtype == "bf16" and len(shape) > 1}
     for name, shape in shapes.items():
-        held_as = np.dtype(np.int16 if name in halved else np.float32)  # numpy has no bf16
-        kind = gguf.GGMLQuantizationType.BF16 if name in halved else gguf.GGMLQuantizationType.F32
-        theirs = names.get_name(name, try_suffixes=[".weight"])
-        assert theirs, name
-        writer.add_tensor_info(theirs, shape, held_as, math.prod(shape) * held_as.itemsize, kind)
+        held_as = np.dtype(np.int16 if name in in_bf16 else np.float32)
+        kind = gguf.GGMLQuantizationType["BF16" if name in in_bf16 else "F32"]
+        nbytes = math.prod(shape) * held_as.itemsize
+        writer.add_tensor_info(names.get_name(name, try_suffixes=[".weight"]), shape, held_as, nbytes, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape in shapes.items():
-        tensor = source.weights[name][: shape[0]]
-        writer.write_tensor_data((tensor.bfloat16().view(torch.int16) if name in halved else tensor.float()).numpy())
+        tensor = model.weights[name][: shape[0]]
+        writer.write_tensor_data((tensor.bfloat16().view(torch.int16) if name in in_bf16 else tensor.float()).numpy())

@@ -1,1 +1,1 @@
-"""A few small runs that predict a large one: their folder, the scaling law, and what is written about them."""
+"""A few small runs that predict a large one: their folder, the scaling law, and its summary."""

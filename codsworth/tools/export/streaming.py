@@ -1,10 +1,11 @@
-"""Weights in pieces of a megabyte, so that a model of any size is converted in little memory.
+"""Weights in chunks of a megabyte, so that a model of any size is converted in little memory.
 
 safetensors' own reader takes a whole tensor even for a slice, and its writer wants every tensor at once. The format is
 a length, a JSON header, and the bytes.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,22 +17,22 @@ from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles, write_index
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-PIECE = 2**18  # numbers
+CHUNK = 2**18  # numbers
 Header = dict[str, dict[str, Any]]  # each tensor's dtype, shape and data_offsets
 
 
-def read_pieces(weights: TensorFiles, name: str) -> Iterator[Tensor]:
+def read_chunks(weights: TensorFiles, name: str) -> Iterator[Tensor]:
     """Flat. A tensor that holds no floats comes as bytes."""
     with weights.files[name].open("rb") as file:
         entry = _read_header(file)[name]
         dtype, (start, stop) = FLOATS.get(entry["dtype"], torch.uint8), entry["data_offsets"]
         file.seek(file.tell() + start)
-        for at in range(start, stop, size := PIECE * dtype.itemsize):
+        for at in range(start, stop, size := CHUNK * dtype.itemsize):
             yield torch.frombuffer(bytearray(file.read(min(size, stop - at))), dtype=dtype)
 
 
 def write_weights(
-    folder: Path, like: TensorFiles, pieces_of: Callable[[str], Iterable[Tensor]], floats: str | None = None
+    folder: Path, like: TensorFiles, chunks_of: Callable[[str], Iterable[Tensor]], floats: str | None = None
 ) -> None:
     """Files with the names and shapes of `like`. `floats` is one of FLOATS; without it each tensor keeps its type."""
     for original in set(like.files.values()):
@@ -42,8 +43,8 @@ def write_weights(
         with (folder / original.name).open("wb") as output:
             output.write(len(encoded).to_bytes(8, "little") + encoded)
             for name, entry in header.items():
-                for piece in pieces_of(name):
-                    output.write(piece.to(FLOATS.get(entry["dtype"], torch.uint8)).view(torch.uint8).numpy().data)
+                for chunk in chunks_of(name):
+                    output.write(chunk.to(FLOATS.get(entry["dtype"], torch.uint8)).view(torch.uint8).numpy().data)
     write_index(folder, WEIGHTS)
 
 
@@ -53,14 +54,12 @@ def _read_header(file: BinaryIO) -> Header:
 
 
 def _laid_out(header: Header, floats: str | None) -> Header:
-    """With the floats in their new type, and the widest type first, so that each tensor is aligned."""
-    sized = []
+    """With the floats in their new type. Sizes that a larger power of two divides go first, to align each tensor."""
+    sizes = {}
     for name, entry in header.items():
-        kind, size = entry["dtype"], entry["data_offsets"][1] - entry["data_offsets"][0]
-        if floats and kind in FLOATS:
-            kind, size = floats, size // FLOATS[kind].itemsize * FLOATS[floats].itemsize
-        sized.append((size // max(1, torch.Size(entry["shape"]).numel()), name, kind, size))
-    laid_out, stop = {}, 0
-    for _, name, kind, size in sorted(sized, reverse=True):
-        laid_out[name] = {"dtype": kind, "shape": header[name]["shape"], "data_offsets": [stop, stop := stop + size]}
-    return laid_out
+        start, stop = entry["data_offsets"]
+        sizes[name] = stop - start
+        if floats and entry["dtype"] in FLOATS:
+            sizes[name], entry["dtype"] = math.prod(entry["shape"]) * FLOATS[floats].itemsize, floats
+    names, stop = sorted(header, key=lambda name: -math.gcd(sizes[name], 8)), 0
+    return {name: header[name] | {"data_offsets": [stop, stop := stop + sizes[name]]} for name in names}

@@ -1,11 +1,11 @@
-"""Each doubt is raised when it should be, and a sound ladder raises none."""
+"""Each warning comes when it should, and a sound ladder gets none."""
 
 from pathlib import Path
 
 import pytest
 
 from codsworth.errors import CodsworthError
-from codsworth.tools.ladder.findings import doubts_beforehand, judge
+from codsworth.tools.ladder.prediction import plan_warnings, predict
 
 SIZES = [20_000, 40_000, 80_000, 160_000]
 
@@ -15,15 +15,15 @@ def row(size, **changes):
     return {"size": size, "effective_size": size, "folder": f"size-{size}", **sound} | changes
 
 
-def judged(changes, predict=500_000):
-    rungs = [row(size, **changes.get(size, {})) for size in SIZES]
-    target = row(predict, **changes.get("target", {}))
-    warnings = list(doubts_beforehand(rungs, target, is_starved="starved" in changes))
-    return judge({"rungs": rungs, "predicted_run": target, "warnings": warnings}, Path("D"))
+def predicted(changes, size=500_000):
+    rungs = [row(rung, **changes.get(rung, {})) for rung in SIZES]
+    target = row(size, **changes.get("target", {}))
+    warnings = list(plan_warnings(rungs, target, is_starved="starved" in changes))
+    return predict({"rungs": rungs, "predicted_run": target, "warnings": warnings}, Path("D"))
 
 
 @pytest.mark.parametrize(
-    ("changes", "predict", "said"),
+    ("changes", "size", "said"),
     [
         ({}, 500_000, []),
         ({160_000: {"epochs": 1.5}}, 500_000, ["repeats in the rung of size 160,000"]),
@@ -37,17 +37,17 @@ def judged(changes, predict=500_000):
         ({160_000: {"val_bpb": None, "state": "diverged"}}, 900_000, ["diverged in", "11 times the size"]),
     ],
 )
-def test_a_doubt_is_raised_for_its_own_cause_alone(changes, predict, said):
-    warnings = judged(changes, predict)["warnings"]
+def test_a_warning_comes_for_its_own_cause_alone(changes, size, said):
+    warnings = predicted(changes, size)["warnings"]
     assert len(warnings) == len(said) and all(part in warning for part, warning in zip(said, warnings)), warnings
 
 
 def test_the_self_check_does_not_see_the_rung_that_it_predicts():
-    sound, odd = judged({})["self_check"], judged({160_000: {"val_bpb": 1.5}})["self_check"]
+    sound, odd = predicted({})["self_check"], predicted({160_000: {"val_bpb": 1.5}})["self_check"]
     assert sound["predicted_bpb"] == odd["predicted_bpb"] == pytest.approx(row(160_000)["val_bpb"], rel=0.02)
     assert odd["error"] == pytest.approx(odd["predicted_bpb"] / 1.5 - 1)
 
 
 def test_two_rungs_give_no_prediction():
     with pytest.raises(CodsworthError, match=r"size-80000 \(diverged\), size-160000 \(diverged\)"):
-        judged({size: {"val_bpb": None, "state": "diverged"} for size in SIZES[2:]})
+        predicted({size: {"val_bpb": None, "state": "diverged"} for size in SIZES[2:]})

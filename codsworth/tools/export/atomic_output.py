@@ -11,15 +11,12 @@ from codsworth.errors import UserError
 from codsworth.files import aside, sync
 
 
-def check_unused(output: Path) -> None:
-    """An empty folder holds nothing to lose."""
-    if os.path.lexists(output) and (output.is_symlink() or not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} already exists. Choose another --output, or remove it first.")
-
-
 @contextmanager
-def appearing_whole(output: Path) -> Iterator[Path]:
+def atomic_output(output: Path) -> Iterator[Path]:
     """A path to make a file or a folder at, which becomes `output` if all goes well."""
+    # An empty folder holds nothing to lose.
+    if output.is_symlink() or (output.exists() and (not output.is_dir() or any(output.iterdir()))):
+        raise UserError(f"{output} already exists. Choose another --output, or remove it first.")
     output = output.resolve()
     scratch = aside(output)
     try:

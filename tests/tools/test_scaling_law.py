@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from codsworth.tools.ladder.contrast import trend
-from codsworth.tools.ladder.law import fit
+from codsworth.tools.ladder.gains import trend
+from codsworth.tools.ladder.scaling_law import fit
 
 SIZES = np.array([2e4, 4e4, 8e4, 1.6e5, 3.3e5])
 
@@ -60,9 +60,8 @@ def test_the_interval_widens_with_distance_with_fewer_rungs_and_with_a_surprise(
 
 def test_a_stray_tiny_rung_moves_the_prediction_less_than_a_stray_large_one():
     scores = CURVES["chinchilla"](SIZES)
-    usual, tiny, large = (
-        fit(SIZES, scores * stray, [1e6]).predictions[0].bpb for stray in (1, [1.04, 1, 1, 1, 1], [1, 1, 1, 1, 1.04])
-    )
+    strays = 1, [1.04, 1, 1, 1, 1], [1, 1, 1, 1, 1.04]
+    usual, tiny, large = (fit(SIZES, scores * stray, [1e6]).predictions[0].predicted_bpb for stray in strays)
     assert abs(tiny / usual - 1) < 0.015 < 0.04 < large / usual - 1
 
 
@@ -88,6 +87,4 @@ def test_scores_that_follow_no_law_still_give_an_ordered_interval(scores):
     ],
 )
 def test_a_gain_is_said_to_change_only_beyond_the_noise(gains, verdict):
-    first = CURVES["chinchilla"](SIZES)
-    found = trend(SIZES, first, first * (1 - np.array(gains)), 0.007, 10**6)
-    assert found.verdict == verdict and found.gains == pytest.approx(gains)
+    assert trend(SIZES, np.array(gains), 0.007, 10**6).verdict == verdict

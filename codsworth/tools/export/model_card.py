@@ -1,0 +1,135 @@
+"""README.md, in the form of a model card on the hub: the recipe, the data, the curves and the scores."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from codsworth.checkpoint.ancestry import averaged, run_of
+from codsworth.config.keys import by_section
+from codsworth.config.recipe import recipe_keys, value
+from codsworth.config.schema import Config
+from codsworth.config.validation import corpora
+from codsworth.model import carried
+from codsworth.report.plot import draw
+from codsworth.report.results import Result
+from codsworth.report.table_formats import as_markdown, escape_markdown, number_column
+from codsworth.tools.export.saved_model import SavedModel
+
+
+def write_card(model: SavedModel, folder: Path, dtype: str) -> None:
+    """A checkpoint that was copied away from its run knows only itself, and gets a short card."""
+    state, count = model.state, len(averaged(model.path))
+    weights = f"the mean of {count} checkpoints up to" if count else "those of"
+    card = f"""\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags:
+- codsworth
+---
+
+# {escape_markdown(folder.name)}
+
+A causal language model, trained with Codsworth. Its weights are {weights} step {state["step"]:,}.
+
+## Use
+
+{_usage(model, folder.name)}
+
+## Model
+
+| | |
+| --- | --- |
+| Architecture | {escape_markdown(model.config["model_type"])} |
+| Parameters | {sum(map(math.prod, model.weights.shapes.values())):,} |
+| Context | {state["parts"]["data"]["seq_len"]:,} tokens |
+| Vocabulary | {model.tokenizer.size:,} tokens |
+| Weights | {dtype} |
+| Training tokens | {state["parts"]["trainer"]["tokens"]:,} |
+| Hardware | {state["hardware"]["world_size"]} x {escape_markdown(state["hardware"]["device"])} |
+"""
+    if run := run_of(model.path):
+        result, origin = Result(run, until=state["step"]), run.provenance()
+        commit = f", at commit `{origin['git']['commit'][:12]}`" if origin["git"] else ""
+        card += f"""
+## Scores
+
+{_scores(model, result)}
+## Data
+
+{_corpora(result.config)}
+The fingerprint of the tokens is `{origin["data"]["fingerprint"][:12]}`.
+
+## Recipe
+
+Trained with codsworth {origin["versions"]["codsworth"]}, torch {origin["versions"].get("torch")}{commit}.
+
+````yaml
+{_recipe(result.config, state["auto"])}````
+"""
+        if result.metrics("score"):
+            draw([run], folder / "curves.png", "tokens", ["loss", "val_loss*"], label=folder.name)
+            card += "\n## Curves\n\n![The losses of the whole run](curves.png)\n"
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _usage(model: SavedModel, name: str) -> str:
+    if model.config["model_type"] == "codsworth-factory":
+        return (
+            "Install Codsworth and the package that defines the model. Then: `codsworth sample --trust-remote-code .`"
+        )
+    has_code = carried.MODEL_FILE in model.state["files"] or "auto_map" in model.config
+    prompt = '[{"role": "user", "content": "Hello"}]' if model.chat_template() else '"Once upon a time"'
+    return f"""\
+```python
+from transformers import pipeline
+
+generate = pipeline("text-generation", {name!r}{", trust_remote_code=True" if has_code else ""})
+print(generate({prompt}, max_new_tokens=40)[0]["generated_text"])
+```"""
+
+
+def _scores(model: SavedModel, result: Result) -> str:
+    if not (scores := result.metrics("score")):
+        return "The run had not been scored by this step.\n"
+    whose = "these weights"
+    if averaged(model.path):
+        whose = f"the run at step {result.scored_at:,}, and not of the mean"
+    elif result.scored_at != model.state["step"]:
+        whose = f"step {result.scored_at:,}, the last that was scored before these weights"
+    totals = result.totals()
+    flops = f"{totals['flops']:.3g} FLOPs and " if totals["flops"] else ""
+    columns = [["Metric", *scores], number_column("Value", scores.values(), ".4f")]
+    if counts := result.metrics("count"):
+        columns.append(number_column("Items", (counts.get(f"{name.rpartition('/')[0]}/n") for name in scores), ","))
+    return (
+        f"These are the scores of {whose}. Training had taken {flops}{totals['hours']:.3g} hours by then. `val_loss` "
+        f"is in nats for each token of held-out text, and `val_bpb` in bits for each byte.\n\n{as_markdown(columns)}"
+    )
+
+
+def _corpora(config: Config) -> str:
+    entries, weights = zip(*corpora(config.data))
+    names = [_shareable(data.source or data.dir or "Python's standard library") for data in entries]
+    return as_markdown([["Corpus", *names], number_column("Weight", weights, "g")])
+
+
+def _recipe(config: Config, auto: dict[str, float]) -> str:
+    """Only the keys that decide the result. The others describe the author's machines and accounts."""
+    values = {key: value(config, key) for key in recipe_keys(config)} | {f"optim.{key}": auto[key] for key in auto}
+    if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
+        values = {key: x for key, x in values.items() if not key.startswith("model.") or x != value(Config(), key)}
+    given = json.loads(json.dumps({key: x for key, x in values.items() if x not in (None, ())}))
+    return yaml.safe_dump(by_section(_shareable(given)), sort_keys=False, allow_unicode=True)
+
+
+def _shareable(node: Any) -> Any:
+    """With each absolute path cut to its last part, since the rest tells of the author's disks."""
+    if isinstance(node, dict):
+        return {name: _shareable(inner) for name, inner in node.items()}
+    if isinstance(node, list):
+        return list(map(_shareable, node))
+    return f".../{Path(node).name}" if isinstance(node, str) and node.startswith(("/", "~/")) else node

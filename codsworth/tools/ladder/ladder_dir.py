@@ -1,0 +1,84 @@
+"""A ladder's folder, and whether a config may resume in it."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from codsworth.checkpoint.run_dir import LADDER, RunDir
+from codsworth.config.compose import read_config, to_yaml
+from codsworth.config.recipe import changed, differing_keys, value
+from codsworth.config.schema import Config
+from codsworth.data.store import MANIFEST
+from codsworth.errors import UserError
+from codsworth.files import check_format, read_json, write_text
+from codsworth.tools.ladder.rungs import rung
+
+FORMAT = 1
+OUTPUTS = RESULTS, TABLE, PLOT, PREDICTED = "ladder.json", "ladder.md", "ladder.png", "predicted.yaml"
+
+Results = dict[str, Any]  # the content of ladder.json
+
+
+@dataclass(frozen=True)
+class LadderDir:
+    path: Path
+
+    def exists(self) -> bool:
+        return (self.path / LADDER).exists()
+
+    def config(self) -> Config:
+        """As the last launch had it."""
+        return read_config(self.path / LADDER)
+
+    def results(self) -> Results | None:
+        """None until the rungs of the last launch have ended."""
+        if not (file := self.path / RESULTS).exists():
+            return None
+        results = read_json(file)
+        if not (isinstance(results, dict) and isinstance(results.get("format"), int)):
+            raise UserError(f"{file} is not ours. Move it, and run the ladder's command again.")
+        check_format(file, results["format"], FORMAT)
+        return results
+
+    def begun(self) -> dict[int, RunDir]:
+        """By size, the rungs that have taken a step, whether or not the last launch named them."""
+        named = {path.name.removeprefix("size-"): RunDir(path) for path in self.path.glob("size-*")}
+        return dict(sorted((int(size), run) for size, run in named.items() if size.isdecimal() and run.has_steps()))
+
+    def check(self, ladder: Config) -> None:
+        """Refuse a folder that is something else, or whose rungs were trained or scored in another way."""
+        if not self.exists():
+            taken = [
+                name
+                for name in ("provenance.json", "config.yaml", MANIFEST, *OUTPUTS)
+                if os.path.lexists(self.path / name)
+            ]
+            taken += [f"run called {path.parent.name}" for path in self.path.glob("*/provenance.json")]
+            if taken:
+                raise UserError(f"{self.path} has a {taken[0]} and is not a ladder's folder. Choose another run.dir.")
+            if ladder.ladder.fit_only:
+                raise UserError(f"{self.path} holds no ladder to fit. Check run.dir, or remove ladder.fit_only.")
+        self.results()
+        for size, run in self.begun().items():
+            before, now = run.config(), rung(ladder, size)
+            keys = [*differing_keys([before, now], corpus=False), "eval.max_tokens"]
+            if "train.steps" in keys:  # These are what the user chose it by.
+                before, now = replace(before, ladder=self.config().ladder), replace(now, ladder=ladder.ladder)
+                keys += ["ladder.tokens_per_parameter", "ladder.scale_batch"]
+            if keys := [key for key in keys if value(before, key) != value(now, key)]:
+                changes = "".join(f"\n  {key}: {value(before, key)} there, {value(now, key)} now" for key in keys)
+                raise UserError(
+                    f"{self.path} holds a ladder with other settings. For its rung {run.path.name}:{changes}\n"
+                    f"To resume it, undo these or use --config {self.path / LADDER}. Or choose another run.dir."
+                )
+
+    def save_config(self, ladder: Config) -> None:
+        """Results for other sizes must not pass for this launch's. They can be fitted again at no cost."""
+        ladder = changed(ladder, ladder={"fit_only": False}, train={"stop_at": None})
+        if self.exists() and ((saved := self.config()).ladder != ladder.ladder or differing_keys([saved, ladder])):
+            for name in OUTPUTS:
+                (self.path / name).unlink(missing_ok=True)
+        write_text(self.path / LADDER, to_yaml(ladder))
+
+    findings = results  # SHIM: use results

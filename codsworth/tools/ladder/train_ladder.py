@@ -1,0 +1,93 @@
+"""`codsworth ladder`: train a few small sizes, and predict the score of a large one."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from loguru import logger
+
+from codsworth.checkpoint import provenance
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.cluster import requeue
+from codsworth.config.recipe import run_path
+from codsworth.config.schema import Config
+from codsworth.config.stages import stages
+from codsworth.data.corpus import open_corpus
+from codsworth.distributed import signals
+from codsworth.distributed.lock import locked
+from codsworth.distributed.session import connect, init_distributed
+from codsworth.distributed.world import World
+from codsworth.errors import Diverged, UserError
+from codsworth.tools.ladder.ladder_dir import LadderDir, Results
+from codsworth.tools.ladder.prediction import plan_ladder, predict, with_scores
+from codsworth.tools.ladder.rungs import rungs
+from codsworth.tools.ladder.summary import format_plan, write_results
+from codsworth.training.loop import train
+from codsworth.training.optim import check_optimizer
+from codsworth.tuning import memory
+
+
+def ladder(config: Config) -> None:
+    """Under any launcher, and only the rungs that have not finished. rungs.py has completed `config`."""
+    folder, device = LadderDir(run_path(config)), "cpu" if config.ladder.fit_only else None
+    check_optimizer(config.optim)
+    memory.steady_allocator()
+    with init_distributed(config.dist, folder.path, device=device) as world, ExitStack() as held:
+        waiting = world.on_main(lambda: waiting_rungs(config))
+        check_ranks(waiting.values(), world.world_size)
+        world.on_main(lambda: held.enter_context(locked(folder.path, world)))
+        try:
+            corpus = open_corpus(config, world, stage=False)  # This prepares the one store that all rungs read.
+            plan = world.on_main(lambda: plan_ladder(config, corpus))
+            world.on_main(lambda: folder.save_config(config))
+            if waiting and world.is_main:
+                log_plan(config, plan)
+            if _train_rungs(waiting, world):
+                world.on_main(lambda: write_results(config, predict(with_scores(config, plan), folder.path)))
+        except signals.Interrupted as stop:  # while the data was being prepared; a rung sees to its own
+            logger.info(str(stop))
+            requeue.after_signal(world, config.cluster, stop)
+
+
+def waiting_rungs(config: Config) -> dict[int, Config]:
+    """Those to train, by size. Refuses a folder in which this ladder cannot resume."""
+    LadderDir(run_path(config)).check(config)
+    wanted = {} if config.ladder.fit_only else rungs(config)
+    return {size: rung for size, rung in wanted.items() if not RunDir(run_path(rung)).is_finished()}
+
+
+def claim(config: Config) -> None:
+    """For a ladder that other jobs will train."""
+    with connect(rank=0, world_size=1, device="cpu") as world, locked(run_path(config), world):
+        LadderDir(run_path(config)).save_config(config)
+
+
+def check_ranks(waiting: Iterable[Config], world_size: int) -> None:
+    for rung in waiting:
+        if (batch := min(stage.global_batch for stage in stages(rung))) < world_size and not rung.train.bitwise:
+            raise UserError(
+                f"The rung {run_path(rung)} has a batch of {batch}, which cannot be split among {world_size} ranks. "
+                "Use fewer ranks, or raise train.global_batch or the smallest of ladder.sizes."
+            )
+
+
+def log_plan(config: Config, plan: Results) -> None:
+    logger.info(f"Ladder folder: {run_path(config)}\n{format_plan(plan)}")
+    for warning in plan["warnings"]:
+        logger.warning(warning)
+    if earlier := [run for run in LadderDir(run_path(config)).begun().values() if run.is_finished()]:
+        provenance.warn_of_changed_source(earlier[0])
+
+
+def _train_rungs(waiting: dict[int, Config], world: World) -> bool:
+    """Whether every rung has come to its end. As a sweep does, it goes on past one that diverges."""
+    for index, (size, rung) in enumerate(waiting.items(), 1):
+        logger.info(f"Rung {index} of the {len(waiting)} to train: size {size:,}.")
+        try:
+            run = RunDir(train(rung))
+        except Diverged as error:
+            logger.warning(f"The rung of size {size:,} diverged. {error}")
+            continue
+        if signals.stopped or not world.on_main(run.is_finished):
+            logger.info("The ladder has not finished. The same command resumes it.")
+            return False
+    return True
