@@ -8,6 +8,7 @@ import hydra
 from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
 
+from codsworth.config.load import escaped
 from codsworth.errors import UserError, first_line
 
 
@@ -15,7 +16,7 @@ def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: obje
     """Call the node's target with these arguments and the node's other keys. This runs the user's code."""
     try:
         # Bound first and called here, so that an error inside their code keeps its own traceback.
-        target = hydra.utils.instantiate(OmegaConf.create(_escaped(node)), _partial_=True, _convert_="all")
+        target = hydra.utils.instantiate(OmegaConf.create(escaped(node)), _partial_=True, _convert_="all")
     except InstantiationException as error:
         cause = first_line(error.__cause__.__cause__ or error.__cause__) if error.__cause__ else first_line(error)
         raise UserError(
@@ -31,12 +32,3 @@ def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: obje
             f"Check the keys under {key}."
         ) from error
     return target(*args, **kwargs)
-
-
-def _escaped(value: Any) -> Any:
-    """The config was resolved once already, so any ${...} that is left is text."""
-    if isinstance(value, Mapping):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value

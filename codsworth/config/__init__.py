@@ -1,1 +1,1 @@
-"""The config: its schema, how values are checked, how Hydra composes it, and which part is the recipe."""
+"""The config: its schema, how Hydra composes it, and how it is checked."""

@@ -8,12 +8,12 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, fields, replace
 
-from codsworth.config.limits import MOST
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError
 
 TOLERANCE = 0.03
 FFN_RATIO = 3
+MAX_LAYERS = 1024
 UNTIED_FROM = 200_000_000
 WIDTHS = (
     *range(8, 128, 4),
@@ -69,7 +69,7 @@ def _depths(size: int, fixed: dict[str, int]) -> list[int]:
     best = 4 * (size / 850_000) ** 0.24  # through tiny's 4 layers, 124m's 12 and 3b's 28
     if "width" in fixed:
         best = size / size_of(_usual(size, 1, fixed["width"], fixed))
-    return sorted(range(2, int(MOST["model.layers"]) + 1), key=lambda layers: abs(layers - best))
+    return sorted(range(2, MAX_LAYERS + 1), key=lambda layers: abs(layers - best))
 
 
 def _nearest(size: int, layers: int, fixed: dict[str, int]) -> Shape:
@@ -85,7 +85,7 @@ def _nearest(size: int, layers: int, fixed: dict[str, int]) -> Shape:
 
 
 def _usual(size: int, layers: int, width: int, fixed: dict[str, int]) -> Shape:
-    """Four heads grow with the width until they reach 64. From width 1024 they are 128, and share keys and values."""
+    """Four heads grow with the width up to size 64. From width 1024 they are 128, and share key-value heads."""
     if "heads" in fixed:
         usual_head_dim = max(2, 2 * round(width / fixed["heads"] / 2))
     else:

@@ -1,10 +1,9 @@
 # @package _global_
 defaults:
-  - override /model: 124m
+  - override /model: 124m-gpt2
   - override /data: fineweb-edu
+  - override /optim: muon-long
 
-model:
-  vocab_size: 50304
 train:
   steps: 4770 # 2.5B tokens
   seq_len: 1024

@@ -1,10 +1,9 @@
 # @package _global_
 defaults:
-  - override /model: 350m
+  - override /model: 350m-gpt2
   - override /data: fineweb-edu
+  - override /optim: muon-long
 
-model:
-  vocab_size: 50304
 train:
   steps: 13350 # 7.0B tokens
   seq_len: 2048

@@ -1,19 +1,15 @@
 # @package _global_
 # From nothing to a model that answers in chat form, in minutes on a laptop and with no download. See docs/stages.md.
-run:
-  name: staged
-data:
-  mixture:
-    - {name: code, source: "builtin:stdlib", weight: 1}
-    - {name: chat, source: "builtin:stdlib-chat", weight: 0}
-  packing: whole
+defaults:
+  - override /data: stdlib-chat # code, chat
+
 train:
   steps: 500
   global_batch: 8
   seq_len: 64
   stages:
     - {from_share: 0.1, global_batch: 32} # the batch ramp
-    - {from_share: 0.5, weights: [3, 1]} # the anneal: the rate starts to fall, and better data comes in
+    - {from_share: 0.5, weights: [3, 1]} # the anneal: the learning rate starts to fall, and better data comes in
     - {from_share: 0.7, seq_len: 256, global_batch: 8, rope_theta: 1e5} # a longer context
     - {from_share: 0.85, weights: [1, 7]} # chat
 schedule:

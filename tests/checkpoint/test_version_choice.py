@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from codsworth.config.versions import VERSIONS, Version
 from harness import read, run, same_weights
 from loguru import logger
 
@@ -12,7 +13,6 @@ from codsworth.checkpoint.request import from_command_line, from_python
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.compose import compose, to_yaml
 from codsworth.config.recipe import run_path
-from codsworth.config.versions import VERSIONS, Version
 from codsworth.errors import UserError
 
 

@@ -1,11 +1,11 @@
 from pathlib import Path
 
 import pytest
+from codsworth.config.reference import markdown_table
 from harness import ROOT
 
 from codsworth.config.compose import as_config, choices, compose, read_config, sweep, to_yaml
 from codsworth.config.recipe import run_path
-from codsworth.config.reference import markdown_table
 from codsworth.config.schema import Config
 from codsworth.errors import UserError
 

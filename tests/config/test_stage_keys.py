@@ -2,9 +2,9 @@ import random
 from pathlib import Path
 
 import pytest
+from codsworth.config.effects import warnings
 
 from codsworth.config.compose import Composed, as_config, compose, read_config, to_yaml
-from codsworth.config.effects import warnings
 from codsworth.config.recipe import recipe_hash
 from codsworth.config.saved import foreign_values
 from codsworth.config.stages import Stage, stages, total_tokens

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from codsworth.config.groups import SHIPPED_EXPERIMENTS
+from codsworth.config.reference import help_text, markdown_table
+from codsworth.config.versions import LATEST, VERSIONS, Version
 from harness import ROOT
 from omegaconf import OmegaConf
 
@@ -20,11 +23,8 @@ from codsworth.config.compose import (
     to_dict,
     to_yaml,
 )
-from codsworth.config.groups import SHIPPED_EXPERIMENTS
 from codsworth.config.recipe import differing_keys, run_path, value
-from codsworth.config.reference import help_text, markdown_table
 from codsworth.config.schema import Config
-from codsworth.config.versions import LATEST, VERSIONS, Version
 from codsworth.errors import UserError
 
 TABLE = Version(

@@ -4,72 +4,58 @@ A rung follows from its own size alone, so that a ladder can gain sizes, or pred
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from codsworth.config import limits
-from codsworth.config.coercion import coerce
-from codsworth.config.compose import Composed
-from codsworth.config.keys import KEYS
-from codsworth.config.recipe import changed, run_path
+from codsworth.config.keys import Tree, changed, checked, recipe_keys, value
 from codsworth.config.schema import Config, LadderConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, shape_for, size_of
-from codsworth.config.stages import stages, total_tokens
-from codsworth.config.validation import settled
+from codsworth.config.stages import stages, total_tokens, with_tokens
 from codsworth.errors import UserError, suggest
-from codsworth.files import digest
 
 FEWEST_RUNGS, USUAL_RUNGS = 3, 5
 USUAL_TOKENS = 20.0  # for each parameter
-LEAST_SIZE = 1000
 # Default sizes are among these, whatever is predicted. Compute goes with the square of the size, so a largest rung of a
 # fifth to a tenth makes the ladder cost 5% to 1% of the run, before the head and attention are counted.
 USUAL_SIZES = tuple(2500 * 2**power for power in range(28))
 LEAST_REACH = 5
 HARMLESS_BATCH = 2**15  # tokens. A batch of no more is left as it is.
-ROWS = 8  # A batch that was made smaller is a multiple of this, for the GPUs of one node.
+BATCH_MULTIPLE = 8  # A batch that was made smaller is a multiple of this, for the GPUs of one node.
 
 
 def with_size(words: Sequence[str]) -> list[str]:
     """A typed ladder.predict acts as model.size does: it completes model=sized, and suits keys such as model.heads."""
-    given = dict(word.lstrip("+").partition("=")[::2] for word in words)
-    predict = given.get("ladder.predict", "null")
-    if predict != "null" and not predict.startswith("$"):  # Otherwise a fault would be reported as model.size's.
-        coerce("ladder.predict", KEYS["ladder.predict"], predict)
-    has_own = any(key.startswith(("model.size", "model.name", "model.factory", "ladder.keep")) for key in given)
-    return [*words, "model.size=${ladder.predict}"] if predict != "null" and not has_own else list(words)
+    has_own = any(
+        word.lstrip("+").startswith(("model.size", "model.name", "model.factory", "ladder.keep")) for word in words
+    )
+    predicts = any(word.startswith("ladder.predict=") for word in words)
+    return [*words, "model.size=${ladder.predict}"] if predicts and not has_own else list(words)
 
 
-def as_ladders(runs: Sequence[Composed]) -> list[Config]:
-    """Each completed. A run.dir that a sweep's ladders share becomes the parent of their folders."""
-    configs = [_keeping_typed_shape(run) for run in runs]
-    parents = {config.run.dir for config in configs}
-    if len(configs) == 1 or len(parents) > 1 or not (parent := parents.pop()):
-        return [completed(config) for config in configs]
-    alone = [completed(changed(config, run={"dir": None})) for config in configs]
-    return [changed(config, run={"dir": str(Path(parent, run_path(config).name))}) for config in alone]
-
-
-def _keeping_typed_shape(run: Composed) -> Config:
-    """Beside a size, a typed key of the shape holds at every size. Without one, such keys only spell the size out."""
-    keys = SHAPE_KEYS if run.config.ladder.predict or "model.size" in run.typed else ("model.tied",)
-    keep = {key.removeprefix("model.") for key in keys if key in run.typed} | set(run.config.ladder.keep)
-    return run.config if "ladder.keep" in run.typed else changed(run.config, ladder={"keep": tuple(sorted(keep))})
-
-
-def completed(config: Config) -> Config:
-    """The config of the predicted run, in the ladder's folder, and with every ladder key given its value."""
+def completed(config: Config, typed: Collection[str]) -> Config:
+    """The config of the predicted run, with every ladder key given its value."""
     _check_scalable(config)
     ladder, own_size = config.ladder, _rounded(size_of(config.model))
+    keep = set(ladder.keep)
+    if "ladder.keep" not in typed:
+        # Beside a size, a typed key of the shape holds at every size. Without one, such keys only spell the size out.
+        keys = SHAPE_KEYS if ladder.predict or "model.size" in typed else ("model.tied",)
+        keep |= {key.removeprefix("model.") for key in keys if key in typed}
     ratio = ladder.tokens_per_parameter
     if ratio == "auto":
         has_length = not ladder.predict and config.train.steps != TrainConfig.steps
         ratio = _rounded(total_tokens(config) / own_size) if has_length else USUAL_TOKENS
     predict = ladder.predict or int(own_size)
-    sizes = _checked(ladder.sizes) if ladder.sizes else _usual_sizes(predict)
-    config = changed(config, ladder={"sizes": sizes, "tokens_per_parameter": ratio, "predict": predict})
-    return changed(_sized(config, predict), run={"dir": config.run.dir or str(_default_folder(config))})
+    settled = {"sizes": _sizes(ladder.sizes, predict), "tokens_per_parameter": ratio, "keep": tuple(sorted(keep))}
+    return _sized(changed(config, ladder=settled | {"predict": predict}), predict)
+
+
+def ladder_recipe(ladder: Config) -> Tree:
+    """All that decides the rungs except their sizes, by dotted key. A ladder's folder is known by this."""
+    sized = {"train.steps", *SHAPE_KEYS} - {f"model.{name}" for name in ladder.ladder.keep}
+    keys = [*recipe_keys(ladder), "ladder.tokens_per_parameter", "ladder.scale_batch"]
+    return {key: value(ladder, key) for key in keys if key not in sized}
 
 
 def rungs(ladder: Config) -> dict[int, Config]:
@@ -80,13 +66,14 @@ def rungs(ladder: Config) -> dict[int, Config]:
 def rung(ladder: Config, size: int) -> Config:
     config = _sized(ladder, size)
     if ladder.ladder.scale_batch:
-        config = _with_shorter_warmup(_sized(_with_smaller_batch(config), size))
+        config = _sized(_with_smaller_batch(config), size)
+        config = changed(config, schedule={"warmup": min(config.schedule.warmup, config.train.steps // 4)})
     folder = Path(ladder.run.dir or "", f"size-{size}")
     return changed(replace(config, ladder=LadderConfig()), run={"dir": str(folder)})
 
 
 def predicted_run(ladder: Config) -> Config:
-    return changed(replace(ladder, ladder=LadderConfig()), run={"dir": None}, train={"stop_at": None})
+    return changed(replace(ladder, ladder=LadderConfig(), command=None), run={"dir": None}, train={"stop_at": None})
 
 
 def effective_size(config: Config, tokens_per_parameter: float) -> float:
@@ -97,19 +84,19 @@ def effective_size(config: Config, tokens_per_parameter: float) -> float:
 def _sized(config: Config, size: int) -> Config:
     """As `model=sized model.size=SIZE train.tokens=...` would be."""
     tokens = max(1, round(size * float(config.ladder.tokens_per_parameter)))
-    limits.check_number("ladder.tokens_per_parameter times a size", tokens)
-    return settled(changed(config, model=asdict(shape_for(size, **_kept(config))), train={"tokens": tokens}))
+    kept = {name: getattr(config.model, name) for name in config.ladder.keep}
+    return with_tokens(changed(config, model=asdict(shape_for(size, **kept))), checked("train.tokens", tokens))
 
 
 def _with_smaller_batch(config: Config) -> Config:
     """The batch that a run can use grows about as the root of its tokens. This allows 0.5M in a run of 2.5B."""
     most = max(HARMLESS_BATCH, 10.5 * math.sqrt(total_tokens(config)))
-    share = most / max(math.prod(stage.shape) for stage in stages(config))
-    if share >= 1:
+    scale = most / max(math.prod(stage.shape) for stage in stages(config))
+    if scale >= 1:
         return config
 
     def smaller(batch: int) -> int:
-        return min(batch, ROWS * max(1, int(batch * share / ROWS)))
+        return min(batch, BATCH_MULTIPLE * max(1, int(batch * scale / BATCH_MULTIPLE)))
 
     before, batch = config.train.global_batch, smaller(config.train.global_batch)
     entries = tuple(
@@ -120,30 +107,19 @@ def _with_smaller_batch(config: Config) -> Config:
     return changed(config, train=train, eval={"every": config.eval.every * before // batch})
 
 
-def _with_shorter_warmup(config: Config) -> Config:
-    return changed(config, schedule={"warmup": min(config.schedule.warmup, config.train.steps // 4)})
-
-
-def _usual_sizes(predict: int) -> tuple[int, ...]:
-    sizes = tuple(size for size in USUAL_SIZES if size * LEAST_REACH <= predict)[-USUAL_RUNGS:]
-    if len(sizes) < FEWEST_RUNGS:
-        raise UserError(
-            f"A model of {predict:,} parameters is too small for a ladder to stand below it. Train it, raise "
-            "ladder.predict, or name the rungs in ladder.sizes."
-        )
-    return sizes
-
-
-def _checked(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    if len(set(sizes)) < FEWEST_RUNGS:
+def _sizes(given: tuple[int, ...], predict: int) -> tuple[int, ...]:
+    sizes = sorted(set(given)) or [size for size in USUAL_SIZES if size * LEAST_REACH <= predict][-USUAL_RUNGS:]
+    if len(sizes) >= FEWEST_RUNGS:
+        return tuple(sizes)
+    if given:
         raise UserError(
             f"ladder.sizes needs {FEWEST_RUNGS} different sizes or more, to fit a law and to check it, "
             "such as [2e4,4e4,8e4]."
         )
-    if min(sizes) < LEAST_SIZE:
-        raise UserError(f"ladder.sizes has {min(sizes)}, and the least size is {LEAST_SIZE:,} parameters. Raise it.")
-    limits.check_number("ladder.sizes", max(sizes), limit_of="model.size")
-    return tuple(sorted(set(sizes)))
+    raise UserError(
+        f"A model of {predict:,} parameters is too small for a ladder to stand below it. Train it, raise "
+        "ladder.predict, or name the rungs in ladder.sizes."
+    )
 
 
 def _check_scalable(config: Config) -> None:
@@ -154,7 +130,9 @@ def _check_scalable(config: Config) -> None:
     if config.init.checkpoint:
         raise UserError("A ladder's rungs differ in size, so they cannot branch from init.checkpoint. Remove it.")
     if config.schedule.decay_start is not None:
-        raise UserError("A ladder's rungs differ in length. Replace schedule.decay_start by a share, schedule.decay.")
+        raise UserError(
+            "A ladder's rungs differ in length. Replace schedule.decay_start by a fraction, schedule.decay."
+        )
     for index, entry in enumerate(config.train.stages):
         if "from_step" in entry:
             raise UserError(f"A ladder's rungs differ in length. Give train.stages[{index}] a from_share, not a step.")
@@ -162,18 +140,6 @@ def _check_scalable(config: Config) -> None:
     for name in config.ladder.keep:
         if name not in names:
             raise UserError(f"ladder.keep has {name}, which is no key of the model's shape. {suggest(name, names)}")
-
-
-def _default_folder(config: Config) -> Path:
-    """Named as a run is, by all that decides the rungs except their sizes."""
-    plain = run_path(changed(config, model=asdict(shape_for(10**6)), train={"steps": 1}))
-    stem, _, recipe = plain.name.rpartition("-")
-    own = [recipe, _kept(config), config.ladder.tokens_per_parameter, config.ladder.scale_batch]
-    return plain.with_name(f"{stem}-ladder-{digest(own)[:8]}")
-
-
-def _kept(config: Config) -> dict[str, int]:
-    return {name: getattr(config.model, name) for name in config.ladder.keep}
 
 
 def _rounded(number: float) -> float:

@@ -1,0 +1,178 @@
+"""`codsworth.train`, and the steps that it shares with the command line: compose, check, and find the run's folder."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import hydra
+from loguru import logger
+from omegaconf import DictConfig, OmegaConf
+
+from codsworth.checkpoint.locate import RUNS, locate
+from codsworth.checkpoint.migrate import upgrade_config
+from codsworth.checkpoint.saved_config import describe_foreign
+from codsworth.config import load
+from codsworth.config.checks import build, unused_key_warnings
+from codsworth.config.keys import KEYS, changed, flatten, nest, owner, recipe_keys, scalars, to_dict
+from codsworth.config.load import Loaded
+from codsworth.config.schema import Config, TrainConfig
+from codsworth.distributed.launch import detect, slurm_job
+from codsworth.errors import UserError
+from codsworth.files import digest, read_json, write_json
+from codsworth.tools.ladder import rungs
+
+ConfigLike = Config | Mapping[str, Any] | DictConfig | Sequence[str]
+
+
+def train(config: ConfigLike) -> Path:
+    """Train, or resume, under any launcher. Returns the run folder.
+
+    Args:
+        config: Overrides as on the command line, or a nested dict or DictConfig of the keys that differ from the demo.
+    """
+    from codsworth.training import loop
+
+    request = Request()
+    return loop.train(request.settle(request.from_python(config)))
+
+
+def compose(config: ConfigLike = ()) -> Config:
+    """The checked config that `train` would start from, before it looks for the run's folder."""
+    return Request().from_python(config).config
+
+
+@dataclass
+class Request:
+    """What the runs of one launch have in common."""
+
+    commands: Sequence[str] = ("train",)  # one, or "submit" and the one that it submits
+    config_name: str = "config"
+    saved: Config | None = None  # that of --config
+    swept: list[str] | None = None  # the keys that vary; None outside a sweep
+    shares_run_dir: bool = True  # whether all runs of the sweep have one run.dir, which is then their parent
+    started: datetime = field(default_factory=datetime.now)
+    time: datetime | None = None  # what ${now:...} shows, once it has been asked for
+    warned: set[str] = field(default_factory=set)
+
+    def from_python(self, given: ConfigLike) -> Loaded:
+        if isinstance(given, Config):
+            self._refuse_foreign(given)
+            return Loaded(replace(load.finish(flatten(to_dict(given)), {}), command=None), {}, [], is_whole=True)
+        with load.own_hydra():
+            if isinstance(given, DictConfig):
+                if detect().world_size > 1 or slurm_job() or not OmegaConf.has_resolver("now"):
+                    self._register_now(given)  # Otherwise the time of the caller's own Hydra app stands.
+                return self._from_values(nest(load.resolved(given)), [])
+            if isinstance(given, Mapping):
+                warning = (
+                    "{}={} is taken as typed, because a plain dict resolves nothing. Pass OmegaConf.create(config)."
+                )
+                texts = [(path, text) for path, text in scalars(given, "The config") if isinstance(text, str)]
+                return self._from_values(given, [warning.format(path[-1], x) for path, x in texts if "${" in x])
+            words = given.split() if isinstance(given, str) else given
+            if not (isinstance(words, Sequence) and all(isinstance(word, str) for word in words)):
+                raise UserError('A config is a list of overrides such as ["train.steps=5"], a dict or a DictConfig.')
+            overrides = [load.quoted(word) for word in words]
+            with load.initialized():
+                return self.load(hydra.compose("config", overrides), overrides)
+
+    def _from_values(self, tree: Mapping[str, Any], warnings: list[str]) -> Loaded:
+        is_whole = len(flatten(tree)) > len(KEYS) / 2  # such as a config.yaml that the caller has loaded
+        values = flatten(upgrade_config(dict(tree)) if is_whole else tree)
+        is_fine_tuning = values.get("model.name") and values.get("model.weights") != "fresh"
+        with load.initialized():
+            defaults = load.resolved(hydra.compose("config", ["model=pretrained"] if is_fine_tuning else []))
+        typed = {
+            key: [key]
+            for key, item in values.items()
+            if item is not None and not (is_whole and item == defaults.get(key))
+        }
+        config = load.finish(defaults | values, typed)
+        return Loaded(replace(config, command=None) if is_whole else config, typed, warnings, is_whole)
+
+    def load(self, cfg: DictConfig, overrides: Sequence[str]) -> Loaded:
+        """Check what Hydra has composed from these overrides."""
+        self._register_now(cfg)
+        loaded = load.load(cfg, overrides, self.config_name, self.saved)
+        if self.commands[-1] != "eval":
+            self._refuse_foreign(loaded.config)
+        return loaded
+
+    def settle(self, loaded: Loaded, overrides: Sequence[str] = ()) -> Config:
+        """Give the warnings, and what the command needs besides: a run its folder, a ladder its sizes."""
+        config, command = loaded.config, self.commands[-1]
+        warnings = loaded.warnings + unused_key_warnings(config, loaded.typed, self.commands)
+        if config.foreign:
+            warnings.append(f"This Codsworth does not know {describe_foreign(config)}, and goes on without.")
+        for warning in warnings:
+            if warning not in self.warned and detect().rank == 0:
+                logger.warning(warning)
+            self.warned.add(warning)
+
+        given = KEYS if loaded.is_whole else loaded.typed
+        label = None
+        if self.swept is not None and (self.shares_run_dir or not config.run.dir):
+            label = _label(config, [word for word in overrides if word.lstrip("+").partition("=")[0] in self.swept])
+        if command == "train":
+            return locate(config, given, label)
+        if command == "ladder":
+            return locate(rungs.completed(config, loaded.typed), given, label and "", rungs.ladder_recipe)
+        if command == "eval" and ("train.seq_len" in loaded.typed or config.train.seq_len != TrainConfig.seq_len):
+            return changed(config, eval={"seq_len": config.eval.seq_len or config.train.seq_len})
+        return config
+
+    def _refuse_foreign(self, config: Config) -> None:
+        if config.foreign:
+            raise UserError(
+                f"This Codsworth does not know {describe_foreign(config)}. Remove that with ~KEY, or replace it. If an "
+                "edited Codsworth wrote this config, use that code, as `codsworth rerun` does."
+            )
+
+    def _register_now(self, cfg: DictConfig) -> None:
+        """Hydra's ${now:...} would give each rank, and each requeue, a folder of its own."""
+
+        def now(pattern: str) -> str:
+            if not self.time:
+                self.time = datetime(2001, 1, 1)  # With any fixed time, the config is the same on all ranks.
+                self.time = _agreed_time(self.started, load.resolved(cfg))
+            return self.time.strftime(str(pattern))
+
+        OmegaConf.register_new_resolver("now", now, replace=True)
+
+
+def _agreed_time(started: datetime, values: Mapping[str, Any]) -> datetime:
+    """Rank 0's. Slurm resets a job's own times on a requeue, so the first start's is kept on disk."""
+
+    def first_start() -> str:
+        if not (job := slurm_job()):
+            return started.isoformat()
+        job_id, restarts = job
+        which = digest(
+            [str(values.get(key)) for key in ["run.dir", *recipe_keys(Config())]]
+        )  # A job may train several.
+        record = RUNS / "jobs" / job_id / f"now-{which[:12]}.json"
+        if not (restarts and record.exists()):
+            record.parent.mkdir(parents=True, exist_ok=True)
+            write_json(record, started.isoformat())
+        return read_json(record)
+
+    if detect().world_size == 1:
+        return datetime.fromisoformat(first_start())
+    from codsworth.distributed.session import init_distributed
+
+    dist = build({key: item for key, item in values.items() if key.startswith("dist.")}).dist
+    with init_distributed(dist, RUNS, device="cpu") as world:
+        return datetime.fromisoformat(world.on_main(first_start))
+
+
+def _label(config: Config, words: list[str]) -> str:
+    """The swept values that decide the result, since runs that differ in no other are one run."""
+    parts = []
+    for key, _, text in (word.lstrip("+").partition("=") for word in words):
+        if owner(key) not in KEYS or owner(key) in recipe_keys(config):
+            ending = re.sub(r"[^\w.-]+", "_", text).strip("_").encode()[-32:]  # Paths differ at their ends.
+            parts.append(f"{key.replace('/', '_')}={ending.decode(errors='ignore')}")
+    return "+".join(parts).encode()[:120].decode(errors="ignore")  # A file's name may have 255 bytes in all.

@@ -1,0 +1,122 @@
+"""Which folder a run belongs in: run.dir, or else runs/NAME[-TAG][-KEY=VALUE+KEY=VALUE]-HASH.
+
+The swept values are there for people, and the hash of the recipe keeps new names apart. A run is known by its saved
+config, so it is found again after the schema has gained a key, when its sweep is widened, and when launched alone.
+
+Every rank works this out before the ranks meet. They agree, because none of them saves a config until all have met.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from loguru import logger
+
+from codsworth.checkpoint.run_dir import LADDER, RunDir
+from codsworth.checkpoint.saved_config import old_defaults, read_config
+from codsworth.config.keys import Tree, changed, flatten, nest, recipe_keys, to_dict, value
+from codsworth.config.schema import Config
+from codsworth.config.yaml_files import read_yaml
+from codsworth.distributed.launch import detect
+from codsworth.errors import UserError
+from codsworth.files import digest
+
+RUNS = Path("runs")
+
+
+def run_recipe(config: Config) -> Tree:
+    return {key: value(config, key) for key in recipe_keys(config)}
+
+
+def run_path(config: Config) -> Path:
+    if config.run.dir:
+        return Path(config.run.dir).expanduser()
+    return RUNS / f"{_stem(config)}-{digest(run_recipe(config))[:8]}"
+
+
+def is_named_by_us(folder: Path, config: Config, suffix: str = "") -> bool:
+    return bool(re.fullmatch(rf"{re.escape(_stem(config))}{suffix}(-.+=.*)?-[0-9a-f]{{8}}", folder.name))
+
+
+def locate(
+    config: Config,
+    typed: Collection[str],
+    label: str | None = None,
+    ladder_recipe: Callable[[Config], Tree] | None = None,
+) -> Config:
+    """The config, with run.dir set unless that would be run_path's default.
+
+    `typed` has the keys that did not come from defaults. With a `label`, this run is one of a sweep, and run.dir is
+    the parent of its folder. With `ladder_recipe`, it is a ladder.
+    """
+    recipe_of, file, suffix = (ladder_recipe, LADDER, "-ladder") if ladder_recipe else (run_recipe, "config.yaml", "")
+    recipe = recipe_of(config)
+    if config.run.dir and label is None:
+        folders = [new := run_path(config)]
+    else:
+        parent, ending = run_path(config) if config.run.dir else RUNS, digest(recipe)[:8]
+        new = parent / "-".join(filter(None, [_stem(config) + suffix, label, ending]))
+        folders = [folder for folder in parent.glob("*") if is_named_by_us(folder, config, suffix)]
+        folders.sort(key=lambda folder: (not folder.name.endswith(ending), folder))
+
+    unfinished = []  # runs of the same name with another recipe
+    for folder in folders:
+        if not (saved := _saved(folder / file)) or (_stem(saved) != _stem(config) and folder != new):
+            continue
+        before = recipe_of(saved)
+        if not (keys := [key for key in before | recipe if before.get(key) != recipe.get(key)]):
+            return _in_folder(config, folder)
+        if _is_unfinished(folder, file):
+            unfinished.append((folder, saved, keys))
+
+    for folder, saved, keys in unfinished:
+        if _began_under_old_defaults(folder / file, config, keys, typed):
+            if detect().rank == 0:
+                logger.info(f"{folder} began under other defaults, and keeps its own {', '.join(keys)}.")
+            return _in_folder(changed(config, **nest({key: value(saved, key) for key in keys})), folder)
+        if saved.command == config.command and folder != new and not set(keys) & set(typed) and config.command:
+            changes = ", ".join(f"{key} {value(saved, key)} -> {value(config, key)}" for key in keys)
+            raise UserError(
+                f"This command began {folder}, which is unfinished, under other defaults ({changes}). To resume it, "
+                f"use --config {folder / file} run.dir={folder}. To start afresh, add run.tag=NAME."
+            )
+    return _in_folder(config, new)
+
+
+def _stem(config: Config) -> str:
+    return re.sub(r"[^\w.+=-]", "_", "-".join(filter(None, [config.run.name, config.run.tag])))
+
+
+def _in_folder(config: Config, folder: Path) -> Config:
+    return config if folder == run_path(config) else changed(config, run={"dir": str(folder)})
+
+
+def _saved(path: Path) -> Config | None:
+    with suppress(OSError, UserError):  # Whoever goes on to use the folder says what is wrong with it.
+        return _read_once(path.resolve(), path.stat().st_mtime_ns)
+    return None
+
+
+@cache
+def _read_once(path: Path, _modified: int) -> Config:
+    """Each run of a sweep looks at all of its neighbours."""
+    return read_config(path)
+
+
+def _is_unfinished(folder: Path, file: str) -> bool:
+    if file == LADDER:
+        return not (folder / "ladder.json").exists()
+    run = RunDir(folder)
+    return run.has_steps() and not (run.is_finished() or run.has_diverged())
+
+
+def _began_under_old_defaults(path: Path, config: Config, keys: list[str], typed: Collection[str]) -> bool:
+    """For a run that records no command: whether an earlier release's defaults explain each of the differing keys."""
+    tree = read_yaml(path)[0]
+    saved, old, today = flatten(tree), old_defaults(tree), flatten(to_dict(config))
+    return all(
+        saved.get(key) == today.get(key) or (key in old and key not in typed and saved.get(key, old[key]) == old[key])
+        for key in keys
+    )

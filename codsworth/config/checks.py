@@ -1,0 +1,225 @@
+"""From plain values to a checked Config before any work starts, and the warnings for keys that have no effect."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from codsworth.config.keys import KEYS, SECTIONS, checked, nest, owner, scalars
+from codsworth.config.schema import Config, DataConfig, TrainConfig
+from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
+from codsworth.config.stages import check_stages, checked_entry, first_steps, weights, with_tokens
+from codsworth.errors import UserError
+
+
+def build(values: Mapping[str, Any], typed: Collection[str] = KEYS) -> Config:
+    """Each value checked by itself, by dotted key. Missing keys take their defaults.
+
+    model.size and train.tokens give way to what they stand for. Only the `typed` keys of the shape hold beside a size.
+    """
+    # Backwards, so that a bad ladder.predict is blamed and not the model.size that refers to it.
+    values = {key: checked(key, values[key]) for key in reversed(list(values))}
+    if size := values.pop("model.size", None):
+        for other in ("model.name", "model.factory"):
+            if values.get(other):
+                raise UserError(f"model.size shapes Codsworth's own model, and {other} names another. Remove one.")
+        fixed = {key.removeprefix("model."): values[key] for key in SHAPE_KEYS if key in typed and key in values}
+        values |= {f"model.{name}": item for name, item in asdict(shape_for(size, **fixed)).items()}
+    entries = enumerate(values.get("train.stages", TrainConfig.stages))
+    values["train.stages"] = tuple(checked_entry(f"train.stages[{index}]", entry) for index, entry in entries)
+    for key in values:
+        if isinstance(values[key], dict):  # Removing its last sub-key leaves the same recipe as never having had one.
+            kept = {name: item for name, item in values[key].items() if item is not None or key != "callbacks"}
+            values[key] = kept or None
+    tree = nest(values)
+    config = Config(**tree | {name: SECTIONS[name](**tree[name]) for name in tree.keys() & SECTIONS})
+    return with_tokens(config, config.train.tokens) if config.train.tokens else config
+
+
+def check(config: Config) -> None:
+    """The keys against each other."""
+    model, train, init = config.model, config.train, config.init
+    if model.heads % model.kv_heads:
+        raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}. Change one of them.")
+    if model.head_dim % 2:
+        raise UserError(f"model.head_dim={model.head_dim} must be even, because RoPE rotates pairs.")
+    if model.name and model.factory:
+        raise UserError("model.factory and model.name each say which model to train. Remove one of them.")
+    if model.weights == "fresh" and not model.name:
+        raise UserError("model.weights=fresh needs an architecture. Write model=stock model.name=NAME.")
+    if train.bitwise and train.precision == "fp16":
+        raise UserError("train.bitwise cannot scale the loss, as fp16 must. Set train.precision to fp32 or bf16.")
+    if train.bitwise and train.reduce_dtype != "fp32":
+        raise UserError("train.bitwise sums gradients as integers. Remove train.reduce_dtype=bf16.")
+    if train.bitwise and (train.shard is True or train.shard not in ("auto", False, 1)):
+        raise UserError("train.bitwise needs the whole gradient on each rank. Remove train.shard, or train.bitwise.")
+    if (init.state == "all" or init.continue_data) and not init.checkpoint:
+        raise UserError("init.state=all and init.continue_data need a checkpoint to branch from. Set init.checkpoint.")
+    if train.memory_limit:
+        parse_size(train.memory_limit, "train.memory_limit")
+    check_stages(config)
+
+    # Only that a target is named. Importing it would run its code, which is for training to do.
+    nodes = {f"callbacks.{name}": node for name, node in (config.callbacks or {}).items()}
+    for key, node in (nodes | {"model.factory": model.factory, "optim.factory": config.optim.factory}).items():
+        if node is not None and not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
+            raise UserError(f"{key} does not say what to call. Add +{key}._target_=package.Name.")
+    for data, _ in corpora(config.data):
+        try:
+            b"text".decode(data.encoding, "replace")  # Python also has codecs, such as hex, that do not give text.
+        except (LookupError, ValueError):
+            raise UserError(f"data.encoding={data.encoding} is not an encoding of text. Try utf-8 or cp1252.") from None
+    for path, text in scalars(asdict(config), "The config"):
+        key = ".".join(map(str, path))
+        if isinstance(text, str) and "\0" in text and not key.endswith("separator"):
+            raise UserError(f"{key} holds a NUL character, which no name or path can. Remove it.")
+        if key.endswith(("dir", "checkpoint", "model")) and os.path.expanduser(str(text)).startswith("~"):
+            raise UserError(f"{key}={text} begins with the home of a user who does not exist. Write ~/ for your own.")
+
+
+def corpora(data: DataConfig) -> list[tuple[DataConfig, float]]:
+    """Each corpus of a mixture with its weight. An entry overrides the data keys around it."""
+    if not data.mixture:
+        return [(data, 1.0)]
+    shared, found = replace(data, source=None, val_source=None, dir=None, mixture=()), []
+    for entry in data.mixture:
+        own = {name: checked(f"data.{name}", entry[name]) for name in entry if name not in ("weight", "name")}
+        if not own.keys() & {"source", "dir"}:
+            raise UserError(f"The data.mixture entry {entry} needs a source or a dir.")
+        found.append(replace(shared, **own))
+    return list(zip(found, weights(data)))
+
+
+def parse_size(text: str, key: str) -> int:
+    """Bytes in a size such as 3GiB or 500MB. A bare G or M is binary, as in Slurm."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?B)?|B)?", text.strip().upper())
+    if not match or not float(match[1]):
+        raise UserError(f"{key}={text} is not a size. Write it like 3GiB or 512MiB.")
+    base = 1000 if match[3] == "B" else 1024
+    return int(float(match[1]) * base ** " KMGT".index(match[2] or " "))
+
+
+def format_size(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:,.2f} GiB"
+    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{size / 2**10:.0f} KiB"
+
+
+# The sections and keys that each command ignores. One that is listed nowhere, such as a new section, is taken to act.
+SUBMIT = (
+    "cluster.launcher cluster.nodes cluster.gpus cluster.tasks cluster.cpus cluster.memory cluster.time "
+    "cluster.partition cluster.cpu_partition cluster.account cluster.qos cluster.nodelist cluster.constraint "
+    "cluster.sbatch cluster.job_name cluster.log_dir cluster.setup cluster.parallel cluster.dry_run cluster.signal "
+    "cluster.signal_delay "
+)
+SHAPE = "model.size model.layers model.width model.heads model.kv_heads model.head_dim model.ffn model.tied "
+INIT = "model.init model.init_scale model.embed_scale "
+MUON = "optim.momentum optim.momentum_warmup optim.balance optim.by_head "
+TASKS = "eval.limit eval.shots eval.scheduler eval.data_dir "
+CORPUS = " ".join(key for key, field in KEYS.items() if field.metadata["kind"] == "corpus")
+NO_RUN = "run schedule checkpoint log wandb callbacks ladder hydra init train.stop_at train.max_bad_steps "
+IGNORED = {
+    "train": "plan bench ladder eval.model eval.output eval.watch eval.seq_len",
+    "ladder": "plan bench hydra eval.model eval.output eval.watch eval.seq_len",
+    "prepare": NO_RUN + "seed model optim train eval plan bench data.packing data.mask_documents data.stage_dir "
+    "data.num_workers data.prefetch_factor data.pin_memory",
+    "fetch": NO_RUN + "seed model optim train dist cluster plan bench data.packing data.dir eval.every eval.limit",
+    "eval": NO_RUN + "seed model optim train plan bench eval.every eval.tasks_every data.num_workers",
+    "bench": NO_RUN + "eval cluster plan " + CORPUS,
+    "plan": NO_RUN + "seed optim eval dist cluster bench " + INIT + CORPUS,
+}
+# The exceptions, in sections that the command otherwise ignores.
+READ = {
+    "prepare": "model.name init.checkpoint",
+    "fetch": "model.name",
+    "eval": "model.trust_remote_code train.seq_len train.precision train.memory_limit",
+    "bench": "data.tokenizer data.vocab_size data.dir",
+    "plan": "data.tokenizer data.vocab_size data.dir optim.name optim.factory log.layer_norms",
+}
+
+
+def unused_key_warnings(config: Config, typed: Mapping[str, Collection[str]], commands: Sequence[str]) -> list[str]:
+    """`typed` has the keys that each word of the user's sets, where a word is a key or a choice such as model=124m.
+
+    `commands` is one command, or "submit" and the one that it submits.
+    """
+    read, ignored = READ.get(commands[-1], "").split(), IGNORED[commands[-1]]
+    rules = [(f"{ignored} {'' if 'submit' in commands else SUBMIT}", f"not read by `codsworth {' '.join(commands)}`")]
+    rules += _overruled(config, commands[-1])
+    unused: dict[str, list[str]] = {}
+
+    def reason(key: str) -> str | None:
+        names = {owner(key), re.split("[./]", key)[0]}
+        return next((why for keys, why in (rules[1:] if key in read else rules) if names & set(keys.split())), None)
+
+    for word, keys in typed.items():
+        reasons = [reason(key) for key in keys]
+        if reasons and all(reasons):
+            unused.setdefault(str(reasons[0]), []).append(word)
+    said = [f"{', '.join(words)} ha{'ve' if words[1:] else 's'} no effect: {why}." for why, words in unused.items()]
+    firsts = [*first_steps(config), config.train.steps + 1]
+    for index, first in enumerate(firsts[:-1]):
+        if first >= firsts[index + 1]:
+            said.append(f"train.stages[{index}] gets no step of its own in a run of {config.train.steps} steps.")
+    return said
+
+
+def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
+    """Keys that another key's value leaves with nothing to do, and why."""
+    model, data, train, ladder = config.model, config.data, config.train, config.ladder
+    if model.name:
+        yield SHAPE + INIT + "model.norm_eps", "a transformers model follows its own config.json"
+    else:
+        yield "model.router_loss", "only a transformers model has a router"
+    if model.name and model.weights == "trained":
+        yield "model.vocab_size data.vocab_size", "a pretrained model brings its own vocabulary"
+    if model.factory:
+        keys = SHAPE + INIT + "model.norm_eps model.dropout model.rope_theta"
+        yield keys, "your own model takes its arguments as +model.factory.NAME=VALUE"
+    elif model.tied and not model.name:
+        yield "optim.embed_lr", "a tied embedding is the head, which takes optim.head_lr"
+    if config.init.checkpoint:
+        yield INIT, "the weights come from init.checkpoint"
+    if config.optim.factory:
+        keys = MUON + "optim.name optim.beta1 optim.beta2 optim.eps"
+        yield keys, "your own optimizer takes its arguments as +optim.factory.NAME=VALUE"
+    if config.optim.name == "adamw":
+        yield MUON, "that is for optim=muon, and AdamW's momentum is optim.beta1"
+    if config.schedule.name == "cosine":
+        yield "schedule.decay schedule.decay_start", "a cosine decays throughout"
+    elif config.init.state == "all":
+        yield "schedule.warmup", "a branch with init.state=all has no new warmup"
+    if config.schedule.decay_start is not None:
+        yield "schedule.decay", "schedule.decay_start replaces it"
+    if data.mixture:
+        yield "data.source data.val_source data.dir", "each entry of data.mixture names its own"
+    elif data.tokenizer not in ("auto", "bpe"):
+        yield "data.vocab_size", "only data.tokenizer=bpe learns a vocabulary"
+    if data.val_source:
+        yield "data.val_fraction", "data.val_source is the validation text"
+    if data.packing == "padded":
+        yield "data.mask_documents", "a padded sequence holds one document"
+    if "hf://" not in str(data):
+        yield "data.hub_config data.hub_revision", "no source begins with hf://"
+    if not config.checkpoint.keep_every:
+        yield "checkpoint.keep_weights_only", "checkpoint.keep_every is 0"
+    if config.wandb.mode == "disabled":
+        yield "wandb.project wandb.entity", "wandb.mode is disabled"
+    if command == "train":
+        if (train.stop_at or 0) > train.steps:
+            yield "train.stop_at", "the run ends before that step"
+        if not any(0 < step <= train.steps for step in config.log.profile):
+            yield "log.profile", "the run has no such step"
+        if set(config.eval.tasks) <= {"val"}:
+            yield TASKS + "eval.tasks_every", "eval.tasks names no task"
+    if command == "eval":
+        if config.eval.tasks and "val" not in config.eval.tasks:
+            yield "data eval.max_tokens eval.seq_len train.seq_len", "eval.tasks does not include val"
+        if not (data.source or data.val_source or data.dir or data.mixture):
+            yield "data", "without data.source or data.dir, a run is scored on its own data, as it was trained"
+    if command == "ladder":
+        if ladder.predict and abs(size_of(model) / ladder.predict - 1) > TOLERANCE:
+            yield "model.size", "ladder.predict is the size to predict"
+        if ladder.predict or ladder.tokens_per_parameter != "auto":
+            yield "train.steps train.tokens", "ladder.tokens_per_parameter gives each run its length"

@@ -1,0 +1,2 @@
+# One token for each byte.
+tokenizer: bytes

@@ -1,0 +1,5 @@
+# model=124m with GPT-2's 50,257 tokens, padded to a multiple of 64.
+defaults:
+  - 124m
+
+vocab_size: 50304

@@ -1,0 +1,2 @@
+# Muon for runs of thousands of steps.
+momentum_warmup: 300
