@@ -38,7 +38,8 @@ from codsworth.tools.ladder.rungs import with_size
 def run_hydra_app(line: "CommandLine") -> None:
     request, diverged = line.request, []
 
-    @hydra.main(config_path=None, config_name="config", version_base="1.3")  # load.own_hydra() puts conf/ on its path.
+    # conf/ gets on the search path as ConfFolders in config/yaml_files.py, which also adds the user's own.
+    @hydra.main(config_path="pkg://hydra.conf", config_name="config", version_base="1.3")
     def job(cfg: DictConfig) -> float:
         """One run. Returns its validation bits per byte for a sweeper to minimize, or infinity if it did not finish."""
         context = HydraConfig.get()
@@ -78,13 +79,14 @@ def _prepare_sweep(line: "CommandLine", scratch: str) -> list[str]:
     """Check every run that is known beforehand. Returns overrides of Hydra's own settings."""
     with line.hydra(), load.initialized():
         cfg = line.master_config()
+        has_default_dir = cfg.hydra.sweep.dir.startswith("runs/hydra/")
     context, settings = cfg.hydra, []
     text = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, [name for name in cfg if name != "hydra"]))
     if re.search(r"\$\{hydra:(job|runtime.output_dir|sweep)", text):  # Only a launcher can resolve these.
         line.request.shares_run_dir = not re.search(r" dir: .*\$\{hydra:(job|runtime.output_dir|sweep.subdir)", text)
     elif _is_basic(context, "sweeper"):
         line.configs()
-        if _is_basic(context, "launcher") and context.sweep.dir.startswith("runs/hydra/"):
+        if _is_basic(context, "launcher") and has_default_dir:
             settings.append(load.quoted(f"hydra.sweep.dir={scratch}"))  # It would hold nothing of use.
     if detect().world_size > 1 and not _is_basic(context, "launcher"):
         raise UserError("Each rank would launch the whole sweep. Use plain python, with hydra.launcher.tasks_per_node.")

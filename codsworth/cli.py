@@ -55,7 +55,7 @@ COMMANDS = {
         "bench model train",
     ),
     "ladder": Command(
-        "tools.ladder.climb:ladder",
+        "tools.ladder.train_ladder:ladder",
         "Train a few small sizes, and predict the score of a large one",
         "ladder.predict=1e6 data.source=corpus/ run.dir=runs/ladder",
         "ladder",
@@ -90,7 +90,7 @@ COMMANDS = {
         "runs/my-run/checkpoints/step_* --output mean",
     ),
     "export": Command(
-        "tools.export.command:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
+        "tools.export.export:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
     ),
     "verify": Command("tools.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
     "rerun": Command(
