@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+@cache
 def import_function(name: str) -> Any:
     """Such as "training.loop:train". torch's import makes many objects that live for good, so none is collected."""
     gc.disable()
