@@ -3,13 +3,13 @@
 Whatever was downloaded once is used from then on without asking the hub, which pins its revision.
 """
 
+import errno
 import re
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -19,7 +19,7 @@ from codsworth.errors import UserError, first_line
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 10
-TRIES = 6
+RETRIES = 5
 MOST_WAITING_SECONDS = 480  # for one request in all: above the hub's five-minute window, and below dist.timeout
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.py", "*.jinja"]
 
@@ -28,46 +28,28 @@ class Unavailable(UserError):
     """Nothing is wrong with what is on this machine, and the same command may work later."""
 
 
-def ask(what: str, question: Callable[[], T]) -> T:
-    """A small request, with a deadline. Behind a firewall that drops packets, the client would retry for minutes."""
-
-    def with_deadline() -> T:
-        answer: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                answer.set_result(question())
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        if not wait([answer], PATIENCE_SECONDS).done:
-            raise TimeoutError(f"no answer in {PATIENCE_SECONDS} s")
-        return answer.result()
-
-    try:
-        return retrying(with_deadline)
-    except Exception as error:
-        raise unavailable(what, error) from error
-
-
-def retrying(request: Callable[[], T]) -> T:
+def request(what: str, call: Callable[[], T]) -> T:
     """Tries again when the hub is busy, after as long as it asks for. Its client does so for only some requests."""
-    waited = 0.0
-    for attempt in range(TRIES - 1):
+    attempt, waited = 0, 0.0
+    while True:
         try:
-            return request()
+            return call()
         except Exception as error:
-            if not (busy := _busy_answer(error)):
-                raise
-            status, headers = busy
-            asked = _asked_wait(status, headers)
-            seconds = 2.0**attempt if asked is None else asked
-            if (waited := waited + seconds) > MOST_WAITING_SECONDS:
-                raise
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise OSError(error.errno, error.strerror, "The hub's cache in HF_HOME") from error
+            status, asked = busy_answer(error)
+            waited += (seconds := 2.0**attempt if asked is None else asked)
+            if not status or attempt == RETRIES or waited > MOST_WAITING_SECONDS:
+                raise unavailable(what, error) from error
         logger.info(f"The hub answered {status}. Trying again in {seconds:.0f} s.")
         time.sleep(seconds)
-    return request()
+        attempt += 1
+
+
+def ask(what: str, call: Callable[[], T]) -> T:
+    """A small request, with a deadline. Behind a firewall that drops packets, the client would retry for minutes."""
+    with ThreadPool(1) as pool:  # Unlike an executor's thread, this one does not hold up the exit.
+        return request(what, lambda: pool.apply_async(call).get(PATIENCE_SECONDS))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -76,28 +58,19 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _busy_answer(error: BaseException) -> tuple[int, Mapping[str, str]] | None:
-    """The status and headers of a 429 or 5xx, however the libraries have wrapped it."""
+def busy_answer(error: BaseException) -> tuple[int | None, float | None]:
+    """The status of a 429 or 5xx, however the libraries have wrapped it, and the seconds that the hub asks for."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
-        if response is not None and (response.status_code == 429 or response.status_code >= 500):
-            return response.status_code, response.headers
-    return None
-
-
-def _asked_wait(status: int, headers: Mapping[str, str]) -> float | None:
-    """Retry-After holds seconds or a date. The hub's own RateLimit holds the seconds left of its window."""
-    after = headers.get("Retry-After", "").strip()
-    if after.isdecimal():
-        return float(after)
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
-    window = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
-    return float(window[1]) if window and status == 429 else None
-
-
-def is_busy(error: BaseException) -> bool:
-    return _busy_answer(error) is not None
+        if response is not None and ((status := response.status_code) == 429 or status >= 500):
+            # Retry-After holds seconds or a date. The hub's own RateLimit holds the seconds left of its window.
+            if (after := response.headers.get("Retry-After", "").strip()).isdecimal():
+                return status, float(after)
+            with suppress(ValueError):
+                return status, max(0.0, parsedate_to_datetime(after).timestamp() - time.time())
+            window = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+            return status, float(window[1]) if window and status == 429 else None
+    return None, None
 
 
 def is_network_error(error: BaseException) -> bool:
@@ -105,11 +78,12 @@ def is_network_error(error: BaseException) -> bool:
 
 
 def unavailable(what: str, error: BaseException) -> Unavailable:
-    if busy := _busy_answer(error):
-        state = "is limiting this address's requests; `hf auth login` raises the limit" if busy[0] == 429 else "is down"
-        when = f"in {seconds:.0f} s" if (seconds := _asked_wait(*busy)) else "later"
+    status, seconds = busy_answer(error)
+    if status:
+        state = "is limiting this address's requests; `hf auth login` raises the limit" if status == 429 else "is down"
+        when = f"in {seconds:.0f} s" if seconds else "later"
         return Unavailable(
-            f"{what} could not be had: the hub answers {busy[0]}, so it {state}. Run the same command {when}; "
+            f"{what} could not be had: the hub answers {status}, so it {state}. Run the same command {when}; "
             "finished files are kept."
         )
     return Unavailable(
@@ -148,18 +122,12 @@ def model_folder(name: str, need: Literal["tokenizer", "weights"]) -> Path:
         raise
     weights = ["*.safetensors"] if any(file.endswith(".safetensors") for file in files) else ["pytorch_model*.bin"]
     wanted = _SMALL_FILES + (weights if need == "weights" else [])
-    try:
-        return Path(retrying(lambda: client.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])))
-    except Exception as error:
-        raise unavailable(name, error) from error
+    return Path(request(name, lambda: client.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])))
 
 
 def _is_complete(folder: Path, need: str) -> bool:
-    def has(*patterns: str) -> bool:
-        return any(any(folder.glob(pattern)) for pattern in patterns)
-
     if need == "tokenizer":
-        return has("tokenizer.json", "*.model", "vocab.*")
-    shards = list(folder.glob("*-of-*.safetensors"))
-    whole = bool(shards) and len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
-    return whole or has("model.safetensors", "pytorch_model.bin")
+        return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "*.model", "vocab.*"))
+    if shards := list(folder.glob("*-of-*.safetensors")):
+        return len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
+    return (folder / "model.safetensors").exists() or (folder / "pytorch_model.bin").exists()

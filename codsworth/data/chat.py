@@ -1,17 +1,15 @@
 """From a conversation to ids, and to the mask that says which of them the assistant wrote."""
 
-import operator
+import os
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from codsworth.config.schema import DataConfig
-from codsworth.data.templates import DEFAULT, Message, Refused, Template, read_template_file
-from codsworth.data.tokenizer import TOKENIZER_FILES, Tokenizer, load_tokenizer, own_template_text
+from codsworth.data.templates import Message, Refused
+from codsworth.data.tokenizer import TOKENIZER_FILES, Tokenizer, own_template_text
 from codsworth.errors import UserError
 from codsworth.files import read_json, write_json
 
@@ -19,7 +17,7 @@ from codsworth.files import read_json, write_json
 _START, _STOP = "\ud800<{}\ud801", "\ud800>{}\ud801"
 _MARKER = re.compile("\ud800([<>])(\\d+)\ud801")
 _EXAMPLE = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "An answer"}]
-Span = tuple[int, int]  # of characters
+Spans = dict[int, tuple[int, int]]  # where each message's words lie in the text
 
 
 class Encoded(NamedTuple):
@@ -37,38 +35,37 @@ class Chat:
         self._marks = {"eos_token": tokenizer.spelling(tokenizer.end_id)}
         if tokenizer.start_id is not None:
             self._marks["bos_token"] = tokenizer.spelling(tokenizer.start_id)
-        added = tokenizer.backend.get_added_tokens_decoder()
-        self._special = {index for index, token in added.items() if token.special}
-        ids = {token.content: index for index, token in added.items()}
-        longest_first = sorted(ids, key=len, reverse=True)
-        self._turn_end = re.compile(rf"\s*?({'|'.join(map(re.escape, longest_first))})")
+        self._special = {index for index, token in tokenizer.added.items() if token.special}
+        ids = {token.content: index for index, token in tokenizer.added.items()}
+        self._turn_end = re.compile(rf"\s*?({'|'.join(map(re.escape, sorted(ids, key=len, reverse=True)))})")
         text, spans = self._lay_out(_EXAMPLE)
         self.turn_end_id = ids[self._end_of_turn(text, spans[1][1])[1]]
 
     def encode(self, messages: Sequence[Message], answers: Sequence[int]) -> Encoded:
         """`answers` numbers the messages to train on, each with the token that ends its turn."""
         text, spans = self._lay_out(messages)
-        ids, offsets = self._tokenize(text, list(spans.values()))
+        ids, starts, stops = self._tokenize(text, spans)
         trained, size = np.zeros(len(ids), bool), 0
-        for start, stop in (spans[index] for index in answers):
+        for index in answers:
+            start, stop = spans[index]
             end = self._end_of_turn(text, stop)
-            trained[np.searchsorted(offsets[:, 1], start, "right") : np.searchsorted(offsets[:, 0], end.end())] = True
+            trained[stops.searchsorted(start, "right") : starts.searchsorted(end.end())] = True
             size += len(text[start : end.start(1)].encode())
         return Encoded(ids, trained, size)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation so far, up to where the assistant's next words begin."""
         text, spans = self._lay_out(messages, then_answer=True)
-        return self._tokenize(text, list(spans.values()))[0].tolist()
+        return self._tokenize(text, spans)[0].tolist()
 
-    def _lay_out(self, messages: Sequence[Message], then_answer: bool = False) -> tuple[str, dict[int, Span]]:
+    def _lay_out(self, messages: Sequence[Message], then_answer: bool = False) -> tuple[str, Spans]:
         """The template's output, and where each message's words stand in it.
 
         Few templates tell, so it runs a second time, on messages with a marker at each end of their words.
         """
         text = self._template.render(messages, self._marks, then_answer)
         # A template may leave out a blank system turn, which markers would keep it from doing.
-        wanted = {n for n, message in enumerate(messages) if message["content"].strip() or _is_answer(message)}
+        wanted = {n for n, one in enumerate(messages) if one["content"].strip() or one["role"] == "assistant"}
         marked = [_marked(message, n) if n in wanted else message for n, message in enumerate(messages)]
         unmarked, places = _without_markers(self._template.render(marked, self._marks, then_answer))
         spans = {}
@@ -79,7 +76,7 @@ class Chat:
             start, stop = places.get(("<", index)), places[">", index]
             if start is None:  # It has rewritten how the message begins, as those of reasoning models do.
                 before = self._template.render(messages[:index], self._marks, then_answer=True) if index else ""
-                start = sum(1 for _ in takewhile(bool, map(operator.eq, before, text[:stop])))
+                start = len(os.path.commonprefix([before, text[:stop]]))  # noqa: RUF071
             elif text.endswith(indent := _indent(content), 0, start):
                 start -= len(indent)
             spans[index] = start, stop
@@ -92,11 +89,11 @@ class Chat:
             raise Refused("puts no special token, such as eos_token, right after the assistant's words")
         return end
 
-    def _tokenize(self, text: str, words: list[Span]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and the span of each. A special token's string is that token only where the template wrote it."""
+    def _tokenize(self, text: str, spans: Spans) -> np.ndarray:
+        """(3, tokens): ids, starts, stops. A special token's string is that token only where the template wrote it."""
         tokens = self.tokenizer.encode_with_spans(text, parse_special=True)
         in_words = np.zeros(len(text), bool)
-        for start, stop in words:
+        for start, stop in spans.values():
             in_words[start:stop] = True
         special = [token for token in tokens if token[0] in self._special]
         real = [token for token in special if not in_words[_last_character(text, *token[1:])]]
@@ -108,17 +105,12 @@ class Chat:
                 if token:
                     tokens.append(token)
                     done = token[2]
-        table = np.array(tokens, np.int64)
-        return table[:, 0], table[:, 1:]
+        return np.array(tokens).T
 
 
 def _last_character(text: str, start: int, stop: int) -> int:
     """Of a special token itself, which may have swallowed the white space around it."""
     return start + max(len(text[start:stop].rstrip()), 1) - 1
-
-
-def _is_answer(message: Message) -> bool:
-    return message["role"] == "assistant"
 
 
 def _indent(content: str) -> str:
@@ -151,22 +143,6 @@ def open_chat(tokenizer: Tokenizer, name: str) -> Chat:
             f"The chat template of {name}, given a question and an answer, {error}. "
             "Mend it, or train with data.chat_template=default."
         ) from None
-
-
-def wanted_template(data: DataConfig) -> tuple[Template, str]:
-    """The template that data.chat_template stands for, and what to call it."""
-    name = data.chat_template
-    if name == "auto" and data.tokenizer not in ("auto", "bpe"):
-        return load_tokenizer(data.tokenizer, data.end_token).template or DEFAULT, data.tokenizer
-    key = f"data.chat_template={name}"
-    if name in ("auto", "default"):
-        return DEFAULT, key
-    path = Path(name).expanduser()
-    if path.suffix.lower() in (".jinja", ".jinja2", ".j2") or (path.is_file() and path.suffix != ".json"):
-        return Template.written_as(read_template_file(path)), key
-    if not (template := load_tokenizer(name).template):
-        raise UserError(f"{key} has no chat template. Name a .jinja file or a chat model, or set it to default.")
-    return template, key
 
 
 def equip_for_chat(folder: Path, tokenizer: Tokenizer) -> None:

@@ -1,105 +1,124 @@
-"""Whose tokenizer and chat template a corpus takes: its model's, another corpus's, or one that is learned."""
+"""Whose tokenizer and chat template a corpus takes: its model's, another corpus's, or the ones that its keys name."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.validation import corpora
-from codsworth.data.store import Store
-from codsworth.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
-from codsworth.prepare import origin, sources
-from codsworth.prepare.build import is_finished
+from codsworth.data.chat import open_chat
+from codsworth.data.store import Store, is_finished, read_origin
+from codsworth.data.templates import DEFAULT, TEMPLATE_FILE, Template, read_template_file
+from codsworth.data.tokenizer import load_tokenizer, tokenizer_files
+from codsworth.errors import UserError
 
-UNNAMED = ("auto", "bpe")
+UNNAMED = ("auto", "bpe")  # values of data.tokenizer
 
 
-def tokenizer_owner(config: Config) -> str | None:
+def entries(data: DataConfig) -> list[DataConfig]:
+    """The keys of each corpus. Data that is no mixture is one corpus."""
+    return [entry for entry, _ in corpora(data)]
+
+
+def tokenizer_owner(cfg: Config) -> str | None:
     """The model whose tokenizer the run must have."""
-    if config.init.checkpoint:
-        return config.init.checkpoint
-    return config.model.name if config.model.weights == "trained" or _borrows_tokenizer(config) else None
+    if cfg.init.checkpoint:
+        return cfg.init.checkpoint
+    return cfg.model.name if cfg.model.weights == "trained" or _borrows_tokenizer(cfg.model.name, cfg.data) else None
 
 
-def _borrows_tokenizer(config: Config) -> bool:
+def _borrows_tokenizer(model: str | None, data: DataConfig) -> bool:
     """Fresh weights are bound to no tokenizer. They take their architecture's only if nothing else names one."""
-    data = config.data
-    if data.tokenizer != "auto" or data.mixture or not config.model.name or not tokenizer_files(config.model.name):
+    if data.tokenizer != "auto" or data.mixture or not model or not tokenizer_files(model):
         return False
-    if _has_store(data):
-        return Store(str(data.dir)).plain_fingerprint == load_tokenizer(config.model.name).without_chat().fingerprint
-    return True
+    return not is_finished(data.dir) or Store(str(data.dir)).has_vocabulary_of(load_tokenizer(model))
 
 
-def next_corpus(config: Config, owner: str | None, earlier: list[Path]) -> DataConfig:
+def expected_tokenizer_size(cfg: Config) -> int:
+    """The run's number of ids, without preparing its corpus."""
+    data = cfg.data
+    if cfg.model.vocab_size != "auto":
+        return cfg.model.vocab_size
+    if is_finished(data.dir):
+        return Store(str(data.dir)).manifest["vocab_size"]
+    name = cfg.model.name if _borrows_tokenizer(cfg.model.name, data) else data.tokenizer
+    return data.vocab_size if name in UNNAMED else load_tokenizer(str(name)).size
+
+
+def tokenizer_at_hand(mixture: list[DataConfig]) -> str | None:
+    """The first that is named, or that a finished store holds."""
+    names = (data.dir if is_finished(data.dir) else data.tokenizer for data in mixture)
+    return next((name for name in names if name not in UNNAMED), None)
+
+
+def next_corpus(mixture: list[DataConfig], owner: str | None, earlier: list[Path]) -> DataConfig:
     """The keys of the corpus after those whose stores are `earlier`. All take the first one's tokenizer."""
-    entries = [data for data, _ in corpora(config.data)]
-    data = entries[len(earlier)]
-    if config.data.mixture and not data.source:
-        Store(str(data.dir))  # A mistyped folder must not become the default corpus.
-    if data.chat_template == "auto" and (lender := _template_lender(data, owner, entries, earlier)):
-        data = replace(data, chat_template=lender)
-    if earlier:
-        return replace(data, tokenizer=str(earlier[0])) if data.tokenizer in UNNAMED else data
+    data = mixture[len(earlier)]
     if data.tokenizer not in UNNAMED:
         return data
-    takers = [other for other in entries[1:] if other.source and other.tokenizer in UNNAMED]
-    shared = origin.learning_from(data, takers)
-    if config.init.checkpoint and owner:
-        for candidate in (shared, data):
-            if _is_made_for(candidate, owner):
-                return candidate  # the store that the parent run made
-    if owner and data.tokenizer == "auto":
-        return replace(data, tokenizer=owner)
-    if len(entries) == 1 or _has_store(data) or "tokenizer" in config.data.mixture[0]:
-        return data
-    lender = _tokenizer_at_hand(entries[1:])
-    if data.tokenizer == "auto" and lender and not _is_made_for(shared, lender):
-        return replace(data, tokenizer=lender)
-    return shared
+    if data.chat_template == "auto":  # A store of plain text keeps no template, so its tokenizer brings none.
+        data = replace(data, chat_template=_template_lender(data, owner, mixture, earlier) or "auto")
+    return replace(data, tokenizer=str(earlier[0])) if earlier else data
 
 
-def stand_in_tokenizer(config: Config, owner: str | None) -> Tokenizer:
-    """One with the special tokens that the run's will have, without preparing anything."""
-    entries = [data for data, _ in corpora(config.data)]
-    return load_tokenizer(owner or _tokenizer_at_hand(entries) or "bytes", entries[0].end_token)
-
-
-def _template_lender(data: DataConfig, owner: str | None, entries: list[DataConfig], earlier: list[Path]) -> str | None:
-    """Who has the template that goes with a borrowed tokenizer, since a store of plain text keeps none."""
-    if data.tokenizer not in UNNAMED or not (owner or len(entries) > 1):
-        return None
+def _template_lender(data: DataConfig, owner: str | None, mixture: list[DataConfig], earlier: list[Path]) -> str | None:
     if chat := next((folder for folder in earlier if Store(folder).has_masks), None):
-        return None if _has_store(data) else str(chat)
-    named = [(entry.tokenizer, entry.end_token) for entry in entries if entry.tokenizer not in UNNAMED]
+        return None if is_finished(data.dir) else str(chat)
+    named = [(entry.tokenizer, entry.end_token) for entry in mixture if entry.tokenizer not in UNNAMED]
     lenders = [(owner, "auto")] if owner else named[:1]
     return next((name for name, end in lenders if load_tokenizer(name, end).template), None)
 
 
-def _tokenizer_at_hand(entries: list[DataConfig]) -> str | None:
-    """The first that is named, or that a finished store holds."""
-    names = (str(data.dir) if _has_store(data) else data.tokenizer for data in entries)
-    return next((name for name in names if name not in UNNAMED), None)
+def wanted_template(data: DataConfig) -> tuple[Template, str]:
+    """The template that data.chat_template stands for, and what to call it."""
+    name, key = data.chat_template, f"data.chat_template={data.chat_template}"
+    if name == "auto" and data.tokenizer not in UNNAMED:
+        return load_tokenizer(data.tokenizer, data.end_token).template or DEFAULT, data.tokenizer
+    if name in ("auto", "default"):
+        return DEFAULT, key
+    path = Path(name).expanduser()
+    if path.suffix.lower() in (".jinja", ".jinja2", ".j2") or (path.is_file() and path.suffix != ".json"):
+        return Template.written_as(read_template_file(path)), key
+    if not (template := load_tokenizer(name).template):
+        raise UserError(f"{key} has no chat template. Name a .jinja file or a chat model, or set it to default.")
+    return template, key
 
 
-def _has_store(data: DataConfig) -> bool:
-    return bool(data.dir) and is_finished(Path(str(data.dir)).expanduser())
+def template_without_chat_data(cfg: Config, owner: str | None) -> Template | None:
+    """A branch keeps its parent's template. This also refuses a broken one before hours of preparation."""
+    mixture = entries(cfg.data)
+    for data in mixture:
+        if data.chat_template not in ("auto", "default"):
+            template, name = wanted_template(data)
+            # Any tokenizer will do that has the special tokens which the run's will have.
+            tokenizer = load_tokenizer(owner or tokenizer_at_hand(mixture) or "bytes", mixture[0].end_token)
+            open_chat(tokenizer.with_template(template).with_marks(data.start_token, data.end_token), name)
+    if cfg.data.chat_template != "auto":
+        return wanted_template(cfg.data)[0]
+    return load_tokenizer(owner).template if owner and (cfg.init.checkpoint or cfg.model.weights == "trained") else None
 
 
-def _is_made_for(data: DataConfig, owner: str) -> bool:
-    try:
-        folder = origin.store_path(data)
-    except sources.Missing:
-        return False
-    return is_finished(folder) and Store(folder).has_vocabulary_of(load_tokenizer(owner))
+def has_template(store: Store, data: DataConfig) -> bool:
+    """Whether it has the chat template that `data` wants, or needs none."""
+    return not store.has_masks or read_template_file(store.path / TEMPLATE_FILE) == wanted_template(data)[0].text
 
 
-def expected_tokenizer_size(config: Config) -> int:
-    """The run's number of ids, without preparing its corpus."""
-    data = config.data
-    if config.model.vocab_size != "auto":
-        return config.model.vocab_size
-    if _has_store(data):
-        return Store(str(data.dir)).manifest["vocab_size"]
-    if data.tokenizer not in UNNAMED:
-        return load_tokenizer(data.tokenizer).size
-    return load_tokenizer(str(config.model.name)).size if _borrows_tokenizer(config) else data.vocab_size
+def check_tokenizer(store: Store, data: DataConfig) -> None:
+    """Refuses a store that was made with another tokenizer or template than `data` names."""
+    settings = read_origin(store.path)["settings"]
+    made_with = settings.get("tokenizer", "bpe")
+    if data.tokenizer == "bpe":
+        matches = made_with == "bpe" and settings.get("vocab_size", DataConfig.vocab_size) == data.vocab_size
+    elif data.tokenizer == "auto" or (data.tokenizer == made_with and not Path(data.tokenizer).exists()):
+        matches = True  # A hub name is taken on trust, so that a finished store needs no network.
+    else:
+        matches = store.has_vocabulary_of(load_tokenizer(data.tokenizer, data.end_token))
+    if not matches:
+        raise UserError(
+            f"The store {store.path} was made with another tokenizer ({made_with}, {store.manifest['vocab_size']} ids) "
+            f"than {data.tokenizer}. Use that one, or choose another data.dir."
+        )
+    if data.chat_template != "auto" and not has_template(store, data):
+        raise UserError(
+            f"The store {store.path} was made with another chat template than that of {data.chat_template}. Choose "
+            f"another data.dir, or keep its own with data.chat_template={store.path}."
+        )

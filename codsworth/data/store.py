@@ -1,22 +1,24 @@
-"""Reading a token store. docs/data.md describes the format."""
+"""Reading a token store: a folder of memory-mapped ids, described by store.json. docs/data.md has the format."""
 
 import mmap
-import operator
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import SupportsIndex, overload
+from typing import NotRequired, SupportsIndex, TypedDict, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from codsworth.data.manifest import MANIFEST, SPLITS, read_manifest, shard_name
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.files import digest, sha256
+from codsworth.files import check_format, digest, read_json, sha256
 
+MANIFEST, ORIGIN = "store.json", "origin.json"
+PLAIN_FORMAT, CHAT_FORMAT = 1, 2  # The second adds the masks and the chat template.
+SPLITS = ("train", "val")
+BOTH_SPLITS = "Both splits hold"  # begins a warning that matters only to training
 AT_ONCE_BYTES = 1 << 29  # to check against the checksums before the first read: about a second of work
 OPEN_FILES = 128
 CHUNK = 1 << 20  # numbers to hold at once on a pass over a file
@@ -25,41 +27,50 @@ Span = tuple[int, int]  # [start, stop) in a split's stream of tokens
 Spans = list[Span]  # those that make up one sequence, end to end
 
 
-class TokenStore(Sequence[Ids]):
-    """One split of a store: a sequence of documents, each a 1-D array of ids that ends in the end-of-text id."""
+class FileEntry(TypedDict):
+    size: int
+    sha256: str
 
-    def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
-        self._store = Store(path, split)
-        self._store.check(self._store.own_files(), then_the_rest=False)
-        self.fingerprint: str = self._store.fingerprint
 
-    def __len__(self) -> int:
-        return self._store.documents
+class Manifest(TypedDict):
+    """store.json"""
 
-    @overload
-    def __getitem__(self, index: SupportsIndex) -> Ids: ...
+    format: int
+    fingerprint: str
+    dtype: str
+    shard_tokens: int
+    tokenizer: str  # its fingerprint
+    vocab_size: int
+    start_id: NotRequired[int | None]
+    end_id: int
+    splits: dict[str, dict[str, int]]  # counts of documents, tokens, bytes and, in chat data, trained tokens
+    files: dict[str, FileEntry]
 
-    @overload
-    def __getitem__(self, index: slice) -> list[Ids]: ...
 
-    def __getitem__(self, index: SupportsIndex | slice) -> Ids | list[Ids]:
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        return self._store.read(*self._store.span_of(range(len(self))[operator.index(index)]))
+class Origin(TypedDict, total=False):
+    """origin.json: what a store was made from, and the report. None of this is part of the fingerprint."""
+
+    settings: dict[str, object]  # the data keys that differed from their defaults
+    inputs: dict[str, list[tuple[str, int, int]]]  # each file's name, size and time
+    digests: dict[str, str]
+    skipped: dict[str, int]
+    skipped_files: list[str]
+    notes: list[str]
+    warnings: list[str]
 
 
 class Store:
-    """One split as this package reads it: a stream of tokens. TokenStore is its public face."""
+    """One split, as a stream of tokens."""
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
         self.path, self.split = Path(path).expanduser(), split
         if split not in SPLITS:
             raise UserError(f"A store has no split {split!r}. Choose train or val.")
-        self.manifest = read_manifest(self.path)
-        self.fingerprint: str = self.manifest["fingerprint"]
-        self.tokens: int = self.manifest["splits"][split]["tokens"]
-        self.documents: int = self.manifest["splits"][split]["documents"]
-        self.has_masks: bool = f"{split}.mask" in self.manifest["files"]
+        self.manifest = manifest = _read_manifest(self.path)
+        self.fingerprint, self.files = manifest["fingerprint"], manifest["files"]
+        self.tokens, self.documents = manifest["splits"][split]["tokens"], manifest["splits"][split]["documents"]
+        self.marks = manifest.get("start_id"), manifest["end_id"]  # the ids around each document
+        self.has_masks = manifest["format"] == CHAT_FORMAT
         self._maps: dict[str, np.ndarray] = {}
         self._weights: dict[int, int] = {}  # of the documents that text_bytes has had to cut
         self._damaged: mmap.mmap | None = None  # the name of a file that the background check has found damaged
@@ -68,16 +79,68 @@ class Store:
         state = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         return state | {"_maps": {}, "_damaged": None}
 
+    def read(self, start: int, stop: int) -> Ids:
+        """A span of the stream, whatever documents and shards it crosses."""
+        if self._damaged is not None and self._damaged[0]:
+            raise self.damage(self._damaged[:].rstrip(b"\0").decode())
+        size, dtype, stop = self.manifest["shard_tokens"], self.manifest["dtype"], min(stop, self.tokens)
+        pieces = [
+            self._map(shard_name(self.split, shard), dtype)[max(start - shard * size, 0) : stop - shard * size]
+            for shard in range(start // size, (stop - 1) // size + 1)
+        ]
+        return np.concatenate(pieces, dtype=np.int64)
+
+    def trained(self, start: int, stop: int) -> np.ndarray | None:
+        """The loss mask of read(start, stop). None in plain text, where every token is a target."""
+        if not self.has_masks:
+            return None
+        # The file lists where the trained spans start and stop, so an odd count of entries lies before a target.
+        edges = self._map(f"{self.split}.mask")
+        before, last = edges.searchsorted([start, stop], "right")
+        return (before + edges[before:last].searchsorted(np.arange(start, min(stop, self.tokens)), "right")) % 2 == 1
+
+    def ends_document(self, start: int, stop: int) -> np.ndarray:
+        """For each token of read(start, stop), whether it is its document's last."""
+        first, last = self.offsets.searchsorted([start, stop], "right")
+        return np.isin(np.arange(start, stop), self.offsets[first:last] - 1)
+
     @property
     def offsets(self) -> np.ndarray:
-        """Where each document starts in the split's stream of tokens, and then where the stream ends."""
-        return self._map(f"{self.split}.offsets", "<i8")
+        """Where each document starts in the stream, and then where the stream ends."""
+        return self._map(f"{self.split}.offsets")
+
+    def span_of(self, document: int) -> Span:
+        return tuple(self.offsets[document : document + 2].tolist())
+
+    def spans_of(self, documents: Sequence[int]) -> Ids:
+        """(n, 2): span_of for scattered documents. Unlike `offsets`, this leaves none of the file in memory."""
+        with (self.path / f"{self.split}.offsets").open("rb") as file:
+            pairs = b"".join(os.pread(file.fileno(), 16, 8 * document) for document in documents)
+        return np.frombuffer(pairs, "<i8").reshape(-1, 2)
+
+    def lengths(self) -> Iterator[Ids]:
+        """Of all documents, CHUNK at a time. Unlike a pass over `offsets`, this leaves none of the file in memory."""
+        for first in range(0, self.documents, CHUNK):
+            yield np.diff(np.fromfile(self.path / f"{self.split}.offsets", "<i8", CHUNK + 1, offset=8 * first))
+
+    def _map(self, name: str, dtype: str = "<i8") -> np.ndarray:
+        if name not in self._maps:
+            if len(self._maps) >= OPEN_FILES:
+                del self._maps[next(iter(self._maps))]
+            with (self.path / name).open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if name.endswith(".bin"):
+                mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch megabytes for each sequence.
+            self._maps[name] = np.frombuffer(mapped, dtype)
+        return self._maps[name]
+
+    # What it holds
 
     @property
     def content(self) -> str:
-        """Names this split's tokens and bounds. Unlike the fingerprint, it stays when a vocabulary gains tokens."""
+        """A hash of this split's tokens and bounds. Unlike the fingerprint, it stays when a vocabulary gains tokens."""
         own = (f"{self.split}-", f"{self.split}.offsets")
-        return digest({name: entry["sha256"] for name, entry in self.manifest["files"].items() if name.startswith(own)})
+        return digest({name: entry["sha256"] for name, entry in self.files.items() if name.startswith(own)})
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -99,74 +162,28 @@ class Store:
         """Apart from any tokens that were added for chat."""
         return tokenizer.without_chat().fingerprint_with(self.manifest["end_id"]) == self.plain_fingerprint
 
-    def read(self, start: int, stop: int) -> Ids:
-        """A stretch of the stream, whatever documents and shards it spans."""
-        if self._damaged is not None and self._damaged[0]:
-            raise self._failure(self._damaged[:].rstrip(b"\0").decode())
-        size, dtype, stop = self.manifest["shard_tokens"], self.manifest["dtype"], min(stop, self.tokens)
-        pieces = [
-            self._map(shard_name(self.split, shard), dtype)[max(start - shard * size, 0) : stop - shard * size]
-            for shard in range(start // size, (stop - 1) // size + 1)
-        ]
-        return np.concatenate(pieces, dtype=np.int64)
-
-    def trained(self, start: int, stop: int) -> NDArray[np.bool_] | None:
-        """For each token of read(start, stop), whether it is a target to train on. None if all of the store's are."""
-        if not self.has_masks:
-            return None
-        # The file lists where the trained stretches start and stop, so an odd count of entries lies before a target.
-        edges = self._map(f"{self.split}.mask", "<i8")
-        before, last = np.searchsorted(edges, [start, stop], "right").tolist()
-        passed = np.searchsorted(edges[before:last], np.arange(start, min(stop, self.tokens)), "right")
-        return (before + passed) % 2 == 1
-
-    def ends_document(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """For each token of read(start, stop), whether it is its document's last."""
-        stop = min(stop, self.tokens)
-        first, last = np.searchsorted(self.offsets, [start, stop], "right").tolist()
-        return np.isin(np.arange(start, stop), self.offsets[first:last] - 1)
-
-    def span_of(self, document: int) -> tuple[int, int]:
-        start, stop = self.offsets[document : document + 2].tolist()
-        return start, stop
-
-    def spans_of(self, documents: Sequence[int]) -> Ids:
-        """(n, 2): span_of for scattered documents. Unlike `offsets`, this leaves none of the file in memory."""
-        with (self.path / f"{self.split}.offsets").open("rb", buffering=0) as file:
-            pairs = b"".join(os.pread(file.fileno(), 16, 8 * document) for document in documents)
-        return np.frombuffer(pairs, "<i8").reshape(-1, 2)
-
-    def lengths(self) -> Iterator[Ids]:
-        """Of all documents, CHUNK at a time. Unlike a pass over `offsets`, this leaves none of the file in memory."""
-        for first in range(0, self.documents, CHUNK):
-            yield np.diff(np.fromfile(self.path / f"{self.split}.offsets", "<i8", CHUNK + 1, offset=8 * first))
-
-    def text_bytes(self, spans: Sequence[tuple[int, int]]) -> float:
-        """The UTF-8 bytes of source text that the tokens in these [start, stop) stretches stand for.
+    def text_bytes(self, spans: Sequence[Span]) -> float:
+        """The UTF-8 bytes of source text that these spans' targets stand for: what bits per byte divide by.
 
         A tokenizer may drop or rewrite text, so what its tokens spell is not what it read. The store records the size
-        of each document, and a stretch that cuts a document gets its share of that. In a store with masks, only the
-        text that is trained on counts.
+        of each document, and a span that cuts a document gets its fraction of that.
         """
         spans = [(start, min(stop, self.tokens)) for start, stop in spans if start < min(stop, self.tokens)]
-        if f"{self.split}.bytes" not in self.manifest["files"]:  # The store is older than that record.
+        if f"{self.split}.bytes" not in self.files:  # The format makes it optional.
             return float(sum(self.tokenizer.byte_lengths[self.read(*span)].sum() for span in spans))
-        before, total = self._map(f"{self.split}.bytes", "<i8"), 0.0  # the bytes before each document
+        before, total = self._map(f"{self.split}.bytes"), 0.0  # the bytes before each document
         for start, stop in spans:
-            first, last = (np.searchsorted(self.offsets, [start, stop - 1], "right") - 1).tolist()
+            first, last = (self.offsets.searchsorted([start, stop - 1], "right") - 1).tolist()
             total += max(0, int(before[last] - before[first + 1]))  # the documents in between, which are whole
             for document in {first, last}:
-                total += self._share(document, start, stop, int(before[document + 1] - before[document]))
+                (begin, end), size = self.span_of(document), int(before[document + 1] - before[document])
+                if document not in self._weights:
+                    self._weights[document] = self._weight(begin, end)
+                if self._weights[document]:
+                    total += size * self._weight(max(start, begin), min(stop, end)) / self._weights[document]
+                elif stop >= end:  # The tokenizer dropped all of its text, so the end-of-text id stands for it.
+                    total += size
         return total
-
-    def _share(self, document: int, start: int, stop: int, size: int) -> float:
-        """How many of a document's `size` bytes lie in the stretch."""
-        begin, end = self.span_of(document)
-        if document not in self._weights:
-            self._weights[document] = self._weight(begin, end)
-        if not self._weights[document]:  # The tokenizer dropped all of its text, so the end-of-text id stands for it.
-            return size if stop >= end else 0
-        return size * self._weight(max(start, begin), min(stop, end)) / self._weights[document]
 
     def _weight(self, start: int, stop: int) -> int:
         total = 0
@@ -175,47 +192,110 @@ class Store:
             total += self.tokenizer.weight(ids if trained is None else ids[trained])
         return total
 
-    def own_files(self) -> list[str]:
-        return [name for name in self.manifest["files"] if name.startswith((self.split, "tokenizer", "chat"))]
+    # Checksums
 
-    def damaged_files(self) -> list[str]:
-        return [name for name in self.manifest["files"] if not self._is_sound(name)]
+    def check(self, in_background: bool = False, part: slice = slice(None)) -> None:
+        """Refuses a file of this split that fails its checksum, but makes nobody wait for more than AT_ONCE_BYTES.
 
-    def check(self, names: Sequence[str], then_the_rest: bool) -> None:
-        """Refuses a file that fails its checksum, but makes nobody wait for more than AT_ONCE_BYTES.
-
-        The files that changed last go first. With `then_the_rest`, a thread goes on with the others, and once it finds
-        damage, `read` fails: also in loader processes that were forked meanwhile, which share the memory it writes to.
+        The files that changed last go first. A thread may go on with the others, and once it finds damage, `read`
+        fails: also in loader workers that were forked meanwhile, which share the memory that it writes to.
         """
+        names = [name for name in self.files if name.startswith((self.split, "tokenizer", "chat"))][part]
         left = sorted(names, key=lambda name: (self.path / name).stat().st_ctime_ns)
         checked = 0
         while left and checked < AT_ONCE_BYTES:
-            if not self._is_sound(name := left.pop()):
-                raise self._failure(name)
-            checked += self.manifest["files"][name]["size"]
-        if left and then_the_rest:
+            if self._is_damaged(name := left.pop()):
+                raise self.damage(name)
+            checked += self.files[name]["size"]
+        if left and in_background:
             damaged = self._damaged = mmap.mmap(-1, 256)
+            found = filter(self._is_damaged, left)
+            threading.Thread(target=lambda: damaged.write(next(found, "").encode()), daemon=True).start()
 
-            def go_on() -> None:
-                damaged.write(next((name for name in left if not self._is_sound(name)), "").encode())
+    def damaged_files(self) -> list[str]:
+        return list(filter(self._is_damaged, self.files))
 
-            threading.Thread(target=go_on, name="checksums", daemon=True).start()
+    def damage(self, name: str) -> UserError:
+        return UserError(f"{self.path / name} fails its checksum. Restore it, or delete {self.path} and prepare again.")
 
-    def _is_sound(self, name: str) -> bool:
-        return sha256(self.path / name) == self.manifest["files"][name]["sha256"]
+    def _is_damaged(self, name: str) -> bool:
+        return sha256(self.path / name) != self.files[name]["sha256"]
 
-    def _failure(self, name: str) -> UserError:
-        return UserError(
-            f"{self.path / name} fails its checksum. Restore it, or delete {self.path} and prepare it again."
+
+class TokenStore(Sequence[Ids]):
+    """One split of a store: a sequence of documents, each a 1-D array of ids that ends in the end-of-text id."""
+
+    def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
+        self._store = Store(path, split)
+        self._store.check()
+        self.fingerprint = self._store.fingerprint
+
+    def __len__(self) -> int:
+        return self._store.documents
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Ids: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Ids]: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Ids | list[Ids]:
+        found = range(len(self))[index]
+        return (
+            [self[one] for one in found] if isinstance(found, range) else self._store.read(*self._store.span_of(found))
         )
 
-    def _map(self, name: str, dtype: str) -> np.ndarray:
-        if name not in self._maps:
-            if len(self._maps) >= OPEN_FILES:
-                del self._maps[next(iter(self._maps))]
-            with (self.path / name).open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if name.endswith(".bin"):
-                mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch megabytes for each row.
-            self._maps[name] = np.frombuffer(mapped, dtype)
-        return self._maps[name]
+
+def is_finished(folder: str | Path | None) -> bool:
+    """The manifest is written last."""
+    return bool(folder and Path(folder, MANIFEST).expanduser().exists())
+
+
+def read_origin(folder: Path) -> Origin:
+    return read_json(folder / ORIGIN) if (folder / ORIGIN).exists() else {"settings": {}, "inputs": {}}
+
+
+def id_type(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
+def shard_name(split: str, index: int) -> str:
+    return f"{split}-{index:05d}.bin"
+
+
+def fingerprint(checksums: Mapping[str, str], tokenizer: str) -> str:
+    """Of the tokens, the documents' bounds, the masks and the vocabulary, and of nothing else in a store."""
+    counted = {name: value for name, value in checksums.items() if name.endswith((".bin", ".offsets", ".mask"))}
+    return digest([counted, tokenizer])
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    if not is_finished(folder):
+        raise UserError(f"{folder} is not a finished token store. Make or finish it with `codsworth prepare`.")
+    manifest: Manifest = read_json(folder / MANIFEST)
+    try:
+        check_format(folder, manifest["format"], CHAT_FORMAT)
+        is_sound = all(_figures_agree(manifest))
+    except (KeyError, TypeError, AttributeError):
+        is_sound = False
+    if not is_sound:
+        raise UserError(f"{folder / MANIFEST} does not add up. Restore it, or delete {folder} and prepare again.")
+    for name, entry in manifest["files"].items():
+        if not (folder / name).exists() or (folder / name).stat().st_size != entry["size"]:
+            raise UserError(f"{folder / name} is missing or cut short. Delete {folder} and prepare it again.")
+    return manifest
+
+
+def _figures_agree(manifest: Manifest) -> Iterator[bool]:
+    """The manifest has no checksum of its own, but its figures follow from each other, so a changed one shows."""
+    files = manifest["files"]
+    yield manifest["dtype"] == id_type(manifest["vocab_size"])
+    yield 0 <= manifest["end_id"] < manifest["vocab_size"]
+    yield manifest["fingerprint"] == fingerprint({name: files[name]["sha256"] for name in files}, manifest["tokenizer"])
+    for split in SPLITS:
+        counts, id_bytes = manifest["splits"][split], int(manifest["dtype"][-1])
+        *full, last = [files[name]["size"] / id_bytes for name in sorted(files) if name.startswith(f"{split}-")] or [0]
+        yield sum(full) + last == counts["tokens"]
+        yield set(full) <= {manifest["shard_tokens"]} and last <= manifest["shard_tokens"]
+        yield files[f"{split}.offsets"]["size"] == 8 * (counts["documents"] + 1)
+        yield (f"{split}.mask" in files) == (manifest["format"] == CHAT_FORMAT)

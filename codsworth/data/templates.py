@@ -67,13 +67,3 @@ def read_template_file(path: Path) -> str:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "it is not UTF-8"
         raise UserError(f"The chat template {path} cannot be read: {cause}. Check data.chat_template.") from None
-
-
-def template_text(folder: Path, settings: Mapping[str, object]) -> str | None:
-    """That of the tokenizer in `folder`, whose tokenizer_config.json holds `settings`."""
-    if (folder / TEMPLATE_FILE).exists():
-        return read_template_file(folder / TEMPLATE_FILE)
-    text = settings.get("chat_template")
-    if isinstance(text, list):  # Some models have another one for tools.
-        text = next((one["template"] for one in text if one["name"] == "default"), None)
-    return text if isinstance(text, str) and text else None

@@ -4,7 +4,8 @@ import copy
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from codsworth import hub
-from codsworth.data.templates import TEMPLATE_FILE, Template, template_text
+from codsworth.data.templates import TEMPLATE_FILE, Template, read_template_file
 from codsworth.errors import UserError, first_line
 from codsworth.files import digest, read_json, write_json, write_text
 
@@ -30,33 +31,30 @@ _ENDS_OF_TEXT = (END, "<|end_of_text|>", "</s>", "<eos>")
 _END_OF_TURN = re.compile(r"im_end|eo[tm]_id|end_of_turn|endofturn|<\|(end|eot|return)\|>|<turn\|>", re.IGNORECASE)
 # Preparation runs one process on each core, and the library's thread pool does not survive a fork.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+Settings = dict[str, Any]  # of tokenizer_config.json, and the files beside it
 
 
+@dataclass(eq=False)
 class Tokenizer:
-    def __init__(
-        self,
-        backend: tokenizers.Tokenizer,
-        end_id: int,
-        parses_special: bool = False,
-        start_id: int | None = None,
-        separator_id: int | None = None,
-        template: Template | None = None,
-        plain_size: int | None = None,
-    ) -> None:
-        """`separator_id` is what stood between documents in pretraining, where that is not `end_id`.
+    backend: tokenizers.Tokenizer
+    end_id: int
+    parses_special: bool = False  # whether a special token's string in a prompt is that token
+    start_id: int | None = None
+    separator_id: int | None = None  # what stood between documents in pretraining, where that is not `end_id`
+    template: Template | None = None
+    plain_size: int = 0  # The ids from this one on were added for a chat template.
 
-        The ids from `plain_size` on were added for a chat template.
-        """
+    def __post_init__(self) -> None:
+        backend = self.backend
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.parses_special = backend, parses_special
-        self.start_id, self.end_id = start_id, end_id
-        self._separator_id = end_id if separator_id is None else separator_id
         if hasattr(backend.model, "_resize_cache"):  # Its 10,000 words fill up early, and are never replaced.
             backend.model._resize_cache(200_000)
         self._vocab = backend.get_vocab()
+        self.added = backend.get_added_tokens_decoder()  # by id
         self.size = max(self._vocab.values()) + 1
-        self.template, self._plain_size = template, plain_size or self.size
+        self.plain_size = self.plain_size or self.size
+        self.marks = self.start_id, self.end_id
         self._is_bytes = self.size == 257 and backend.normalizer is None and self._vocab == _byte_vocab() | {END: 256}
 
     @cached_property
@@ -74,25 +72,31 @@ class Tokenizer:
 
     def with_marks(self, start_token: str, end_token: str) -> "Tokenizer":
         """For making a store, given data.start_token and data.end_token."""
-        end_id = self._separator_id if end_token == "auto" else self._id_of(end_token, "data.end_token")
+        end_id = self.end_id if self.separator_id is None else self.separator_id
+        if end_token != "auto":
+            end_id = self._id_of(end_token, "data.end_token")
         if start_token in ("auto", "none"):
             # Where one token does both jobs, as in OPT, the end of each document is the start of the next.
             start_id = self.start_id if start_token == "auto" and self.start_id != end_id else None
         else:
             start_id = self._id_of(start_token, "data.start_token")
-        if (start_id, end_id) == (self.start_id, self.end_id):
+        if (start_id, end_id) == self.marks:
             return self
-        return Tokenizer(self.backend, end_id, self.parses_special, start_id, None, self.template, self._plain_size)
+        return replace(self, start_id=start_id, end_id=end_id, separator_id=None)
+
+    def describe_marks(self, start_id: int | None, end_id: int) -> str:
+        start = "no start token" if start_id is None else f"the start token {self.spelling(start_id)}"
+        return f"{start} and the end token {self.spelling(end_id)}"
 
     def with_template(self, template: Template) -> "Tokenizer":
         """Any tokens that it needs get new ids after the last, so that every id keeps its meaning."""
         if template == self.template:
             return self
         backend = copy.copy(self.backend)
-        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        known = {token.content for token in self.added.values()}
         new = [token for token in template.tokens if token not in known]
         backend.add_special_tokens([tokenizers.AddedToken(token, special=True, normalized=False) for token in new])
-        longer = Tokenizer(backend, self.end_id, True, self.start_id, self._separator_id, template, self._plain_size)
+        longer = replace(self, backend=backend, parses_special=True, template=template)
         if not longer.covers(self):  # The library numbers new tokens by the count of the old.
             raise UserError("This tokenizer has gaps in its ids, so no chat tokens can be added. Use another one.")
         return longer
@@ -100,13 +104,13 @@ class Tokenizer:
     def without_chat(self) -> "Tokenizer":
         """As it was before `with_template`."""
         backend = self.backend
-        if self._plain_size < self.size:
+        if self.plain_size < self.size:
             saved = json.loads(backend.to_str())
-            saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] < self._plain_size]
+            saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] < self.plain_size]
             backend = tokenizers.Tokenizer.from_str(json.dumps(saved))
         elif not self.template:
             return self
-        return Tokenizer(backend, self.end_id, self.parses_special, self.start_id, self._separator_id)
+        return replace(self, backend=backend, template=None, plain_size=0)
 
     def covers(self, other: "Tokenizer") -> bool:
         """Whether each of the other's ids means the same here, and no two tokens share one."""
@@ -117,7 +121,7 @@ class Tokenizer:
 
     def _id_of(self, token: str, key: str) -> int:
         if token not in self._vocab:
-            special = [added.content for added in self.backend.get_added_tokens_decoder().values() if added.special]
+            special = [added.content for added in self.added.values() if added.special]
             raise UserError(f"{key}={token} is not a token of this tokenizer, which has {' '.join(special[:8])}.")
         return self._vocab[token]
 
@@ -155,7 +159,7 @@ class Tokenizer:
                 lengths[index] = len(token) if byte_level else 1
             else:
                 lengths[index] = len(token.replace("▁", " ").removeprefix("##").encode())
-        for index, added in self.backend.get_added_tokens_decoder().items():
+        for index, added in self.added.items():
             lengths[index] = 0 if added.special else len(added.content.encode())
         return lengths
 
@@ -167,7 +171,7 @@ class Tokenizer:
         return self._vocab.get(self.backend.model.unk_token)
 
     def weight(self, ids: np.ndarray) -> int:
-        """For sharing a text's bytes out among its tokens: the bytes that they spell, and one for each unknown."""
+        """For dividing a text's bytes among its tokens: the bytes that they spell, and one for each unknown."""
         unknown = 0 if self.unknown_id in (None, self.end_id) else np.count_nonzero(ids == self.unknown_id)
         chunks = (ids[start : start + 2**18] for start in range(0, len(ids), 2**18))  # Indexing takes 16 bytes an id.
         return int(sum(self.byte_lengths[chunk].sum() for chunk in chunks) + unknown)
@@ -176,23 +180,23 @@ class Tokenizer:
         """As training used it: with its start token if it had one, and with special tokens' strings read as text."""
         backend = copy.copy(self.backend)
         backend.post_processor = None
-        start = {} if self.start_id is None else {"bos_token": self.spelling(self.start_id)}
-        if start:
-            token = {"id": "start", "ids": [self.start_id], "tokens": [start["bos_token"]]}
-            backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [token])
-        write_text(folder / "tokenizer.json", backend.to_str())
-        settings: dict[str, object] = {
+        settings: Settings = {
             # Without this, a Qwen3 folder loads as Qwen2's tokenizer, which gives other ids.
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": backend.id_to_token(self.end_id),
-            "pad_token": backend.id_to_token(self.end_id),
+            "eos_token": self.spelling(self.end_id),
+            "pad_token": self.spelling(self.end_id),
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
         }
         if self.template:  # transformers hands its output to the tokenizer as one text, special tokens and all.
             write_text(folder / TEMPLATE_FILE, self.template.text)
-            settings |= {"split_special_tokens": False, "codsworth": {"plain_size": self._plain_size}}
-        write_json(folder / "tokenizer_config.json", settings | start)
+            settings |= {"split_special_tokens": False, "codsworth": {"plain_size": self.plain_size}}
+        if self.start_id is not None:
+            settings["bos_token"] = self.spelling(self.start_id)
+            token = {"id": "start", "ids": [self.start_id], "tokens": [settings["bos_token"]]}
+            backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [token])
+        write_text(folder / "tokenizer.json", backend.to_str())
+        write_json(folder / "tokenizer_config.json", settings)
 
 
 def tokenizer_files(model: str) -> dict[str, bytes]:
@@ -215,7 +219,7 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
         return byte_tokenizer()
     file = Path(name).expanduser()
     if not file.is_file():
-        file = hub.model_folder(str(name), "tokenizer") / "tokenizer.json"
+        file = (file if file.is_dir() else hub.model_folder(str(name), "tokenizer")) / "tokenizer.json"
     settings = _settings(file.parent)
     backend = _load_backend(name, file)
     numbered = settings.get("eos_token_id")
@@ -235,27 +239,31 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
         added = (token.content for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.special)
         template = Template(text, tuple(token for token in added if token in text))
     parses_special, start_id = not settings.get("split_special_tokens"), _start_id(backend, settings)
-    plain_size = settings.get("codsworth", {}).get("plain_size")
+    plain_size = settings.get("codsworth", {}).get("plain_size", 0)
     return Tokenizer(backend, end_id, parses_special, start_id, separator_id, template, plain_size)
 
 
 def own_template_text(folder: Path) -> str | None:
     """The chat template in a tokenizer's folder, made to give the same text whichever marks documents get."""
     settings = _settings(folder)
-    text = template_text(folder, settings)
-    if text is None or _is_ours(settings):
+    text = settings.get("chat_template")
+    if (folder / TEMPLATE_FILE).exists():
+        text = read_template_file(folder / TEMPLATE_FILE)
+    elif isinstance(text, list):  # Some models have another one for tools.
+        text = next((one["template"] for one in text if one["name"] == "default"), None)
+    if not text or _is_ours(settings):
         return text
     marks = {name: _named(settings, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
     used = {name: json.dumps(token, ensure_ascii=False) for name, token in marks.items() if token and name in text}
     return "".join(f"{{% set {name} = {token} %}}\n" for name, token in used.items()) + text
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _settings(folder: Path) -> Settings:
     described = [folder / f"{part}.json" for part in ("config", "special_tokens_map", "tokenizer_config")]
     return {key: value for path in described if path.exists() for key, value in read_json(path).items()}
 
 
-def _is_ours(settings: Mapping[str, Any]) -> bool:
+def _is_ours(settings: Settings) -> bool:
     """As save() writes it, with the marks that training used."""
     return bool(settings.get("split_special_tokens") or "plain_size" in settings.get("codsworth", {}))
 
@@ -279,12 +287,12 @@ def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:
         ) from error
 
 
-def _named(settings: Mapping[str, object], key: str) -> str | None:
+def _named(settings: Settings, key: str) -> str | None:
     token = settings.get(key)
-    return token["content"] if isinstance(token, dict) else token if isinstance(token, str) else None
+    return token["content"] if isinstance(token, dict) else token
 
 
-def _start_id(backend: tokenizers.Tokenizer, settings: Mapping[str, object]) -> int | None:
+def _start_id(backend: tokenizers.Tokenizer, settings: Settings) -> int | None:
     """What the tokenizer itself puts before a text, as Llama's and Gemma's do. An encoder's [CLS] is no start token."""
     backend.no_padding()
     added = backend.post_process(backend.encode("", add_special_tokens=False))

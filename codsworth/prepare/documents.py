@@ -13,15 +13,14 @@ import numpy as np
 from codsworth import hub
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, first_line
-from codsworth.prepare.readers import READERS, with_format
-from codsworth.prepare.records import Bad, Broken
+from codsworth.prepare.readers import READERS
+from codsworth.prepare.records import Bad, Broken, Record
 from codsworth.prepare.streams import Input, lines_before
 
 LONG = 1_000_000  # A document with more characters than this is streamed, and never held out whole.
 PIECE = 1 << 16
 # Tokenizers split words first, and no word spans these places. So a cut here changes no token.
-SAFE_CUT = r"(?<=[!-~])(?= [!-~])|(?<=\S\n)(?=\S)"
-_SAFE_CUT = re.compile(SAFE_CUT)
+SAFE_CUT = re.compile(r"(?<=[!-~])(?= [!-~])|(?<=\S\n)(?=\S)")
 _UNDECODED = re.compile("[\ud800-\udfff]+")
 
 
@@ -34,12 +33,13 @@ class Document(NamedTuple):
 
 
 def documents(source: Input, data: DataConfig, end_id: int, skipped: Counter[str]) -> Iterator[Document]:
+    """`skipped` counts what is left out, by cause."""
+    return _of_ids(_ids(source, data, end_id)) if source.format == "bin" else _of_text(source, data, skipped)
+
+
+def read_records(source: Input, data: DataConfig) -> Iterator[Record]:
     with reading(source):
-        source = with_format(source, data)
-    if source.format == "bin":
-        yield from _of_ids(_ids(source, data, end_id))
-    else:
-        yield from _of_text(source, data, skipped)
+        yield from READERS[source.format](source, data)
 
 
 def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[Document]:
@@ -71,7 +71,7 @@ def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator
 def _cut(text: str) -> list[str]:
     pieces, start = [], 0
     while len(text) - start > 2 * PIECE:
-        safe = _SAFE_CUT.search(text, start + PIECE, start + 2 * PIECE)
+        safe = SAFE_CUT.search(text, start + PIECE, start + 2 * PIECE)
         stop = safe.start() if safe else start + 2 * PIECE
         pieces.append(text[start:stop])
         start = stop
@@ -80,27 +80,26 @@ def _cut(text: str) -> list[str]:
 
 def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[tuple[str, bool]]:
     """Each sound record's text, and whether it ends a document."""
-    with reading(source):
-        for line, content, closed in READERS[source.format](source, data):
-            if isinstance(content, str) and (at := undecoded_at(content)) is not None:
-                if source.format == "text" and data.skip_bad:
-                    content, stretches = _UNDECODED.subn("", content)
-                    skipped[f"stretches of undecodable bytes in {source.name}"] += stretches
-                else:
-                    line += content.count("\n", 0, at) if source.format == "text" else 0
-                    content = Bad(f"is not valid {data.encoding}. Set data.encoding (cp1252 is usual on Windows)")
-            if isinstance(content, list):
-                content = Bad("holds messages, in a corpus of plain text. Give each kind an entry of data.mixture")
-            if isinstance(content, Bad):
-                pass_over(source, line, content.problem, data, skipped)
+    for line, content, closed in read_records(source, data):
+        if isinstance(content, str) and (at := undecoded_at(content)) is not None:
+            if source.format == "text" and data.skip_bad:
+                content, stretches = _UNDECODED.subn("", content)
+                skipped[f"stretches of undecodable bytes in {source.name}"] += stretches
             else:
-                yield content if isinstance(content, str) else "", closed
+                line += content.count("\n", 0, at) if source.format == "text" else 0
+                content = Bad(f"is not valid {data.encoding}. Set data.encoding (cp1252 is usual on Windows)")
+        if isinstance(content, list):
+            content = Bad("holds messages, in a corpus of plain text. Give each kind an entry of data.mixture")
+        if isinstance(content, Bad):
+            pass_over(source, line, content.problem, data, skipped)
+        else:
+            yield content if isinstance(content, str) else "", closed
 
 
 def pass_over(source: Input, line: int, problem: str, data: DataConfig, skipped: Counter[str]) -> None:
-    """Counts a bad record, if that is allowed. Call it while `reading` the source."""
+    """Counts a bad record, if that is allowed."""
     if not data.skip_bad:
-        raise Broken(line, f"{problem}, or set data.skip_bad=true")
+        raise _refusal(source, line, f"{problem}, or set data.skip_bad=true")
     skipped[f"bad records in {source.name}"] += 1
 
 
@@ -128,24 +127,26 @@ def _of_ids(stretches: Iterator[tuple[np.ndarray, bool]]) -> Iterator[Document]:
 
 def _ids(source: Input, data: DataConfig, end_id: int) -> Iterator[tuple[np.ndarray, bool]]:
     """The ids between end-of-text ids, and whether they end a document."""
-    with reading(source):
-        for _, ids, closed in READERS[source.format](source, data):
-            assert isinstance(ids, np.ndarray)
-            start = 0
-            for end in np.flatnonzero(ids == end_id).tolist():
-                yield ids[start:end], True
-                start = end + 1
-            yield ids[start:], closed
+    for _, ids, closed in read_records(source, data):
+        assert isinstance(ids, np.ndarray)
+        start = 0
+        for end in np.flatnonzero(ids == end_id).tolist():
+            yield ids[start:end], True
+            start = end + 1
+        yield ids[start:], closed
+
+
+def _refusal(source: Input, line: int, problem: str) -> UserError:
+    return UserError(f"{source.name}:{line + lines_before(source)} {problem}.")
 
 
 @contextmanager
 def reading(source: Input) -> Iterator[None]:
-    """Turn whatever goes wrong with a file into one message that names it."""
+    """Turns whatever goes wrong with a file into one message that names it."""
     try:
         yield
     except Broken as error:
-        line, problem = error.args
-        raise UserError(f"{source.name}:{line + lines_before(source)} {problem}.") from None
+        raise _refusal(source, *error.args) from None
     except UserError:
         raise
     except ImportError as error:
@@ -157,8 +158,7 @@ def reading(source: Input) -> Iterator[None]:
             raise OSError(error.errno, error.strerror, tempfile.gettempdir()) from error  # while it was unpacked
         if hub.is_network_error(error):
             raise hub.unavailable(source.name, error) from None
-        kind = "" if source.format == "auto" else f" as {source.format}"
         raise UserError(
-            f"{source.name} cannot be read{kind}: {first_line(error)}. "
+            f"{source.name} cannot be read as {source.format}: {first_line(error)}. "
             "If it is truncated or damaged, copy it again; if it is something else, set data.format."
         ) from None

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from codsworth.config.schema import DataConfig
 from codsworth.data.templates import Message
 from codsworth.errors import UserError
-from codsworth.prepare.documents import pass_over, reading, undecoded_at
-from codsworth.prepare.readers import READERS, with_format
+from codsworth.prepare.documents import pass_over, read_records, undecoded_at
 from codsworth.prepare.records import Bad, Exchange, Record, match
 from codsworth.prepare.streams import Input
 
@@ -24,6 +23,7 @@ ROLES = (
     | dict.fromkeys(("tool", "observation"), "tool")
 )
 RECORDS_TO_JUDGE_BY = 16
+_WITHOUT_FIELDS = ("text", "bin")
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.{0,200}?["'](role|content|from|value)["']\s*:""", re.DOTALL)
 LONGEST = 4_000_000  # characters in a conversation, which is tokenized in one piece, at some 100 bytes for each
 
@@ -42,41 +42,35 @@ def is_chat(inputs: list[Input], data: DataConfig) -> bool:
     """Going by a corpus's first records. Among texts, one that merely looks like a conversation stays text."""
     if data.prompt_field:
         return True
-    kinds = chain.from_iterable(_kinds(source, data) for source in inputs)
+    kinds = chain.from_iterable(_kinds(source, data) for source in inputs if source.format not in _WITHOUT_FIELDS)
     first = list(islice(kinds, RECORDS_TO_JUDGE_BY))
     return first[:1] == ["list"] or first.count("written out") > len(first) / 2
 
 
 def _kinds(source: Input, data: DataConfig) -> Iterator[str]:
     """Of a file's first sound records."""
-    with reading(source):
-        source = with_format(source, data)
-        if source.format in ("text", "bin"):
-            return
-        for record in islice(READERS[source.format](source, data), 8 * RECORDS_TO_JUDGE_BY):
-            if isinstance(record.content, list):
-                yield "list"
-            elif isinstance(record.content, str) and not _is_empty(record):
-                turns = _parse(record.content)
-                yield "written out" if turns and _is_message(turns[0]) else "text"
+    for record in islice(read_records(source, data), 8 * RECORDS_TO_JUDGE_BY):
+        if isinstance(record.content, list):
+            yield "list"
+        elif isinstance(record.content, str) and not _is_empty(record):
+            turns = _parse(record.content)
+            yield "written out" if turns and _is_message(turns[0]) else "text"
 
 
 def conversations(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[Conversation]:
-    with reading(source):
-        source = with_format(source, data)
-        if source.format in ("text", "bin"):
-            raise UserError(
-                f"{source.name} has no fields, and its corpus is chat data. Leave it out with a glob, or give it an "
-                "entry of its own in data.mixture."
-            )
-        for record in READERS[source.format](source, data):
-            if _is_empty(record):
-                skipped["null or empty texts"] += 1
-                continue
-            try:
-                yield _conversation(record)
-            except _Malformed as error:
-                pass_over(source, record.line, str(error), data, skipped)
+    if source.format in _WITHOUT_FIELDS:
+        raise UserError(
+            f"{source.name} has no fields, and its corpus is chat data. Leave it out with a glob, or give it an "
+            "entry of its own in data.mixture."
+        )
+    for record in read_records(source, data):
+        if _is_empty(record):
+            skipped["null or empty texts"] += 1
+            continue
+        try:
+            yield _conversation(record)
+        except _Malformed as error:
+            pass_over(source, record.line, str(error), data, skipped)
 
 
 def _is_empty(record: Record) -> bool:
@@ -95,8 +89,7 @@ def _conversation(record: Record) -> Conversation:
     parsed = [_message(turn, f"message {number}") for number, turn in enumerate(prompt + turns, 1)]
     if sum(len(message["content"]) for message, _ in parsed) > LONGEST:
         raise _Malformed(f"is a conversation above the limit of {LONGEST:,} characters. Split it")
-    answers = [n for n, (message, counts) in enumerate(parsed) if message["role"] == "assistant" and counts]
-    if not (answers := [n for n in answers if n >= len(prompt)]):
+    if not (answers := [n for n, (_, is_trained) in enumerate(parsed) if is_trained and n >= len(prompt)]):
         raise _Malformed("has no message of the assistant's to train on. Add one")
     return Conversation(record.line, [message for message, _ in parsed], answers)
 
@@ -127,8 +120,8 @@ def _parse(written: str) -> list[object] | None:
 
 
 def _message(turn: object, which: str) -> tuple[Message, bool]:
-    """The message, and whether it may be trained on."""
-    if not isinstance(turn, dict) or not (role := _role(turn)):
+    """The message, and whether it is an answer to train on."""
+    if not (role := _role(turn)):
         raise _Malformed(f'has no role in {which}. Write each like {{"role": "user", "content": "Hello"}}')
     if role not in ROLES:
         raise _Malformed(f'has the role "{role[:40]}" in {which}. Make it system, user, assistant or tool')
@@ -137,16 +130,16 @@ def _message(turn: object, which: str) -> tuple[Message, bool]:
     text = _text(_field(turn, "content", "value", "text"), which)
     if undecoded_at(text) is not None:
         raise _Malformed(f"has undecodable bytes in {which}. Set data.encoding (cp1252 is usual on Windows)")
-    return {"role": ROLES[role], "content": text}, _field(turn, "weight") != 0
+    return {"role": ROLES[role], "content": text}, ROLES[role] == "assistant" and _field(turn, "weight") != 0
 
 
 def _is_message(turn: object) -> bool:
     """An e-mail has a "from" too, but neither a speaker that we know nor its text under these names."""
-    return _role(turn) in ROLES or bool(isinstance(turn, dict) and _role(turn) and _field(turn, "content", "value"))
+    return _role(turn) in ROLES or bool(_role(turn) and _field(turn, "content", "value"))
 
 
 def _role(turn: object) -> str:
-    return str(_field(turn, "role", "from") or "").strip().lower() if isinstance(turn, dict) else ""
+    return str(_field(turn, "role", "from") or "").strip().lower()
 
 
 def _text(content: object, which: str) -> str:
@@ -160,7 +153,9 @@ def _text(content: object, which: str) -> str:
     return "".join(map(str, parts))
 
 
-def _field(turn: dict[str, object], *names: str) -> object:
+def _field(turn: object, *names: str) -> object:
     """The first of them that is set. In Parquet, a field that one message has is null in all the others."""
+    if not isinstance(turn, dict):
+        return None
     keys = [key for key in turn if isinstance(key, str)]
     return next((turn[key] for name in names if (key := match(name, keys)) and turn[key] is not None), None)

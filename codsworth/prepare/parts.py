@@ -5,11 +5,12 @@ How the input is cut into parts never shows in the finished store.
 
 import codecs
 import hashlib
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple, TypedDict
 
@@ -17,31 +18,31 @@ import numpy as np
 
 from codsworth.config.schema import DataConfig
 from codsworth.data.chat import Chat
-from codsworth.data.manifest import id_type
+from codsworth.data.store import id_type
 from codsworth.data.templates import Refused
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
-from codsworth.files import sha256, sync, write_json
+from codsworth.files import sha256, sync
 from codsworth.prepare import remote
 from codsworth.prepare.documents import LONG, documents, pass_over, reading
 from codsworth.prepare.health import Signs
 from codsworth.prepare.messages import conversations
-from codsworth.prepare.readers import is_json_lines, unescaped, with_format
-from codsworth.prepare.streams import HEAD_BYTES, Input, encoding_of, open_unpacked
+from codsworth.prepare.readers import is_json_lines, unescaped
+from codsworth.prepare.streams import Input, encoding_of, open_unpacked
 
-VERSION = 2  # of what a part leaves on disk, so that none is taken over from an older program
+VERSION = 3  # of what a part leaves on disk, so that none is taken over from an older program
 PART_BYTES = 4 * LONG + 2**16  # so that any text file which is split is a long document, even at 4 bytes a character
 MOST_PARTS = 16384
 BLOCK_TOKENS = 1 << 23
 WORTH_HASHING = 1 << 26  # bytes of a file, of which a cap has left most unread
 # A run is a document's tokens within one block, and the bytes of text that they came from. It is held out if its draw
-# is below the validation share.
+# is below the validation fraction.
 RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8")])
 ALWAYS_VAL, ALWAYS_TRAIN = -1.0, 2.0
 
 
 class Summary(TypedDict):
-    blocks: int
+    blocks: list[str]  # their files
     tokens: int
     skipped: dict[str, int]
     signs: dict[str, int]
@@ -58,18 +59,10 @@ class Stretch(NamedTuple):
     trained: np.ndarray | None = None  # which ids are targets, unless all are
 
 
-@dataclass(frozen=True)
-class Part:
-    index: int
-    inputs: tuple[Input, ...]
+class Part(NamedTuple):
+    name: str
+    inputs: list[Input]
     is_val: bool
-
-    def summary(self, work: Path) -> Path:
-        """Written last: the part is done when this exists."""
-        return work / f"{self.index}.json"
-
-    def block(self, work: Path, number: int) -> Path:
-        return work / f"{self.index}-{number}.npz"
 
 
 def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[Part]:
@@ -80,39 +73,38 @@ def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[P
         size = 0
         for source in inputs:
             with reading(source):
-                known = with_format(source, data)
-                cuts = _cuts(known, data, target) if source.size > target else []
+                cuts = _cuts(source, data, target) if source.size > target else []
             for start, stop in zip([0, *cuts], [*cuts, None]):
-                group.append(replace(known, start=start, stop=stop))
+                group.append(replace(source, start=start, stop=stop))
                 size += target if cuts else source.size
                 if size >= target or (source is inputs[-1] and stop is None):
-                    parts.append(Part(len(parts), tuple(group), is_val))
+                    parts.append(Part(str(len(parts)), group, is_val))
                     group, size = [], 0
     return parts
 
 
 def _cuts(source: Input, data: DataConfig, target: int) -> list[int]:
-    if not remote.local_path(source.name):
+    """Where a large file can be split among workers."""
+    if source.format not in ("parquet", "text", "json") or not remote.local_path(source.name):
         return []
     with open_unpacked(source) as (raw, compressed):
-        if compressed or source.format not in ("parquet", "text", "json"):
+        if compressed:
             return []
         if source.format == "parquet":
             groups = require("pyarrow.parquet", "data", "A Parquet file").ParquetFile(raw).num_row_groups
             step = max(1, groups * target // source.size)
             return list(range(step, groups, step))
-        found, given = encoding_of(raw.read(HEAD_BYTES), data.encoding), codecs.lookup(data.encoding).name
-        if found != "utf-8-sig" and not found == given == "utf-8":
+        if not codecs.lookup(encoding_of(raw.read(4), data.encoding)).name.startswith("utf-8"):
             return []
-        separator = unescaped(data.separator).encode()
-        if source.format == "text" and separator:
+        separator, clearance = unescaped(data.separator).encode(), 0
+        if source.format == "json":
+            if not is_json_lines(source, data):
+                return []
+            pattern = b"\n"
+        elif separator:
             pattern, clearance = rb"\r?\n".join(map(re.escape, separator.split(b"\n"))), 2 * len(separator)
-        elif source.format == "text":
-            pattern, clearance = rb"[!-~](?= [!-~])|[!-~\x82]\r?\n(?=[!-~\xe4-\xe9])", 0  # as documents.SAFE_CUT
-        elif source.format == "json" and is_json_lines(source, data):
-            pattern, clearance = b"\n", 0
         else:
-            return []
+            pattern = rb"[!-~](?= [!-~])|[!-~\x82]\r?\n(?=[!-~\xe4-\xe9])"  # as documents.SAFE_CUT
         count = -(-source.size // target)
         cuts = (_next_cut(raw, source.size * index // count, pattern, clearance) for index in range(1, count))
         return [cut for cut in cuts if cut and cut < source.size]
@@ -129,53 +121,39 @@ def _next_cut(raw: IO[bytes], offset: int, pattern: bytes, clearance: int) -> in
     return None
 
 
-def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, work: Path) -> None:
-    skipped: Counter[str] = Counter()
-    signs = Signs(tokenizer)
-    dtype, blocks, total, in_block, capped = id_type(tokenizer.size), 0, 0, 0, False
-    tokens: list[np.ndarray] = []
-    masks: list[np.ndarray] = []
-    runs: list[tuple[int, float, bool, int]] = []
-
-    def flush() -> None:
-        nonlocal blocks, in_block
-        ids, table = np.concatenate(tokens), np.array(runs, RUN)
-        signs.in_ids(ids, int(table["bytes"].sum()))
-        with writing(part.block(work, blocks)) as file:
-            np.savez(file, tokens=ids, runs=table, trained=np.concatenate(masks or [np.zeros(0, bool)]))
-        blocks, in_block = blocks + 1, 0
-        tokens.clear()
-        masks.clear()
-        runs.clear()
-
-    if tokenizer.template:
-        chat = Chat(tokenizer)
+def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | None, work: Path) -> Summary:
+    skipped, signs = Counter[str](), Signs(tokenizer, data.encoding)
+    if chat:
         stretches = (one for source in part.inputs for one in _encoded_chat(source, data, chat, skipped))
     else:
         stretches = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
-    for ids, size, closed, long, trained in stretches:
-        tokens.append(ids.astype(dtype))
-        if trained is not None:
-            masks.append(trained)
-        draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
-        draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else draw
-        runs.append((len(ids), draw, closed, size))
-        total, in_block = total + len(ids) + closed, in_block + len(ids)
-        if in_block >= BLOCK_TOKENS or len(runs) >= BLOCK_TOKENS // 32:
-            flush()
-        # A cap ends with the document that reaches it, but in the middle of a long one.
-        if data.max_tokens and total >= data.max_tokens and not part.is_val:
-            capped = True
+    # A cap ends with the document that reaches it, but in the middle of a long one.
+    cap = data.max_tokens if data.max_tokens and not part.is_val else math.inf
+    dtype, blocks, total = id_type(tokenizer.size), list[str](), 0
+    while total < cap:
+        tokens, masks, runs, end = [], [np.zeros(0, bool)], [], min(cap, total + BLOCK_TOKENS)
+        for ids, size, closed, long, trained in stretches:
+            tokens.append(ids.astype(dtype))
+            if trained is not None:
+                masks.append(trained)
+            draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
+            runs.append((len(ids), ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else draw, closed, size))
+            total += len(ids) + closed
+            if total >= end or len(runs) >= BLOCK_TOKENS // 32:
+                break
+        if not runs:
             break
-    if runs:
-        flush()
+        ids, table = np.concatenate(tokens), np.array(runs, RUN)
+        signs.in_ids(ids, int(table["bytes"].sum()))
+        blocks.append(f"{part.name}-{len(blocks)}.npz")
+        with writing(work / blocks[-1]) as file:
+            np.savez(file, tokens=ids, runs=table, trained=np.concatenate(masks))
     # A digest lets a store recognise its input after that has been moved or copied.
     hashed = [
-        one for one in part.inputs if one.modified and not one.start and not (capped and one.size > WORTH_HASHING)
+        one for one in part.inputs if one.modified and not one.start and (total < cap or one.size <= WORTH_HASHING)
     ]
     digests = {source.name: sha256(Path(source.name)) for source in hashed}
-    summary = Summary(blocks=blocks, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
-    write_json(part.summary(work), summary)
+    return Summary(blocks=blocks, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
 
 
 def _encoded(
@@ -185,7 +163,12 @@ def _encoded(
     count = 0
     for document in documents(source, data, tokenizer.end_id, skipped):
         if source.format == "bin":
-            ids = _checked_ids(np.concatenate(document.pieces), source, tokenizer)
+            ids = np.concatenate(document.pieces)
+            if len(foreign := ids[(ids < 0) | (ids >= tokenizer.size)]):
+                raise UserError(
+                    f"{source.name} holds the id {foreign[0]}, and the tokenizer has only {tokenizer.size}. "
+                    "Set data.tokenizer to the one that made the file."
+                )
             size = tokenizer.weight(ids)
         else:
             texts = list(map(str, document.pieces))
@@ -206,22 +189,10 @@ def _encoded_chat(source: Input, data: DataConfig, chat: Chat, skipped: Counter[
         try:
             ids, trained, size = chat.encode(messages, answers)
         except Refused as error:
-            problem = (
-                f"does not suit the chat template, which {error}. Fix that record, choose another data.chat_template"
-            )
-            with reading(source):
-                pass_over(source, line, problem, data, skipped)
+            problem = f"does not suit the chat template, which {error}. Fix that record, set another data.chat_template"
+            pass_over(source, line, problem, data, skipped)
         else:
             yield Stretch(ids, size, trained=trained)
-
-
-def _checked_ids(ids: np.ndarray, source: Input, tokenizer: Tokenizer) -> np.ndarray:
-    if len(ids) and not 0 <= ids.min() <= ids.max() < tokenizer.size:
-        raise UserError(
-            f"{source.name} holds the id {ids.min() if ids.min() < 0 else ids.max()}, and the tokenizer has only "
-            f"{tokenizer.size}. Set data.tokenizer to the one that made the file."
-        )
-    return ids
 
 
 @contextmanager

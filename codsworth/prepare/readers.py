@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import IO, TYPE_CHECKING
 
 from codsworth.config.schema import DataConfig
@@ -14,7 +13,7 @@ from codsworth.prepare import json_values, records
 from codsworth.prepare.docstrings import read_docstrings
 from codsworth.prepare.pretokenized import read_bin
 from codsworth.prepare.records import Broken, Record, content_in, match, missing, prompt_fields
-from codsworth.prepare.streams import Input, open_bytes, open_text, open_unpacked
+from codsworth.prepare.streams import Input, as_text, open_bytes, open_text, open_unpacked
 from codsworth.prepare.tables import read_table
 
 if TYPE_CHECKING:
@@ -59,11 +58,6 @@ def is_json_lines(source: Input, data: DataConfig) -> bool:
     return not re.match(r"\s*(\[|\{[ \t]*\n)", opening)
 
 
-def read_csv(source: Input, data: DataConfig) -> Iterator[Record]:
-    with open_text(source, data.encoding) as stream:
-        yield from read_table(stream, data)
-
-
 def read_parquet(source: Input, data: DataConfig) -> Iterator[Record]:
     parquet = require("pyarrow.parquet", "data", "A Parquet file")
     with _seekable(source) as stream:
@@ -90,17 +84,14 @@ def read_arrow(source: Input, data: DataConfig) -> Iterator[Record]:
 
 
 def _columns(schema: "Schema", data: DataConfig) -> list[str]:
-    wanted = {data.text_field: "text_field"} | dict.fromkeys(prompt_fields(data), "prompt_field")
-    return [_column(schema, name, setting) for name, setting in wanted.items()]
-
-
-def _column(schema: "Schema", name: str, setting: str) -> str:
-    textual = [field.name for field in schema if "string" in str(field.type)]
-    if (column := match(name, schema.names)) is None:
-        raise Broken(1, missing(name, schema.names, textual, setting))
-    if schema.names.count(column) > 1:
-        raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.{setting}')
-    return column
+    columns = []
+    for name, key in ({data.text_field: "text_field"} | dict.fromkeys(prompt_fields(data), "prompt_field")).items():
+        if (column := match(name, schema.names)) is None:
+            raise Broken(1, missing(name, schema.names, [one.name for one in schema if "string" in str(one.type)], key))
+        if schema.names.count(column) > 1:
+            raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.{key}')
+        columns.append(column)
+    return columns
 
 
 def _rows(batches: Iterable["RecordBatch"], columns: list[str], row: int, data: DataConfig) -> Iterator[Record]:
@@ -125,31 +116,29 @@ def _seekable(source: Input) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def with_format(source: Input, data: DataConfig) -> Input:
-    """A file that was named outright but has no known extension goes by its content."""
-    if source.format != "auto":
-        return source
+def format_by_content(source: Input, data: DataConfig) -> str:
+    """For a file that was named outright, but has no known extension."""
     with open_bytes(source) as stream:
-        if by_magic := {b"PAR1": "parquet", b"ARRO": "arrow"}.get(stream.read(4)):
-            return replace(source, format=by_magic)
-    with open_text(source, data.encoding) as text:
-        return replace(source, format="json" if re.match(r'\s*\[?\s*\{\s*"', text.read(4096)) else "text")
+        if by_magic := {b"PAR1": "parquet", b"ARRO": "arrow"}.get(stream.peek()[:4]):
+            return by_magic
+        opening = as_text(stream, source.name, data.encoding).read(4096)
+    return "json" if re.match(r'\s*\[?\s*\{\s*"', opening) else "text"
 
 
 READERS: dict[str, Callable[[Input, DataConfig], Iterator[Record]]] = {
     "text": read_text,
     "json": read_json,
-    "csv": read_csv,
+    "csv": read_table,
     "parquet": read_parquet,
     "arrow": read_arrow,
     "bin": read_bin,
     "docstrings": read_docstrings,
 }
-EXTENSIONS = (
-    dict.fromkeys((".txt", ".text", ".md", ".rst"), "text")
-    | dict.fromkeys((".jsonl", ".json", ".ndjson"), "json")
-    | dict.fromkeys((".csv", ".tsv"), "csv")
-    | dict.fromkeys((".arrow", ".feather"), "arrow")
-    | dict.fromkeys((".bin", ".ds"), "bin")
-    | {".parquet": "parquet"}
-)
+EXTENSIONS = {
+    "text": ".txt .text .md .rst",
+    "json": ".jsonl .json .ndjson",
+    "csv": ".csv .tsv",
+    "parquet": ".parquet",
+    "arrow": ".arrow .feather",
+    "bin": ".bin .ds",
+}

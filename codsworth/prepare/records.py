@@ -111,7 +111,7 @@ def missing(name: str, names: Iterable[str], likely: list[str], setting: str = "
     prompt = next((by_name[usual] for usual in _USUAL["prompt_field"] if usual in by_name), None)
     if prompt and guess.lower() in _ANSWERS:
         has_input = prompt.lower() == "instruction" and "input" in by_name  # as in Alpaca
-        advice += f" data.prompt_field={prompt}{'+input' * has_input}"
+        advice += f" data.prompt_field={prompt}{'+input' if has_input else ''}"
     return f'has no field "{name}" (found: {found}). Set {advice}'
 
 

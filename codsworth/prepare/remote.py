@@ -3,14 +3,14 @@
 The answer is pinned in the cache on first use, so that it holds from then on and needs no network.
 """
 
-import errno
 import os
 import re
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO
 
+import huggingface_hub as client  # It loads its parts on first use.
+from huggingface_hub.constants import HF_HOME
 from loguru import logger
 
 from codsworth import hub
@@ -18,11 +18,7 @@ from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, first_line, require, suggest
 from codsworth.files import digest, read_json, write_json
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfFileSystem
-
-T = TypeVar("T")
-_URL = re.compile(r"hf://datasets/(?P<repo_id>[^@]+)@(?P<revision>[^/]+)/(?P<filename>.+)")
+_URL = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 PATHS_PER_REQUEST = 200
 BYTES_PER_TOKEN_AT_MOST = 16  # in a file, with its other columns; decides how much a capped fetch downloads
 
@@ -37,9 +33,6 @@ def files(source: str, data: DataConfig) -> list[tuple[str, int]]:
 def resolve(name: str, config: str | None, split: str, revision: str | None = None) -> list[tuple[str, int]]:
     if os.path.isdir(name):  # As in datasets, a local folder in the hub's layout wins.
         return [(path, os.path.getsize(path)) for path in _data_files(name, config, split, None)]
-    import huggingface_hub as client
-    from huggingface_hub.constants import HF_HOME
-
     pin = Path(HF_HOME, "codsworth", f"{digest([name, config, split, revision])[:16]}.json")
     if not pin.exists():
         info = hub.ask(f"The dataset {name}", lambda: client.dataset_info(name, revision=revision))
@@ -53,13 +46,15 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
 def _data_files(name: str, config: str | None, split: str, revision: str | None) -> list[str]:
     datasets = require("datasets", "data", "A hub dataset")
     try:
-        splits = hub.retrying(lambda: datasets.load_dataset_builder(name, config, revision=revision)).config.data_files
-    except Exception as error:
-        if hub.is_busy(error):
-            raise hub.unavailable(f"The dataset {name}", error) from error
-        raise UserError(
-            f"The dataset {name} does not load: {first_line(error)}. Check it and data.hub_config."
-        ) from error
+        builder = hub.request(
+            f"The dataset {name}", partial(datasets.load_dataset_builder, name, config, revision=revision)
+        )
+    except hub.Unavailable as error:
+        if hub.busy_answer(error)[0]:
+            raise
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"The dataset {name} does not load: {cause}. Check it and data.hub_config.") from None
+    splits = builder.config.data_files
     if split not in splits:
         raise UserError(
             f"The dataset {name} has no split {split}. Set data.hub_split. {suggest(split, map(str, splits))}"
@@ -69,14 +64,12 @@ def _data_files(name: str, config: str | None, split: str, revision: str | None)
 
 def _with_sizes(urls: list[str]) -> list[tuple[str, int]]:
     """The hub limits calls to its API, so each asks about many files."""
-    import huggingface_hub as client
-
     sizes: dict[str, int] = {}
     for start in range(0, len(urls), PATHS_PER_REQUEST):
         batch = [_parts(url) for url in urls[start : start + PATHS_PER_REQUEST]]
         (repo, revision, _), paths = batch[0], [path for _, _, path in batch]
-        request = partial(client.HfApi().get_paths_info, repo, paths, revision=revision, repo_type="dataset")
-        sizes |= {file.path: getattr(file, "size", 0) for file in _patiently(f"The dataset {repo}", request)}
+        request = partial(client.get_paths_info, repo, paths, revision=revision, repo_type="dataset")
+        sizes |= {file.path: getattr(file, "size", 0) for file in hub.request(f"The dataset {repo}", request)}
     return [(url, sizes[_parts(url)[2]]) for url in urls]
 
 
@@ -84,30 +77,15 @@ def _parts(url: str) -> tuple[str, str, str]:
     """The repository, the revision and the path."""
     if not (found := _URL.fullmatch(url)):
         raise UserError(f"{url} is not a file on the hub. Download it, and name the copy in data.source.")
-    return found["repo_id"], found["revision"], found["filename"]
-
-
-def _patiently(what: str, request: Callable[[], T]) -> T:
-    """With no deadline, for when the hub is known to answer."""
-    try:
-        return hub.retrying(request)
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            from huggingface_hub.constants import HF_HUB_CACHE
-
-            raise OSError(error.errno, error.strerror, HF_HUB_CACHE) from error
-        raise hub.unavailable(what, error) from error
+    return found[1], found[2], found[3]
 
 
 def local_path(name: str) -> Path | None:
     """Where a file lies on this machine; None for a hub file that has not been fetched."""
-    if not (url := _URL.fullmatch(name)):
+    if not _URL.fullmatch(name):
         return Path(name)
-    import huggingface_hub as client
-
-    cached = client.try_to_load_from_cache(
-        url["repo_id"], url["filename"], revision=url["revision"], repo_type="dataset"
-    )
+    repo, revision, path = _parts(name)
+    cached = client.try_to_load_from_cache(repo, path, revision=revision, repo_type="dataset")
     return Path(cached) if isinstance(cached, str) else None
 
 
@@ -117,17 +95,13 @@ def stream(url: str, size: int) -> IO[bytes]:
 
 
 @cache
-def _filesystem(process: int) -> "HfFileSystem":
+def _filesystem(process: int) -> "client.HfFileSystem":
     """One for each process. It asks once about a repository or a folder, and remembers."""
-    from huggingface_hub import HfFileSystem
-
-    return HfFileSystem(skip_instance_cache=True)
+    return client.HfFileSystem(skip_instance_cache=True)
 
 
 def download(found: list[tuple[str, int]], max_tokens: int | None = None) -> None:
     """Into the hub's cache, which keeps whatever an interrupted call finished."""
-    import huggingface_hub as client
-
     total = 0
     for name, size in found:
         if max_tokens and total >= max_tokens * BYTES_PER_TOKEN_AT_MOST:
@@ -136,4 +110,4 @@ def download(found: list[tuple[str, int]], max_tokens: int | None = None) -> Non
         if not local_path(name):
             stream(name, size).close()  # fails fast without a network
             repo, revision, path = _parts(name)
-            _patiently(name, partial(client.hf_hub_download, repo, path, revision=revision, repo_type="dataset"))
+            hub.request(name, partial(client.hf_hub_download, repo, path, revision=revision, repo_type="dataset"))

@@ -1,134 +1,156 @@
 """From tokenized blocks to a store's two splits, cut into shards of one size."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.manifest import SPLITS, shard_name
+from codsworth.data.store import SPLITS, shard_name
 from codsworth.data.tokenizer import Tokenizer
-from codsworth.files import sha256, write_json
+from codsworth.errors import UserError
+from codsworth.files import sha256
 from codsworth.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN, writing
 
 SHARD_TOKENS = 1 << 27
-FEW_DOCUMENTS = 20  # With fewer, or mostly long ones, no whole document is a fair validation share.
-Segment = tuple[Path, np.ndarray | None]  # a block, and its runs if they differ from those stored
+FEW_DOCUMENTS = 20  # With fewer, or mostly long ones, no whole document is a fair validation set.
 
 
-@dataclass(frozen=True)
-class Shard:
-    split: str
-    index: int
-    segments: list[Segment]
-    skip: int  # tokens of the first segment that belong to earlier shards
-    threshold: float
+class Block(NamedTuple):
+    """A file that parts.tokenize wrote."""
 
-    def summary(self, work: Path) -> Path:
-        return work / f"{self.split}-{self.index}.json"
+    path: Path
+    edited: np.ndarray | None = None  # its runs, if a cap or the held-out tails have changed them
+
+    def load(self, array: str) -> np.ndarray:
+        with np.load(self.path) as arrays:
+            return arrays[array]
+
+    def runs(self) -> np.ndarray:
+        return self.load("runs") if self.edited is None else self.edited
 
 
-def plan_shards(blocks: list[Path], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> list[Shard]:
-    """Decide each document's split, write the offsets, and say which blocks make which shard."""
-    segments = _capped(blocks, data.max_tokens, tokenizer)
+class Split(NamedTuple):
+    name: str
+    threshold: float  # A run whose draw is below it is held out.
+
+    def holds(self, runs: np.ndarray) -> np.ndarray:
+        return (runs["draw"] < self.threshold) == (self.name == "val")
+
+    def select(self, block: Block, array: str, at_ends: int) -> np.ndarray:
+        """One of a block's per-token arrays, cut down to this split's documents, with `at_ends` after each."""
+        runs = block.runs()
+        chosen = self.holds(runs)
+        values = block.load(array)[: runs["length"].sum()][np.repeat(chosen, runs["length"])]
+        return np.insert(values, runs["length"][chosen].cumsum()[runs["closed"][chosen]], at_ends)
+
+
+class Shard(NamedTuple):
+    split: Split
+    blocks: list[Block]
+    skip: int  # tokens of the first block that belong to earlier shards
+
+
+def plan_shards(blocks: list[Block], data: DataConfig, tokenizer: Tokenizer, folder: Path) -> dict[str, Shard]:
+    """Decides each document's split, writes the offsets and masks, and says which blocks make which shard file."""
+    if data.max_tokens:
+        blocks = list(_capped(blocks, data.max_tokens, tokenizer))
     documents, lowest, long_excess = 0, ALWAYS_TRAIN, 0
-    for runs in map(_runs, segments):
-        documents, lowest = documents + int(runs["closed"].sum()), min(lowest, runs["draw"].min())
-        long_excess += int(runs["length"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1))
-    threshold = 0.0 if data.val_source else data.val_fraction
-    may_cut = not tokenizer.template  # The tail of a conversation means nothing without its beginning.
-    if not data.val_source and may_cut and (documents < FEW_DOCUMENTS or long_excess > 0):
-        segments = _with_tails(segments, data.val_fraction, tokenizer, documents < FEW_DOCUMENTS)
-    elif not data.val_source:
+    for runs in map(Block.runs, blocks):
+        documents, lowest = documents + runs["closed"].sum(), min(lowest, runs["draw"].min())
+        long_excess += runs["length"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1)
+    threshold = data.val_fraction
+    if data.val_source:
+        threshold = 0.0
+    elif tokenizer.template or (documents >= FEW_DOCUMENTS and long_excess <= 0):  # A conversation is never cut.
         threshold = max(threshold, np.nextafter(lowest, 1))  # at least one document
-    for split in SPLITS if tokenizer.template else ():
-        _write_mask(split, segments, threshold, folder)
-    return [shard for split in SPLITS for shard in _lay_out(split, segments, threshold, folder)]
+    else:
+        blocks = _with_tails(blocks, data.val_fraction, tokenizer, documents < FEW_DOCUMENTS)
+    splits = [Split(name, threshold) for name in SPLITS]
+    train, val = (_lay_out(split, blocks, folder) for split in splits)
+    if data.val_source and not val:
+        raise UserError(f"data.val_source={data.val_source} holds no text. Check it and data.text_field.")
+    if not train and (data.val_source or not val):
+        raise UserError(f"data.source={data.source} holds no text. Check it and data.text_field.")
+    if not train or not val:
+        raise UserError(
+            f"data.source={data.source} has too little distinct text to hold some out. Set data.val_source."
+        )
+    if tokenizer.template:
+        for split in splits:
+            _write_mask(split, blocks, folder)
+    return train | val
 
 
-def write_shard(shard: Shard, tokenizer: Tokenizer, folder: Path, work: Path) -> None:
-    path, skip, left = folder / shard_name(shard.split, shard.index), shard.skip, SHARD_TOKENS
+def write_shard(shard: Shard, end_id: int, path: Path) -> str:
+    """Returns its checksum."""
+    skip, left = shard.skip, SHARD_TOKENS
     with writing(path) as file:
-        for segment in shard.segments:
-            tokens = _in_split(segment, "tokens", tokenizer.end_id, shard.split, shard.threshold)[skip : skip + left]
+        for block in shard.blocks:
+            tokens = shard.split.select(block, "tokens", end_id)[skip : skip + left]
             file.write(tokens.data)
             skip, left = 0, left - len(tokens)
-    write_json(shard.summary(work), {"sha256": sha256(path), "tokens": SHARD_TOKENS - left})
+    return sha256(path)
 
 
-def _write_mask(split: str, segments: list[Segment], threshold: float, folder: Path) -> None:
-    """Where each stretch of targets starts and stops. No document's end token is a target, so none spans two blocks."""
+def _write_mask(split: Split, blocks: list[Block], folder: Path) -> None:
+    """Where each span of targets starts and stops. No document's end token is a target, so none crosses two blocks."""
     position = 0
-    with writing(folder / f"{split}.mask") as file:
-        for segment in segments:
-            trained = _in_split(segment, "trained", False, split, threshold)
-            edges = position + np.flatnonzero(np.diff(trained, prepend=False))
-            file.write(edges.astype("<i8").tobytes())
+    with writing(folder / f"{split.name}.mask") as file:
+        for block in blocks:
+            trained = split.select(block, "trained", False)
+            file.write((position + np.flatnonzero(np.diff(trained, prepend=False))).astype("<i8").data)
             position += len(trained)
 
 
-def _in_split(segment: Segment, array: str, at_ends: int, split: str, threshold: float) -> np.ndarray:
-    """A block's array with a value for each token, cut down to one split's documents, with `at_ends` after each."""
-    runs = _runs(segment)
-    chosen = _chosen(runs, split, threshold)
-    with np.load(segment[0]) as block:
-        values = block[array][: runs["length"].sum()][np.repeat(chosen, runs["length"])]
-    ends = np.cumsum(runs["length"][chosen])[runs["closed"][chosen]]
-    return np.insert(values, ends, at_ends)
-
-
-def _lay_out(split: str, segments: list[Segment], threshold: float, folder: Path) -> list[Shard]:
-    shards: list[Shard] = []
+def _lay_out(split: Split, blocks: list[Block], folder: Path) -> dict[str, Shard]:
+    shards: dict[str, Shard] = {}
     position = text_position = 0
-    with writing(folder / f"{split}.offsets") as offsets, writing(folder / f"{split}.bytes") as text_offsets:
+    with writing(folder / f"{split.name}.offsets") as offsets, writing(folder / f"{split.name}.bytes") as text_offsets:
         offsets.write(bytes(8))
         text_offsets.write(bytes(8))
-        for segment in segments:
-            runs = _runs(segment)
-            runs = runs[_chosen(runs, split, threshold)]
+        for block in blocks:
+            runs = block.runs()
+            if not len(runs := runs[split.holds(runs)]):
+                continue
             ends = position + np.cumsum(runs["length"] + runs["closed"])
-            offsets.write(ends[runs["closed"]].astype("<u8").tobytes())
             text_ends = text_position + np.cumsum(runs["bytes"])
-            text_offsets.write(text_ends[runs["closed"]].astype("<u8").tobytes())
-            text_position += int(runs["bytes"].sum())
-            stop = int(ends[-1]) if len(ends) else position
-            for index in range(position // SHARD_TOKENS, -(-stop // SHARD_TOKENS)) if stop > position else ():
-                if index == len(shards):
-                    shards.append(Shard(split, index, [], index * SHARD_TOKENS - position, threshold))
-                shards[index].segments.append(segment)
-            position = stop
+            offsets.write(ends[runs["closed"]].astype("<i8").data)
+            text_offsets.write(text_ends[runs["closed"]].astype("<i8").data)
+            for index in range(position // SHARD_TOKENS, -(-ends[-1] // SHARD_TOKENS)):
+                shard = Shard(split, [], index * SHARD_TOKENS - position)
+                shards.setdefault(shard_name(split.name, index), shard).blocks.append(block)
+            position, text_position = ends[-1], text_ends[-1]
     return shards
 
 
-def _capped(blocks: list[Path], max_tokens: int | None, tokenizer: Tokenizer) -> list[Segment]:
-    """Up to the end of the document that reaches the cap. A long document is cut at the cap itself."""
-    segments: list[Segment] = []
-    left = max_tokens
+def _capped(blocks: list[Block], left: int, tokenizer: Tokenizer) -> Iterator[Block]:
+    """Up to the end of the document that reaches `left` tokens. A long document is cut at the cap itself."""
     for block in blocks:
-        if left is not None and (runs := _runs((block, None)))["draw"][0] != ALWAYS_VAL:
+        if (runs := block.runs())["draw"][0] != ALWAYS_VAL:
             ends = np.cumsum(runs["length"] + runs["closed"])
             if ends[-1] >= left:
-                runs = runs[: np.searchsorted(ends, left) + 1]
-                if runs["draw"][-1] == ALWAYS_TRAIN:
-                    length, _, _, size = runs[-1].tolist()
-                    kept = min(length, left - (ends[len(runs) - 2] if len(runs) > 1 else 0))
-                    ids = _tokens(block)[runs["length"][:-1].sum() :][:length]
-                    runs[-1] = (kept, ALWAYS_TRAIN, True, _bytes_before(kept, ids, size, tokenizer))
-                return [*segments, (block, runs)]
-            left -= int(ends[-1])
-        segments.append((block, None))
-    return segments
+                runs = runs[: ends.searchsorted(left) + 1]
+                length, draw, closed, size = runs[-1].tolist()
+                if draw == ALWAYS_TRAIN:
+                    kept = min(length, left - (ends[len(runs) - 1] - length - closed))
+                    ids = block.load("tokens")[runs["length"][:-1].sum() :][:length]
+                    runs[-1] = (kept, draw, True, _bytes_before(kept, ids, size, tokenizer))
+                yield Block(block.path, runs)
+                return
+            left -= ends[-1]
+        yield block
 
 
-def _with_tails(segments: list[Segment], fraction: float, tokenizer: Tokenizer, of_all: bool) -> list[Segment]:
-    """Hold out the end of each long document, or of all, from the start of a character on."""
-    lengths = _document_lengths(segments)
-    rewritten: list[Segment] = []
+def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_all: bool) -> list[Block]:
+    """Holds out the end of each long document, or of all, from the start of a character on."""
+    lengths = _document_lengths(blocks)
+    rewritten = []
     head: int | None = None  # tokens of this document still to go to training; negative once past the cut
-    for segment in segments:
-        runs, start, tokens = [], 0, _tokens(segment[0])
-        for length, draw, closed, size in _runs(segment).tolist():
+    for block in blocks:
+        runs, start, tokens = [], 0, block.load("tokens")
+        for length, draw, closed, size in block.runs().tolist():
             if head is None:
                 total = next(lengths)
                 if draw != ALWAYS_TRAIN and not of_all:
@@ -144,36 +166,20 @@ def _with_tails(segments: list[Segment], fraction: float, tokenizer: Tokenizer, 
             else:
                 runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size))
             start, head = start + length, None if closed else head - length
-        rewritten.append((segment[0], np.array(runs, RUN)))
+        rewritten.append(Block(block.path, np.array(runs, RUN)))
     return rewritten
 
 
 def _bytes_before(cut: int, ids: np.ndarray, size: int, tokenizer: Tokenizer) -> int:
-    """The share of a run's `size` bytes that its first `cut` tokens stand for."""
+    """The part of a run's `size` bytes that its first `cut` tokens stand for."""
     return round(size * tokenizer.weight(ids[:cut]) / max(1, tokenizer.weight(ids)))
 
 
-def _document_lengths(segments: list[Segment]) -> Iterator[int]:
+def _document_lengths(blocks: list[Block]) -> Iterator[int]:
     total = 0
-    for segment in segments:
-        for length, _, closed, _ in _runs(segment).tolist():
+    for block in blocks:
+        for length, _, closed, _ in block.runs().tolist():
             total += length
             if closed:
                 yield total
                 total = 0
-
-
-def _chosen(runs: np.ndarray, split: str, threshold: float) -> np.ndarray:
-    return (runs["draw"] < threshold) == (split == "val")
-
-
-def _runs(segment: Segment) -> np.ndarray:
-    if segment[1] is not None:
-        return segment[1]
-    with np.load(segment[0]) as block:
-        return block["runs"]
-
-
-def _tokens(path: Path) -> np.ndarray:
-    with np.load(path) as block:
-        return block["tokens"]

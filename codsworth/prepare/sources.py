@@ -2,20 +2,22 @@
 
 import os
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, suggest
 from codsworth.prepare import remote, splits
+from codsworth.prepare.documents import reading
 from codsworth.prepare.pretokenized import SIDE_FILES
-from codsworth.prepare.readers import EXTENSIONS, READERS
+from codsworth.prepare.readers import EXTENSIONS, READERS, format_by_content
 from codsworth.prepare.streams import COMPRESSED, Input
 from codsworth.prepare.walk import listing
 
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 BUILTIN = {"builtin:stdlib": "text", "builtin:stdlib-chat": "docstrings"}  # how each reads Python's own source
+_FORMAT_OF = {extension: kind for kind in EXTENSIONS for extension in EXTENSIONS[kind].split()}
 _NOTES = (".md", ".rst")
 
 
@@ -23,7 +25,7 @@ _NOTES = (".md", ".rst")
 class Found:
     inputs: list[Input]
     skipped: list[str] = field(default_factory=list)  # by name or extension
-    other_splits: dict[str, str] = field(default_factory=dict)  # the split of each file that was left out for it
+    other_splits: dict[Path, str] = field(default_factory=dict)  # the split of each file that was left out for it
     repeats: list[str] = field(default_factory=list)  # further names of files that are among the inputs
 
 
@@ -32,7 +34,7 @@ class Missing(UserError):
 
 
 def find(source: str | None, data: DataConfig, key: str = "data.source") -> Found:
-    """Opens no file but a dataset's own listing, so that a finished store is found without the readers' packages."""
+    """Goes by names where it can, so that a finished store is found quickly and without the readers' packages."""
     if data.format not in ("auto", *READERS):
         raise UserError(f"data.format={data.format} is not a format. {suggest(data.format, ['auto', *READERS])}")
     if source is None or source.startswith("builtin:"):
@@ -46,7 +48,10 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
     if path.is_file():
         if not path.stat().st_size:
             raise UserError(f"{path} is empty. Point {key} at a file that has text.")
-        return Found([Input.local(path, format_of(path.name, data) or "auto")])
+        if not (kind := format_of(path.name, data)):
+            with reading(unknown := Input.local(path, "text")):
+                kind = format_by_content(unknown, data)
+        return Found([Input.local(path, kind)])
     for_validation = key == "data.val_source" and data.hub_split == splits.TRAIN
     wanted = splits.VALIDATION if for_validation else data.hub_split
     if not (listed := listing(path, wanted, or_else=data.hub_split)):
@@ -55,12 +60,12 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
         raise Missing(f"{key}={source} is an empty folder. Point it at one that has text.")
     found = _choose(listed, data, wanted)
     if for_validation and source == data.source:  # Here, the files that name no split are for training.
-        named = other_splits(map(Path, [*(one.name for one in found.inputs), *found.other_splits]), data, splits.TRAIN)
+        named = other_splits([*(Path(one.name) for one in found.inputs), *found.other_splits], data, splits.TRAIN)
         found = replace(found, inputs=[one for one in found.inputs if Path(one.name) in named] or found.inputs)
     if not found.inputs:
         raise Missing(
             f"{key}={source} holds no file of a known format ({len(found.skipped)} skipped). "
-            f"Use the extensions {' '.join(EXTENSIONS)}, or set data.format."
+            f"Use the extensions {' '.join(EXTENSIONS.values())}, or set data.format."
         )
     return found
 
@@ -73,11 +78,13 @@ def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
         if is_note or (formats[path] == "bin" and path.name.endswith(SIDE_FILES)):
             del formats[path]
     others = other_splits(formats, data, split)
-    inputs, repeats = _each_once({path: kind for path, kind in formats.items() if path not in others})
-    describes_ids = "bin" in formats.values()
-    stray = [path for path in listed if path not in formats and not (describes_ids and path.name.endswith(SIDE_FILES))]
-    skipped = list(map(str, sorted(stray)))
-    return Found(inputs, skipped, {str(path): name for path, name in others.items()}, repeats)
+    first_names, repeats = dict[object, Path](), []
+    for path in formats:
+        if path not in others and first_names.setdefault(identity(path), path) != path:
+            repeats.append(str(path))
+    side_files = SIDE_FILES if "bin" in formats.values() else ()
+    skipped = [str(path) for path in sorted(listed) if path not in formats and not path.name.endswith(side_files)]
+    return Found([Input.local(path, formats[path]) for path in first_names.values()], skipped, others, repeats)
 
 
 def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[Path, str]:
@@ -94,19 +101,10 @@ def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[P
     return {path: split for path, split in named.items() if split != wanted}
 
 
-def identity(path: str | Path) -> tuple[int, ...]:
+def identity(path: str | Path) -> object:
     """The same for every link to a file. Size and time are there for filesystems that make up their inode numbers."""
     status = os.stat(path)
     return status.st_dev, status.st_ino or hash(os.path.realpath(path)), status.st_size, status.st_mtime_ns
-
-
-def _each_once(formats: Mapping[Path, str]) -> tuple[list[Input], list[str]]:
-    first_names: dict[tuple[int, ...], Path] = {}
-    for path in formats:
-        first_names.setdefault(identity(path), path)
-    kept = set(first_names.values())
-    inputs = [Input.local(path, formats[path]) for path in first_names.values()]
-    return inputs, [str(path) for path in formats if path not in kept]
 
 
 def format_of(name: str, data: DataConfig) -> str | None:
@@ -115,7 +113,7 @@ def format_of(name: str, data: DataConfig) -> str | None:
 
 def _by_extension(name: str) -> str | None:
     plain = Path(name.lower())
-    return EXTENSIONS.get(Path(plain.stem).suffix if plain.suffix in COMPRESSED else plain.suffix)
+    return _FORMAT_OF.get(Path(plain.stem).suffix if plain.suffix in COMPRESSED else plain.suffix)
 
 
 def _standard_library() -> list[Path]:

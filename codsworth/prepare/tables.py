@@ -5,11 +5,11 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
 
 from codsworth.config.schema import DataConfig
 from codsworth.prepare import records
 from codsworth.prepare.records import Bad, Broken, Record, content_in, match, missing
+from codsworth.prepare.streams import Input, open_text
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
@@ -27,16 +27,16 @@ class Header:
     spaced: bool  # A space follows the delimiter, and is no part of the text.
 
 
-def read_table(stream: IO[str], data: DataConfig) -> Iterator[Record]:
+def read_table(source: Input, data: DataConfig) -> Iterator[Record]:
     csv.field_size_limit(records.RECORD_LIMIT)
-    lines = records.lines(stream)
-    passed = sum(1 for _ in itertools.islice(lines, (data.header_line or 1) - 1))
-    top = list(itertools.islice(lines, 1 if data.header_line else HEADER_WITHIN))
-    if header := _find_header(top, data.text_field):
-        below = itertools.chain(top[header.line :], lines)
-        yield from _texts(below, passed + header.line, header, data)
-    else:
-        yield from _all_bad(top, lines, passed, data.text_field)
+    passed = (data.header_line or 1) - 1
+    with open_text(source, data.encoding) as stream:
+        lines = itertools.islice(records.lines(stream), passed, None)
+        top = list(itertools.islice(lines, 1 if data.header_line else HEADER_WITHIN))
+        if header := _find_header(top, data.text_field):
+            yield from _texts(itertools.chain(top[header.line :], lines), passed + header.line, header, data)
+        else:
+            yield from _all_bad(top, lines, passed, data.text_field)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,42 +1,78 @@
-"""The tokenizer that a new store gets: the one that is named, or one that is learned from the text."""
+"""The tokenizer that a new store gets: one that is named or borrowed, or one that is learned from the text."""
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
-from codsworth.config.schema import DataConfig
-from codsworth.data.bpe import train_bpe
-from codsworth.data.chat import open_chat, wanted_template
+from codsworth.config.schema import Config, DataConfig
+from codsworth.data.chat import open_chat
+from codsworth.data.lineage import UNNAMED, entries, tokenizer_at_hand, wanted_template
+from codsworth.data.store import Store, is_finished
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.prepare import messages, origin, pretokenized
+from codsworth.prepare.bpe import train_bpe
 from codsworth.prepare.documents import documents, reading
+from codsworth.prepare.sources import Missing
 from codsworth.prepare.streams import Input
 
 BPE_CHARACTERS = 32_000_000  # bpe learns from this much of the start of the corpus
 
 
+def choose_tokenizer(data: DataConfig, cfg: Config, owner: str | None) -> DataConfig:
+    """The keys of the first corpus, where they name no tokenizer. It borrows one, or learns from the whole mixture."""
+    others = entries(cfg.data)[1:]
+    takers = [other for other in others if other.source and other.tokenizer in UNNAMED]
+    shared = replace(data, mixture=tuple(map(origin.settings_of, takers)))
+    if cfg.init.checkpoint and owner:
+        for candidate in (shared, data):
+            if _is_made_with(candidate, owner):
+                return candidate  # the store that the parent run made
+    if owner and data.tokenizer == "auto":
+        return replace(data, tokenizer=owner)
+    if not others or is_finished(data.dir) or "tokenizer" in cfg.data.mixture[0]:
+        return data
+    if data.tokenizer == "auto" and (lender := tokenizer_at_hand(others)) and not _is_made_with(shared, lender):
+        return replace(data, tokenizer=lender)
+    return shared
+
+
+def _is_made_with(data: DataConfig, tokenizer: str) -> bool:
+    try:
+        folder = origin.store_path(data)
+    except Missing:
+        return False
+    return is_finished(folder) and Store(folder).has_vocabulary_of(load_tokenizer(tokenizer))
+
+
 def given_tokenizer(data: DataConfig, inputs: list[Input], is_chat: bool) -> Tokenizer | None:
     """None if it is to be learned."""
-    of_ids = [source for source in inputs if source.format == "bin"]
-    if data.tokenizer in ("auto", "bpe"):
-        if of_ids:
-            raise UserError(
-                f"{of_ids[0].name} holds ids already. Set data.tokenizer to the one that made it, such as gpt2."
-            )
-        return None
-    tokenizer = _fitted(load_tokenizer(data.tokenizer, data.end_token), data, is_chat)
-    for source in of_ids:
-        with reading(source):
-            pretokenized.check(source, data, tokenizer)
+    tokenizer = None
+    if data.tokenizer not in UNNAMED:
+        tokenizer = _fitted(load_tokenizer(data.tokenizer, data.end_token), data, is_chat)
+    for source in inputs:
+        if source.format == "bin":
+            if not tokenizer:
+                raise UserError(f"{source.name} holds ids already. Set data.tokenizer to the one that made it.")
+            with reading(source):
+                pretokenized.check(source, data, tokenizer)
     return tokenizer
 
 
 def learn_tokenizer(data: DataConfig, inputs: list[Input], is_chat: bool) -> Tokenizer:
     """Each corpus of a mixture gets an equal say, so that runs which differ in their weights share their stores."""
     corpora = [(data, inputs), *((other, origin.find_inputs(other)["train"].inputs) for other in origin.peers(data))]
-    texts = (_opening(_texts(*corpus), BPE_CHARACTERS // len(corpora)) for corpus in corpora)
-    return _fitted(train_bpe(chain.from_iterable(texts), data.vocab_size), data, is_chat)
+
+    def openings() -> Iterator[str]:
+        for corpus in corpora:
+            left = BPE_CHARACTERS // len(corpora)
+            for text in _texts(*corpus):
+                yield text[:left]
+                if (left := left - len(text)) <= 0:
+                    break
+
+    return _fitted(train_bpe(openings(), data.vocab_size), data, is_chat)
 
 
 def _fitted(tokenizer: Tokenizer, data: DataConfig, is_chat: bool) -> Tokenizer:
@@ -44,9 +80,7 @@ def _fitted(tokenizer: Tokenizer, data: DataConfig, is_chat: bool) -> Tokenizer:
     if not is_chat:
         return tokenizer.without_chat().with_marks(data.start_token, data.end_token)
     template, name = wanted_template(data)
-    tokenizer = tokenizer.with_template(template).with_marks(data.start_token, data.end_token)
-    open_chat(tokenizer, name)
-    return tokenizer
+    return open_chat(tokenizer.with_template(template).with_marks(data.start_token, data.end_token), name).tokenizer
 
 
 def _texts(data: DataConfig, inputs: list[Input]) -> Iterator[str]:
@@ -58,10 +92,3 @@ def _texts(data: DataConfig, inputs: list[Input]) -> Iterator[str]:
         elif source.format != "bin":
             for document in documents(source, data, 0, Counter()):
                 yield from map(str, document.pieces)
-
-
-def _opening(texts: Iterator[str], characters: int) -> Iterator[str]:
-    for text in texts:
-        yield text[:characters]
-        if (characters := characters - len(text)) <= 0:
-            return

@@ -33,32 +33,24 @@ def listing(path: Path, split: str, or_else: str) -> dict[Path, bool]:
                 visit(path / name)
             listed.update({path / name: False for name in set(names) - set(wanted)})
 
-    for match in sorted(set(_expand(Path(path.anchor), path.relative_to(path.anchor).parts))):
+    for match in sorted(set(_expand(Path(path.anchor), path.relative_to(path.anchor).parts, set()))):
         visit(match)
     return listed
 
 
-def _expand(folder: Path, pattern: tuple[str, ...]) -> Iterator[Path]:
+def _expand(folder: Path, pattern: tuple[str, ...], entered: set[str]) -> Iterator[Path]:
     """A glob, one level at a time. A name that exists is taken as it is, so that `c[1]/*.txt` reads `c[1]`."""
     if not pattern:
         yield folder
-    elif os.path.lexists(folder / pattern[0]):
-        yield from _expand(folder / pattern[0], pattern[1:])
-    elif pattern[0] == "**":
-        for inner in _folders_within(folder, set()):
-            yield from _expand(inner, pattern[1:])
-    else:
-        for name in glob.glob(pattern[0], root_dir=folder):
-            if len(pattern) == 1 or not _is_ours(folder / name):
-                yield from _expand(folder / name, pattern[1:])
-
-
-def _folders_within(folder: Path, entered: set[str]) -> Iterator[Path]:
-    if folder.is_dir() and (real := os.path.realpath(folder)) not in entered and not _is_ours(folder):
+    elif pattern[0] != "**":
+        for name in pattern[:1] if os.path.lexists(folder / pattern[0]) else glob.glob(pattern[0], root_dir=folder):
+            if len(pattern) == 1 or name == pattern[0] or not _is_ours(folder / name):
+                yield from _expand(folder / name, pattern[1:], set())
+    elif folder.is_dir() and (real := os.path.realpath(folder)) not in entered and not _is_ours(folder):
         entered.add(real)
-        yield folder
+        yield from _expand(folder, pattern[1:], set())
         for name in sorted(glob.glob("*/", root_dir=folder)):
-            yield from _folders_within(folder / name, entered)
+            yield from _expand(folder / name, pattern, entered)
 
 
 def _is_hidden(name: str) -> bool:
@@ -67,11 +59,8 @@ def _is_hidden(name: str) -> bool:
 
 def _is_ours(folder: Path) -> bool:
     """A token store or a run folder, perhaps one that this very command is beginning."""
-
-    def has(*names: str) -> bool:
-        return all(os.path.exists(folder / name) for name in names)
-
-    return has("store.json") or has(".parts") or has("provenance.json", "config.yaml") or has("logs/rank0.log")
+    signs = (["store.json"], [".parts"], ["provenance.json", "config.yaml"], ["logs/rank0.log"])
+    return any(all(os.path.exists(folder / name) for name in names) for names in signs)
 
 
 def _saved_by_datasets(folder: Path, names: list[str], split: str, or_else: str) -> list[str]:

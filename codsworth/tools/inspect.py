@@ -13,11 +13,10 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.recipe import value
 from codsworth.config.saved import describe_foreign
 from codsworth.console import table
-from codsworth.data.packing import Spans
-from codsworth.data.samples import Samples, read_tokens, read_trained
-from codsworth.data.store import Store
+from codsworth.data.dataset import TrainData, read_tokens, read_trained
+from codsworth.data.store import Spans, Store, read_origin
 from codsworth.errors import UserError
-from codsworth.prepare.build import summary_lines
+from codsworth.prepare.health import report
 from codsworth.tools.ladder.folder import LadderFolder
 from codsworth.tools.ladder.output import as_text
 
@@ -47,23 +46,19 @@ def _inspect_ladder(ladder: LadderFolder) -> None:
 
 
 def _inspect_store(store: Store) -> None:
-    print("\n".join(summary_lines(store.path)))
+    print(*report(store), *(f"  warning: {one}" for one in read_origin(store.path).get("warnings", ())), sep="\n")
     if damaged := store.damaged_files():
-        raise UserError(f"{store.path / damaged[0]} fails its checksum. Delete {store.path} and prepare it again.")
+        raise store.damage(damaged[0])
     print("All checksums match.\n\nTraining documents by length in tokens:")
-    counts = np.zeros(64, np.int64)
-    for start in range(0, store.documents, 1 << 22):
-        lengths = np.diff(store.offsets[start : start + (1 << 22) + 1])
-        counts += np.bincount(np.log2(lengths).astype(int), minlength=64)
-    powers = range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1)
-    print(
-        table(
-            (f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * -(-40 * counts[p] // counts.max()))
-            for p in powers
-        )
-    )
+    counts = sum(np.bincount(np.log2(lengths).astype(int), minlength=64) for lengths in store.lengths())
+    powers, bars = np.flatnonzero(counts), -(-40 * counts // np.max(counts))
+    rows = [
+        (f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * bars[p])
+        for p in range(powers[0], powers[-1] + 1)
+    ]
+    print(table(rows))
     for index in sorted({0, store.documents // 2, store.documents - 1}):
-        start, stop = store.offsets[index : index + 2].tolist()
+        start, stop = store.span_of(index)
         text = _text(store, [(start, min(stop, start + 200))])
         print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
 
@@ -88,14 +83,14 @@ def _inspect_step(run: RunDir, step: int) -> None:
     provenance, corpus = run.provenance(), run.corpus()
     if step <= provenance["after_step"]:
         raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {config.init.checkpoint}.")
-    samples = Samples(corpus, config, run.first_position(corpus))
+    data = TrainData(corpus, config, run.first_position(corpus))
     if foreign := describe_foreign(config):
         logger.warning(f"This Codsworth does not know {foreign}. If that changed the batches, this is not the run's.")
     record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
     print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
-    for place, (index, spans) in enumerate(samples.at(step).rows(step)):
+    for place, (index, spans) in enumerate(data.dataset(step).locate(step)):
         stretches = ", ".join(f"{start} to {stop}" for start, stop in spans)
-        print(f"\n--- row {place}: tokens {stretches} of {corpus.folders[index]}")
+        print(f"\n--- sequence {place}: tokens {stretches} of {corpus.folders[index]}")
         print(_text(corpus.train[index], spans))
 
 

@@ -9,13 +9,14 @@ from codsworth import hub
 from codsworth.checkpoint.parent import with_parent_located
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
-from codsworth.config.validation import corpora
-from codsworth.data.chat import wanted_template
-from codsworth.data.corpus import open_corpus, prepared_folders
+from codsworth.data.corpus import open_corpus
+from codsworth.data.lineage import UNNAMED, entries, wanted_template
+from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.distributed.session import init_distributed
 from codsworth.evaluation.tasks import load_tasks
 from codsworth.prepare import health, remote
+from codsworth.prepare.build import prepared_folders
 
 
 def fetch(config: Config) -> None:
@@ -23,8 +24,8 @@ def fetch(config: Config) -> None:
         logger.info(f"Model {name}: {hub.model_folder(name, 'weights')}")
     for name, items in load_tasks(config.eval).items():
         logger.info(f"Task {name}: {len(items):,} items")
-    for data, _ in corpora(config.data):
-        if data.tokenizer not in ("auto", "bpe"):
+    for data in entries(config.data):
+        if data.tokenizer not in UNNAMED:
             logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")
         if data.chat_template != "auto":
             wanted_template(data)  # It may be that of a model on the hub.
@@ -43,5 +44,5 @@ def prepare(config: Config) -> None:
     ):
         config = world.on_main(lambda: with_parent_located(config))
         if folders := world.on_main(lambda: prepared_folders(config)):
-            logger.info("\n".join(["Already prepared.", *chain(*map(health.report, folders))]))
-        open_corpus(config, world, stage=False)
+            logger.info("\n".join(["Already prepared.", *chain(*(health.report(Store(one)) for one in folders))]))
+        open_corpus(config, world, stage=False, folders=folders)

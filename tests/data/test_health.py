@@ -1,10 +1,8 @@
 """A preparation says what it did and what looks wrong, leaves no litter, and is found again."""
 
 import gzip
-import json
 import os
 import resource
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -13,9 +11,7 @@ from harness import command, metrics, read, run, stories, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from codsworth import TokenStore
-from codsworth.config.schema import DataConfig
-from codsworth.prepare import audit, origin
-from codsworth.prepare.build import summary_lines
+from codsworth.data.store import read_origin
 
 BYTES = ["prepare", "data.tokenizer=bytes"]
 
@@ -35,6 +31,7 @@ def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens():
         write_jsonl(f"corpus/{name}.jsonl", texts)
     Path("corpus/train-4.jsonl").symlink_to("nowhere")
     output = run(["prepare", "data.source=corpus", "data.tokenizer=tokenizer.json", "data.dir=store"]).ok().output
+    again = run(["inspect", "store"]).ok().output
     for words in (
         "left out the test split (corpus/test.jsonl)",
         "data.val_source=corpus/val.jsonl",
@@ -44,30 +41,37 @@ def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens():
         "lead nowhere, and were skipped: corpus/train-4.jsonl",
         "are the unknown token",
     ):
-        assert words in output and words in "\n".join(summary_lines(Path("store")))
+        assert words in output and words in again
     assert len(TokenStore("store")) + len(TokenStore("store", "val")) == 62
 
 
 def test_a_sound_store_has_no_warning(store):
-    assert audit.warnings_about(store) == []
+    assert read_origin(store)["warnings"] == []
 
 
-def test_a_store_of_the_first_release_is_found_by_its_name_and_its_fault_is_told():
-    write_jsonl("corpus/train.jsonl", stories(30))
-    write_jsonl("corpus/test.jsonl", stories(5, seed=1))
-    run([*BYTES, "data.source=corpus", "data.splits=false", "data.dir=made"]).ok()
-    # That release read every file, as splits=false does, and recorded no warnings.
-    record = read("made/origin.json")
-    del record["settings"]["splits"], record["warnings"], record["notes"]
-    Path("made/origin.json").write_text(json.dumps(record))
-    name = origin._default_path("corpus", {key: record[key] for key in ("settings", "inputs")})
-    shutil.copytree("made", name)
-    output = run([*BYTES, "data.source=corpus"]).ok().output
-    assert "includes test or validation files: corpus/test.jsonl" in output and list(Path("data").iterdir()) == [name]
-    shutil.copytree("corpus", "moved")
-    origin.check_fresh(name, DataConfig(source="moved", tokenizer="bytes"))
-    write_jsonl("corpus/train-2.jsonl", ["new"])
-    assert origin.store_path(DataConfig(source="corpus", tokenizer="bytes")) != name
+def test_a_stated_encoding_that_garbles_utf_8_files_is_warned_of():
+    Path("old.txt").write_bytes("it’s a café".encode("cp1252"))
+    Path("new.txt").write_bytes("it’s a café".encode())
+    keys = [*BYTES, "data.val_source=old.txt", "data.encoding=cp1252"]
+    assert "garbled" not in run([*keys, "data.source=old.txt"]).ok().output
+    assert "1 texts look like UTF-8 that data.encoding has garbled" in run([*keys, "data.source=*.txt"]).ok().output
+
+
+def test_a_store_keeps_its_default_name_and_its_fingerprint():
+    """Both are as release 0.2.0 gave them. Another name would tokenize a user's corpus again."""
+    os.utime(write_jsonl("a.jsonl", stories(60)), (1e9, 1e9))
+    run([*BYTES, "data.source=a.jsonl", "data.val_fraction=0.1"]).ok()
+    assert os.listdir("data") == ["a-35e50fef"] and TokenStore("data/a-35e50fef").fingerprint.startswith(
+        "436d755fe4637296"
+    )
+
+
+def test_a_store_inside_its_source_is_no_part_of_it():
+    Path("corpus").mkdir()
+    Path("corpus/a.py").write_text("print('the otter')")
+    for _ in range(2):
+        run([*BYTES, "data.source=corpus", "data.format=text", "data.dir=corpus/store"]).ok()
+    assert [name for name, *_ in read_origin(Path("corpus/store"))["inputs"]["train"]] == ["corpus/a.py"]
 
 
 def test_a_run_inside_its_source_resumes_without_the_readers_packages_and_then_without_the_source(small):

@@ -30,7 +30,7 @@ def prepare(*overrides, ranks=1, wait=True, small=True, delay=0.0):
             parts.PART_BYTES, parts.BLOCK_TOKENS, shards.SHARD_TOKENS = 9000, 1000, 5000
             documents.LONG, documents.PIECE = 2000, 100
         tokenize = parts.tokenize
-        parts.tokenize = lambda *args: (time.sleep(delay), tokenize(*args))
+        parts.tokenize = lambda *args: time.sleep(delay) or tokenize(*args)
         command(["prepare", "data.tokenizer=bytes", *overrides])
 
     return Job(job, ranks).wait() if wait else Job(job, ranks)
@@ -116,10 +116,23 @@ def test_a_killed_job_redoes_only_unfinished_parts(stop):
 
 def test_long_preparation_trips_no_timeout_and_a_second_job_waits():
     write_jsonl("a.jsonl", TEXTS[:50])
-    first = prepare("data.source=a.jsonl", "data.dir=store", "dist.timeout=3", ranks=2, wait=False, delay=5)
+    first = prepare("data.source=a.jsonl", "data.dir=store", "dist.timeout=2", ranks=2, wait=False, delay=3)
     until(Path("store/.parts").exists)
     assert "Preparing" not in prepare("data.source=a.jsonl", "data.dir=store").ok().output
     first.wait().ok()
+
+
+def test_a_hung_worker_ends_preparation():
+    write_jsonl("a.jsonl", TEXTS[:5])
+    os.mkfifo("hung")
+
+    def job():
+        from codsworth.prepare import parts
+
+        parts.tokenize = lambda *args: Path("hung").read_bytes()
+        command(["prepare", "data.source=a.jsonl", "data.tokenizer=bytes", "dist.timeout=2"])
+
+    run(job).refused("worker stalled in tokenizing", code=1)
 
 
 def test_a_cap_stops_reading():

@@ -153,6 +153,7 @@ def test_token_files_of_nanogpt_and_llm_c():
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "a.json:2 ends inside its JSON array"),
         ("a.txt", b"one\ncaf\xe9\n", "a.txt:2 is not valid utf-8. Set data.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "data.encoding=utf-16-le"),
+        ("a.txt", b"%PDF-1.7", "unpack or export it first"),
         ("a.csv", b"id,body\n1,a\n", "Set data.text_field=body"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,b,c\n', "a.csv:4 has 3 cells"),
         ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "data.quotes=false"),
@@ -171,16 +172,12 @@ def test_a_broken_file_names_the_place_and_the_fix(name, content, message):
         texts(name)
 
 
-def test_a_file_that_only_begins_like_an_archive_is_not_unpacked():
-    Path("a.txt").write_text("BZhang wrote")
-    np.array([0x8B1F, 5], "<u2").tofile("a.bin")
-    assert texts("a.txt") == ["BZhang wrote"] and texts("a.bin") == [[0x8B1F, 5]]
-
-
-def test_a_legacy_encoding_leaves_utf_8_files_alone():
-    Path("old.txt").write_bytes("it’s a café".encode("cp1252"))
-    Path("new.txt").write_bytes("it’s a café".encode())
-    assert texts("*.txt", encoding="cp1252") == ["it’s a café"] * 2
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "shift_jis"])
+def test_a_stated_encoding_is_obeyed_unless_a_file_has_a_byte_order_mark(encoding):
+    text = "it’s a kite"
+    for index, saved_as in enumerate([encoding, "utf-8-sig", "utf-16", "utf-32"]):
+        Path(f"{index}.txt").write_bytes(text.encode(saved_as))
+    assert texts("*.txt", encoding=encoding) == [text] * 4
 
 
 def test_skipping_is_counted():

@@ -43,7 +43,7 @@ def test_text_bytes_count_what_a_lossy_tokenizer_drops():
     assert train.text_bytes([(0, 1), (1, 4), (4, 5)]) == pytest.approx(88)
     manifest = read("store/store.json")
     assert manifest["splits"]["train"]["bytes"] == 88
-    del manifest["files"]["train.bytes"]  # as in a store of the first release
+    del manifest["files"]["train.bytes"]  # which is optional
     Path("store/store.json").write_text(json.dumps(manifest))
     assert Store("store").text_bytes([(0, 5)]) == len("hill")
 
@@ -68,7 +68,7 @@ def test_what_a_large_store_leaves_for_later_is_checked_in_the_background(store,
     shutil.copytree(store, "store")
     flip_byte("store/train-00000.bin")
     opened = Store("store")
-    opened.check(opened.own_files(), then_the_rest=True)
+    opened.check(in_background=True)
     with pytest.raises(UserError, match="fails its checksum"):
         until(lambda: not len(opened.read(0, 1)), seconds=20)
 
@@ -84,7 +84,7 @@ def test_a_changed_manifest_is_caught(store, change):
         Store("store").tokenizer.decode([0])
 
 
-def test_padded_rows_are_found_without_an_entry_for_each_document(store, monkeypatch):
+def test_padded_blocks_are_found_without_an_entry_for_each_document(store, monkeypatch):
     monkeypatch.setattr("codsworth.data.store.CHUNK", 64)
     monkeypatch.setattr("codsworth.data.shuffle.GROUP", 16)
     opened = Store(store)

@@ -9,9 +9,10 @@ from harness import run, stories, write_jsonl
 from tokenizers import processors
 
 from codsworth import TokenStore
-from codsworth.data import bpe, tokenizer
+from codsworth.data import tokenizer
 from codsworth.data.tokenizer import END, byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
+from codsworth.prepare import bpe
 
 SPECIAL = {"<s>": 257, "<|im_end|>": 258}
 
