@@ -15,13 +15,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from codsworth.api import train
     from codsworth.data.collator import PaddingCollator
     from codsworth.data.loader import create_distributed_dataloader
     from codsworth.data.store import TokenStore
     from codsworth.distributed.session import connect
     from codsworth.model.interface import LanguageModel
-    from codsworth.training.loop import train
-    from codsworth.tuning.tuner import tune_batch_size
+    from codsworth.tuning.batch_size import tune_batch_size
 else:  # The same names, imported at first use, so that `codsworth --help` does not wait for torch.
     _HOMES = {
         "LanguageModel": "model.interface",
@@ -29,8 +29,8 @@ else:  # The same names, imported at first use, so that `codsworth --help` does 
         "TokenStore": "data.store",
         "connect": "distributed.session",
         "create_distributed_dataloader": "data.loader",
-        "train": "training.loop",
-        "tune_batch_size": "tuning.tuner",
+        "train": "api",
+        "tune_batch_size": "tuning.batch_size",
     }
 
     def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ from torch.nn.utils import get_total_norm
 
 from codsworth.callbacks.interface import Run
 from codsworth.checkpoint.metrics import Record
-from codsworth.model.shards import local, over_all_shards
+from codsworth.model.shards import full_norm, local
 
 
 class LayerNorms:
@@ -31,5 +31,5 @@ class LayerNorms:
             norms[f"grad_norm/layer_{index}"] = get_total_norm(grads) * unclipping
             norms[f"update_norm/layer_{index}"] = get_total_norm([old.sub_(new) for old, new in zip(before, weights)])
             torch._foreach_copy_(before, weights)
-        whole = over_all_shards(torch.stack(list(norms.values())), like=self._layers[0][0])
+        whole = full_norm(torch.stack(list(norms.values())), like=self._layers[0][0])
         record.update(zip(norms, whole.tolist()))

@@ -1,1 +1,1 @@
-"""What a run leaves on disk, and what it shows on the way."""
+"""What a run leaves, and starts again from: its folder, checkpoints, provenance and metrics."""

@@ -13,14 +13,16 @@ import torch
 from loguru import logger
 from safetensors import SafetensorError
 
-from codsworth.checkpoint import migrate as format_1
+from codsworth.checkpoint import migrate
 from codsworth.checkpoint.parts import Unpacked
-from codsworth.config.schema import CheckpointConfig
+from codsworth.config.schema import CheckpointConfig, Config
+from codsworth.data.corpus import Corpus
+from codsworth.data.sampler import Position
 from codsworth.errors import UserError
 from codsworth.files import aside, check_format, digest, sha256, sync, write_json
 from codsworth.model.tensor_files import TensorFiles
 
-FORMAT = 2
+FORMAT = 3
 STATE, LATEST = "state.json", "latest"
 OPTIMIZER = "optimizer"  # the part, and the start of its files' names
 
@@ -57,7 +59,7 @@ def locate(name: str) -> str:
 def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) -> dict[str, Any]:
     """The state in today's format, once it and the chosen files have passed their checksums."""
     state = _stored_state(path, verify)
-    return format_1.upgrade(state) if state["format"] == 1 else state
+    return migrate.upgrade_state(state) if state["format"] < FORMAT else state
 
 
 def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
@@ -78,24 +80,32 @@ def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
 def read_part(path: Path, state: dict[str, Any], name: str, device: torch.device) -> Mapping[str, Any]:
     """What that part's state_dict() gave."""
     tensors = TensorFiles(path, name)
-    if name == OPTIMIZER and state["format"] == 1:
-        return format_1.OptimizerState(tensors)
-    return Unpacked(state["parts"][name], tensors, device)
+    stored = Unpacked(state["parts"][name], tensors, device)
+    return (
+        migrate.OptimizerState(state, stored, tensors)
+        if name == OPTIMIZER and state.get("conventions") == 1
+        else stored
+    )
 
 
-def is_whole(state: dict[str, Any]) -> bool:
+def data_position(state: dict[str, Any], corpus: Corpus, cfg: Config, its_run: object) -> Position | None:
+    saved = state["parts"]["data"]
+    return Position.from_dict(saved) if "turn" in saved else migrate.position(state, corpus, cfg, its_run)
+
+
+def has_optimizer(state: dict[str, Any]) -> bool:
     """Retention may have kept only the weights."""
     return any(name.startswith(OPTIMIZER) for name in state["files"])
 
 
-def newest_sound(root: Path) -> dict[str, Any] | None:
-    """The state of the newest checkpoint that can be resumed. Damaged ones are set aside, and never deleted."""
+def latest_valid(root: Path) -> dict[str, Any] | None:
+    """The state of the latest checkpoint that can be resumed. Damaged ones are set aside, and never deleted."""
     for leftover in root.glob(".*.tmp"):
         _delete(leftover)
     for step in reversed(steps_in(root)):
         path = path_of(root, step)
         try:
-            if is_whole(state := read_state(path)):
+            if has_optimizer(state := read_state(path)):
                 link_latest(path)
                 return state
         except Damaged as damage:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
@@ -32,7 +32,7 @@ _TASK_SCORES = ("acc", "acc_norm", "perplexity")
 
 def iter_metrics(path: Path, warn: bool = False) -> Iterator[Record]:
     """A damaged line is left out, and so is a last line that a kill cut short."""
-    return (record for record, _ in _sound_lines(path, warn))
+    return (record for record, _ in _valid_lines(path, warn))
 
 
 def read_metrics(path: Path) -> list[Record]:
@@ -94,12 +94,7 @@ def amend_last_record(path: Path, values: Mapping[str, object]) -> None:
 def copy_metrics(source: Path, target: Path, step: int) -> None:
     """Make `target` hold the records of `source` up to `step`. The two may be one file."""
     with _replacing(target) as new:
-        new.writelines(line for record, line in _sound_lines(source, warn=True) if record["step"] <= step)
-
-
-def rewrite_metrics(path: Path, records: Iterable[Mapping[str, object]]) -> None:
-    with _replacing(path) as new:
-        new.writelines(map(_line, records))
+        new.writelines(line for record, line in _valid_lines(source, warn=True) if record["step"] <= step)
 
 
 def append_metrics(path: Path, record: Mapping[str, object]) -> None:
@@ -132,7 +127,7 @@ def is_custom(name: str, record: Container[str]) -> bool:
     return not (is_ours or is_score(name.removesuffix("_stderr"), record) or is_item_count(name, record))
 
 
-def _sound_lines(path: Path, warn: bool) -> Iterator[tuple[Record, bytes]]:
+def _valid_lines(path: Path, warn: bool) -> Iterator[tuple[Record, bytes]]:
     if not path.exists():
         return
     damaged, first = 0, 0
@@ -150,7 +145,7 @@ def _sound_lines(path: Path, warn: bool) -> Iterator[tuple[Record, bytes]]:
 
 
 def _last(path: Path) -> tuple[Record | None, int]:
-    """The last sound record, and the byte at which its line starts."""
+    """The last valid record, and the byte at which its line starts."""
     if not path.exists() or not path.stat().st_size:
         return None, 0
     with path.open("rb") as file:

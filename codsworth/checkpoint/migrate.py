@@ -1,35 +1,24 @@
-"""Reading a checkpoint of format 1 as today's. The files on disk stay as they are."""
+"""What earlier releases stored, converted as it is read. No other file knows an old format, and none is rewritten.
+
+Format 1 had a count of samples for a data position, and other names for the optimizer's state. Formats 1 and 2 named a
+version of the defaults, `recipe`, where today a run holds the values themselves.
+"""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from codsworth.config.keys import changed, flatten
+from codsworth.config.schema import Config
+from codsworth.errors import UserError
+from codsworth.files import read_json
 
-def upgrade(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had no parts: state.json held the trainer's history and one data position itself."""
-    history = state["history"]
-    spikes = {name: history[name] for name in ("usual_norm", "norms_seen")}
-    trainer = {"tokens": history["tokens"], "bad_in_a_row": 0, "spikes": spikes, "loss_scale": None}
-    data = {"step": state["step"], "samples": state["position"], "seq_len": state["seq_len"]}
-    return state | {"conventions": 1, "parts": {"trainer": trainer, "data": data, "optimizer": {}, "callbacks": {}}}
-
-
-class OptimizerState(Mapping[str, Any]):
-    """Format 1 put "inner." before a transformers model's names, and stored a number as a tensor named ".../number"."""
-
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self._tensors = tensors
-        self._stored = {name.removeprefix("inner.").removesuffix("/number"): name for name in tensors}
-
-    def __getitem__(self, key: str) -> Any:
-        tensor = self._tensors[self._stored[key]]
-        return tensor.item() if self._stored[key].endswith("/number") else tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
+if TYPE_CHECKING:  # These import torch, which reading a config must not wait for.
+    from codsworth.data.corpus import Corpus
+    from codsworth.data.sampler import Position
+    from codsworth.model.tensor_files import TensorFiles
 
 
 def upgrade_config(tree: dict[str, Any]) -> dict[str, Any]:
@@ -41,18 +30,101 @@ def upgrade_config(tree: dict[str, Any]) -> dict[str, Any]:
     tree = deepcopy(tree)
     if tree.pop("recipe", "v1") != "v1":
         return tree
-    model, optim = tree.setdefault("model", {}), tree.setdefault("optim", {})
-    model.setdefault("init", "plain")
-    tree["optim"] = optim = {"momentum_warmup": 0, "balance": False, "by_head": False} | optim
-    if "width" in model and not (model.get("name") or model.get("factory") or optim.get("factory")):
-        auto = _v1_auto(model["width"], optim.get("name") == "muon")
-        optim |= {key: value for key, value in auto.items() if optim.get(key) == "auto"}
+    tree["model"] = {"init": "plain"} | tree.get("model", {})
+    tree["optim"] = {"momentum_warmup": 0, "balance": False, "by_head": False} | tree.get("optim", {})
     if "stages" not in tree.get("train", {}) and (mixture := tree.get("data", {}).get("mixture")):
         mixture[0].setdefault("tokenizer", tree["data"]["tokenizer"])  # It was learned from the first corpus alone.
     return tree
 
 
-def _v1_auto(width: int, muon: bool) -> dict[str, float]:
-    lr, weight_decay = (0.02, 0.025) if muon else (0.02 * width**-0.5, 0.1)
-    others = {"head_lr": 2 / width, "embed_lr": 1.5 * width**-0.5, "gain_lr": 0.01, "momentum": 0.95}
-    return {"lr": lr, "weight_decay": weight_decay, **others}
+def old_defaults(tree: Mapping[str, Any]) -> dict[str, object]:
+    """Those defaults of the release that saved this config which have changed since, by dotted key."""
+    if tree.get("recipe", "v2" if "init" in tree.get("model", {}) else "v1") != "v1":
+        return {}
+    optim = {"momentum": 0.95, "momentum_warmup": 0, "balance": False, "by_head": False, "beta2": 0.95, "eps": 1e-8}
+    return flatten({"model": {"init": "plain"}, "optim": optim | {"weight_decay": 0.025}, "schedule": {"decay": 0.7}})
+
+
+def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's state.json."""
+    if state["format"] == 1:  # It held the trainer's history and one data position itself.
+        history = state["history"]
+        spikes = {name: history[name] for name in ("usual_norm", "norms_seen")}
+        trainer = {"tokens": history["tokens"], "bad_in_a_row": 0, "spikes": spikes}
+        data = {"step": state["step"], "samples": state["position"], "seq_len": state["seq_len"]}
+        state = state | {"conventions": 1, "parts": {"trainer": trainer, "data": data, "optimizer": {}}}
+    return {"auto": {}} | state | {"plan": {"shard": 1} | state.get("plan", {})}
+
+
+def auto_settings(checkpoint: Path, state: Mapping[str, Any], cfg: Config, weights: "TensorFiles") -> dict[str, float]:
+    """The values of the optimizer's `auto` keys, which not every old checkpoint holds."""
+    if state["format"] > 2 or state["auto"] or (cfg.model.name and cfg.model.weights == "trained"):
+        return state["auto"]
+    described = read_json(checkpoint / "config.json")
+    tables = (
+        shape[1] for shape in weights.shapes.values() if len(shape) == 2 and shape[0] == described.get("vocab_size")
+    )
+    width = next(tables, cfg.model.width)
+    if state.get("recipe", "v1") == "v1":
+        lr = 0.02 if state["optimizer"] == "muon" else 0.02 * width**-0.5
+        return {"lr": lr, "head_lr": 2 / width, "embed_lr": 1.5 * width**-0.5, "gain_lr": 0.01}
+    pace, batch = max(1, state["rates_for"]["steps"] / 400) ** (-1 / 3), state["rates_for"]["tokens_per_step"] / 2048
+    return {  # Under v2, only a run with an optimizer of its own left them out.
+        "lr": 0.014 * width**-0.5 * batch ** (1 / 8),
+        "head_lr": 1.4 / width * pace * batch ** (1 / 4),
+        "embed_lr": 0.3 * width**-0.5 * pace,
+        "gain_lr": 0.014 * pace,
+    }
+
+
+class OptimizerState(Mapping[str, Any]):
+    """That of a run which began in format 1."""
+
+    def __init__(self, state: Mapping[str, Any], stored: Mapping[str, Any], files: "TensorFiles") -> None:
+        # Format 1 put "inner." before a transformers model's names, and stored a number as a tensor named ".../number".
+        names = {name.removeprefix("inner.").removesuffix("/number"): name for name in stored}
+        # It also took experts for norm gains, and their biases for matrices. Each starts anew with its right optimizer.
+        misplaced = {
+            name.removeprefix("inner.").partition("/")[0]
+            for name, shape in files.shapes.items()
+            if state["optimizer"] == "muon"
+            and ((len(shape) == 3 and min(shape) > 1) or (len(shape) == 2 and "bias/" in name))
+        }
+        self._stored = stored
+        self._names = {key: name for key, name in names.items() if key.partition("/")[0] not in misplaced}
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._stored[self._names[key]]
+        return value.item() if self._names[key].endswith("/number") else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def first_position(provenance: Mapping[str, Any], corpus: "Corpus", cfg: Config) -> "Position":
+    """Of a run that says only how many samples it is ahead of a fresh one."""
+    step = provenance["after_step"]
+    return _by_count(corpus, cfg, step, provenance["data"]["offset"] + step * cfg.train.global_batch)
+
+
+def position(state: Mapping[str, Any], corpus: "Corpus", cfg: Config, its_run: Any) -> "Position | None":
+    """Of a checkpoint that has only a count of samples, whose meaning its RunDir knows. None if its stores are gone."""
+    saved = state["parts"]["data"]
+    if its_run.exists():
+        cfg = its_run.config()
+        with suppress(UserError):
+            corpus = corpus if state["data"] == corpus.fingerprint else its_run.corpus()
+    elif cfg.data.packing == "whole":
+        cfg = changed(cfg, data={"packing": "packed"})
+    cfg = changed(cfg, train={"seq_len": saved["seq_len"], "stages": ()})
+    return _by_count(corpus, cfg, saved["step"], saved["samples"]) if state["data"] == corpus.fingerprint else None
+
+
+def _by_count(corpus: "Corpus", cfg: Config, step: int, samples: int) -> "Position":
+    """A count is enough, since those runs changed neither their weights nor their sequence length."""
+    from codsworth.data.dataset import TrainData
+
+    return TrainData(corpus, cfg).dataset(1).sampler.advance(samples, step)

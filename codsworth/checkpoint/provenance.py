@@ -15,13 +15,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
 from loguru import logger
 
 from codsworth import __version__
 from codsworth.checkpoint.run_dir import FORMAT, RunDir
-from codsworth.config.compose import CONF, GROUPS, PACKAGE, to_yaml
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import CONF, PACKAGE, to_yaml
+from codsworth.data.dataset import TrainData
+from codsworth.distributed.world import World
 from codsworth.files import aside, read_json, write_json, write_text
+from codsworth.tuning import hardware
+from codsworth.tuning.mode import ComputeMode
 
 PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "transformers", "datasets", "hydra-core")
 GIT_STATE = "git.json"
@@ -37,7 +42,7 @@ _RUNNING = source_files()
 
 def snapshot(destination: Path) -> None:
     """A copy of the source and configs that runs with `PYTHONPATH=destination python -P -m codsworth`."""
-    own = [path for group in GROUPS for path in Path("conf", group).rglob("*.yaml")]
+    own = [path for group in CONF.iterdir() for path in Path("conf", group.name).rglob("*.yaml")]
     files = _RUNNING | {str(path): path.read_bytes() for path in own}
     files |= {f"conf/{path.relative_to(CONF)}": path.read_bytes() for path in CONF.rglob("*.yaml")}
     partial = aside(destination)
@@ -72,6 +77,18 @@ def versions() -> dict[str, str]:
     return found
 
 
+def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
+    return {
+        "device": hardware.device_name(world.device),
+        "cuda": torch.version.cuda,
+        "world_size": world.world_size,
+        "nodes": len({member.node_rank for member in world.roster}),
+        "threads": torch.get_num_threads(),
+        "precision": mode.precision,
+        "compiled": mode.compiled,
+    }
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"{key} {before.get(key)} -> {now.get(key)}" for key in {**before, **now} if before.get(key) != now.get(key)
@@ -92,15 +109,17 @@ def warn_of_changed_source(folder: RunDir) -> None:
 def record_launch(
     folder: RunDir,
     config: Config,
-    data: dict[str, Any],
-    hardware: dict[str, Any],
+    train_data: TrainData,
+    machine: dict[str, Any],
     step: int,
     source: Path | None,
-    conventions: int,
 ) -> None:
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
+    corpus, first = train_data.corpus, train_data.first.to_dict()
+    stores = [str(path.resolve()) for path in corpus.folders]
+    data = {"fingerprint": corpus.fingerprint, "stores": stores, "weights": corpus.weights, "first_position": first}
     launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
-    launch |= {"git": git_state(), "versions": versions(), "hardware": hardware}
+    launch |= {"git": git_state(), "versions": versions(), "hardware": machine}
     record: dict[str, Any] = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
     if step > record.get("after_step", step):  # Otherwise nothing of an earlier launch is left, and this is the first.
         warn_of_changed_source(folder)
@@ -112,14 +131,13 @@ def record_launch(
         if changes:
             promise = "bitwise mode no longer holds" if config.train.bitwise else "results may differ by rounding"
             logger.warning(f"Changed since the last launch, so {promise}: {'; '.join(changes)}.")
-        record["data"] = data  # The same tokens, though perhaps in another place.
+        record |= {"format": FORMAT, "data": data}  # The same tokens, though perhaps in another place.
         record["launches"].append(launch | {"changed_source": changed_source(folder)})
         write_json(folder / "provenance.json", record)
         return
     parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
     record = {
         "format": FORMAT,
-        "conventions": conventions,
         "id": record["id"],
         **launch,
         "data": data,

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from codsworth.checkpoint import migrate
 from codsworth.checkpoint.metrics import EVALUATIONS, LARGEST_LOSS, METRICS, is_number, last_record
+from codsworth.checkpoint.saved_config import read_config
 from codsworth.cluster.requeue import is_queued
-from codsworth.config.compose import read_config
-from codsworth.config.recipe import differing_keys, value
+from codsworth.config.keys import differing_keys, value
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
-from codsworth.data.position import Position, by_count
-from codsworth.data.store import MANIFEST
+from codsworth.data.manifest import MANIFEST
+from codsworth.data.sampler import Position
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
 
-FORMAT = 2
-CONVENTIONS = 3  # of a new run; see training/conventions.py
+FORMAT = 3
 LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
 WRITTEN = (
@@ -69,8 +69,8 @@ class RunDir:
     def has_diverged(self) -> bool:
         """Whether it is unfinished, and its last step was a bad one."""
         last = (last_record(self.metrics) if self.exists() and not self.is_finished() else None) or {}
-        is_sound = all(is_number(x := last.get(name, 0)) and x < LARGEST_LOSS for name in ("loss", "val_loss"))
-        return not is_sound or last.get("skipped") == "non-finite"
+        is_finite = all(is_number(x := last.get(name, 0)) and x < LARGEST_LOSS for name in ("loss", "val_loss"))
+        return not is_finite or last.get("skipped") == "non-finite"
 
     def finished_notice(self, config: Config) -> str:
         way = "choose another run.dir" if config.run.dir else "add run.tag=NAME"
@@ -106,12 +106,10 @@ class RunDir:
         )
 
     def first_position(self, corpus: Corpus) -> Position:
-        """Where in its corpus the run began. An older run says only how many samples it is ahead of a fresh one."""
-        record, config = self.provenance(), self.config()
-        if "first_position" in record["data"]:
-            return Position.from_dict(record["data"]["first_position"])
-        step = record["after_step"]
-        return by_count(corpus, config, step, record["data"]["offset"] + step * config.train.global_batch)
+        """Where in its corpus the run began."""
+        record = self.provenance()
+        saved = record["data"].get("first_position")
+        return Position.from_dict(saved) if saved else migrate.first_position(record, corpus, self.config())
 
     def whereabouts(self, recorded: str) -> list[Path]:
         """Where a recorded path may be now: there, or with its last parts under a folder that holds this run."""
@@ -138,10 +136,6 @@ class RunDir:
         check_format(self.path, found["format"], FORMAT)
         return found
 
-    def conventions(self) -> int:
-        """Format 1 knew only the first."""
-        return self.provenance().get("conventions", 1)
-
     def check_recipe(self, config: Config) -> None:
         if not (self / "provenance.json").exists():
             if taken := [name for name in (*WRITTEN, LADDER) if os.path.lexists(self / name)]:
@@ -152,13 +146,18 @@ class RunDir:
                 changes = "".join(f"\n  {key}: {value(saved, key)} there, {value(config, key)} now" for key in keys)
                 raise UserError(
                     f"{self.path} holds a run with another recipe:{changes}\n"
-                    "Undo these to resume it, choose another run.dir, or branch from it with init.checkpoint."
+                    f"To resume it, undo these, or use --config {self / 'config.yaml'} run.dir={self.path}. "
+                    "Or choose another run.dir, or branch from it with init.checkpoint."
                 )
 
     def check_data(self, config: Config, fingerprint: str) -> None:
-        if self.has_steps() and (before := self.provenance()["data"]["fingerprint"]) != fingerprint:
-            keys = ", ".join(differing_keys([self.config(), config])) or "the files' content"
-            raise UserError(
-                f"{self.path} was trained on other data (fingerprint {before[:12]}, now {fingerprint[:12]}; "
-                f"changed: {keys}). Point data.dir at the original store, or start a fresh run with run.tag or run.dir."
-            )
+        if not self.has_steps() or (data := self.provenance()["data"])["fingerprint"] == fingerprint:
+            return
+        cause = ", ".join(differing_keys([self.config(), config])) or "the files, or the code that prepares them"
+        raise UserError(
+            f"{self.path} was trained on other data (fingerprint {data['fingerprint'][:12]}, now {fingerprint[:12]}; "
+            f"changed: {cause}). Point data.dir at the original store, {', '.join(data['stores'])}. If that is gone, "
+            "move aside what is in its place, and rebuild it with the run's own code: "
+            f"`PYTHONPATH={self / 'code'} python -P -m codsworth prepare --config {self / 'config.yaml'}`. "
+            "Or start a fresh run with run.tag or run.dir."
+        )

@@ -12,12 +12,12 @@ from codsworth.model.shards import is_sharded
 
 
 @contextmanager
-def in_lockstep(objective: ModelWithLoss, world: World) -> Iterator[None]:
+def in_lockstep(module: ModelWithLoss, world: World) -> Iterator[None]:
     """In here, ranks may make any number of forward passes, or none, but no other collective. All must enter.
 
-    Each pass is announced. A rank that has finished goes on with passes over filler until nobody announces one.
+    Each pass is announced. A rank that has finished goes on with passes over padding until nobody announces one.
     """
-    if not is_sharded(objective):
+    if not is_sharded(module):
         yield
         return
 
@@ -25,14 +25,14 @@ def in_lockstep(objective: ModelWithLoss, world: World) -> Iterator[None]:
     def announce(*_: object) -> None:
         world.sum([1])
 
-    root: Any = objective
+    root: Any = module
     root.unshard()  # The embedding and the head, which are used without a call to the module that holds them.
-    # The blocks' weights arrive in the precision of the products, so only autocast can run them.
-    with torch.autocast(world.device.type, objective.dtype, enabled=objective.dtype != torch.float32):
-        with objective.model.get_blocks()[0].register_forward_pre_hook(announce, prepend=True):
+    # The blocks' weights arrive in the precision of the matmuls, so only autocast can run them.
+    with torch.autocast(world.device.type, module.dtype, enabled=module.dtype != torch.float32):
+        with module.model.get_blocks()[0].register_forward_pre_hook(announce, prepend=True):
             yield
-        filler = torch.zeros(1, 2, dtype=torch.long, device=world.device)
+        padding = torch.zeros(1, 2, dtype=torch.long, device=world.device)
         while world.sum([0]) != [0]:
             with torch.compiler.set_stance("force_eager"):
-                objective.row_losses(filler, filler)
+                module.sequence_losses(padding, padding)
     root.reshard()

@@ -7,11 +7,9 @@ from typing import Literal
 
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.ancestry import run_of
-from codsworth.checkpoint.run_dir import CONVENTIONS
-from codsworth.config.mixture import names
-from codsworth.config.recipe import changed
+from codsworth.config.keys import changed
 from codsworth.config.schema import Config, DataConfig, EvalConfig
-from codsworth.config.stages import stage_at
+from codsworth.config.stages import corpus_names, stage_at
 from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.distributed.world import World
@@ -20,11 +18,11 @@ from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
 from codsworth.evaluation.validation import Validation
 from codsworth.model.creation import LoadedModel
-from codsworth.model.interface import stream_width
+from codsworth.model.interface import hidden_size
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
 from codsworth.model.pretrained import Pretrained
 from codsworth.tuning import memory
+from codsworth.tuning.mode import ComputeMode
 
 Scores = dict[str, dict[str, float]]
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -39,13 +37,12 @@ class Text:
     data: DataConfig
     seq_len: int | None  # None is the model's own context
     max_tokens: int | Literal["all"]
-    conventions: int
     weights: tuple[float, ...]  # of the corpora
 
     def identity(self) -> list[object]:
         """All that a score depends on, apart from the model."""
-        rows = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens, self.conventions]
-        return [self.corpus.fingerprint, *rows, *filter(None, names(self.data))]
+        layout = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens]
+        return [self.corpus.fingerprint, *layout, *filter(None, corpus_names(self.data))]
 
 
 def validation_text(name: str, config: Config, world: World) -> Text:
@@ -63,9 +60,7 @@ def validation_text(name: str, config: Config, world: World) -> Text:
     else:
         corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world, training=False)
         weights = tuple(corpus.weights)
-    # An old run's own score is repeated as it was made. On other text, nothing binds us to its conventions.
-    own_text = run and run.provenance()["data"]["fingerprint"] == corpus.fingerprint
-    return Text(corpus, data, seq_len, max_tokens, run.conventions() if run and own_text else CONVENTIONS, weights)
+    return Text(corpus, data, seq_len, max_tokens, weights)
 
 
 def score_model(
@@ -78,10 +73,10 @@ def score_model(
 ) -> Scores:
     mode = ComputeMode(world.device, "fp32" if config.train.precision == "auto" else config.train.precision)
     kind = "cpu" if world.device.type == "cpu" else "cuda"
-    objective = ModelWithLoss(loaded.model.to(world.device), mode.dtype, LOSS_CHUNK[kind]).eval()
-    room = memory.tightest_budget(world, config.train.memory_limit).room - objective.chunk * loaded.vocab_size * 8
+    module = ModelWithLoss(loaded.model.to(world.device), mode.dtype, LOSS_CHUNK[kind]).eval()
+    room = memory.tightest_budget(world, config.train.memory_limit).room - module.chunk * loaded.vocab_size * 8
     # One block's activations, a mask, and any logits that cannot be chunked.
-    floats = 32 * stream_width(loaded.model) + 2 * loaded.context + (0 if objective.chunked else 3 * loaded.vocab_size)
+    floats = 32 * hidden_size(loaded.model) + 2 * loaded.context + (0 if module.chunked else 3 * loaded.vocab_size)
     tokens = max(1, min(BATCH_TOKENS[kind], memory.rounded(room) // (4 * floats)))
     scores = {}
     if text:
@@ -89,13 +84,13 @@ def score_model(
         limit = loaded.model.context_limit if isinstance(loaded.model, Pretrained) else None
         if limit and seq_len > limit:
             raise UserError(f"{loaded.config.name} has a context of {limit}. Score it at that eval.seq_len or less.")
-        rows = max(1, tokens // seq_len)
-        validation = Validation(text.corpus, text.data, text.weights, seq_len, text.max_tokens, rows, text.conventions)
-        scores["val"] = validation.run(objective, mode, world)
+        batch_size = max(1, tokens // seq_len)
+        validation = Validation(text.corpus, text.data, text.weights, seq_len, text.max_tokens, batch_size)
+        scores["val"] = validation.run(module, mode, world)
         perplexity = math.exp(min(scores["val"]["val_loss"], 700))  # A float holds no more.
         scores["val"] |= {"perplexity": perplexity, "coverage": validation.coverage}
     with mode.autocast():
-        return scores | Scorer(loaded, objective, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
+        return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
 
 
 def _data_state(name: str) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,27 +10,27 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from codsworth.config import mixture
 from codsworth.config.schema import DataConfig
-from codsworth.data.batches import RowCollator
+from codsworth.config.stages import corpus_names
 from codsworth.data.corpus import Corpus
-from codsworth.data.packing import Spans, cut_rows
-from codsworth.data.samples import count_targets, read_sample, read_trained
-from codsworth.data.store import Store
-from codsworth.data.walks import Cursor, DocumentWalk
+from codsworth.data.dataset import Collator, count_targets, read_sample, read_trained
+from codsworth.data.packing import DocumentShuffle
+from codsworth.data.shuffle import Cursor, cut_blocks
+from codsworth.data.store import Spans, Store
 from codsworth.distributed import signals
 from codsworth.distributed.world import World
 from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
+from codsworth.model.shards import is_sharded
+from codsworth.tuning.mode import ComputeMode
 
 GOLDEN = (5**0.5 - 1) / 2
 
 
-class Sample(NamedTuple):
+class Subset(NamedTuple):
     """Of one corpus."""
 
-    rows: list[Spans]
+    sequences: list[Spans]
     targets: int
     text_bytes: float  # that the targets stand for
     is_all: bool  # of its split
@@ -42,53 +43,52 @@ class Validation:
     weights: Sequence[float]  # of the corpora, as training has them now
     seq_len: int
     max_tokens: int | Literal["all"]
-    batch_rows: int
-    conventions: int  # Runs under version 1 take each split's first rows, and weight corpora by the tokens scored.
+    batch_size: int
 
     @property
     def names(self) -> Sequence[str | None]:
-        return mixture.names(self.data)
+        return corpus_names(self.data)
 
     @cached_property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[Subset]:
         """The corpora share max_tokens by weight. Named ones share it equally, so that no weight moves their scores."""
-        shares = [1] * len(self.weights) if any(self.names) else self.weights
+        parts = [1] * len(self.weights) if any(self.names) else self.weights
         samples = []
-        for store, share in zip(self.corpus.val, shares):
-            most = store.tokens if self.max_tokens == "all" else max(1, int(self.max_tokens * share / sum(shares)))
-            samples.append(_sample(store, self._candidates(store), most if share else 0))
+        for store, part in zip(self.corpus.val, parts):
+            most = store.tokens if self.max_tokens == "all" else max(1, int(self.max_tokens * part / sum(parts)))
+            samples.append(_sample(store, self._candidates(store), most if part else 0))
         return samples
 
     @property
     def coverage(self) -> float:
-        """The share of the splits that the sample holds."""
+        """The fraction of the splits that the sample holds."""
         held = [
-            store.tokens if sample.is_all else sum(stop - start - 1 for row in sample.rows for start, stop in row)
+            store.tokens
+            if sample.is_all
+            else sum(stop - start - 1 for sequence in sample.sequences for start, stop in sequence)
             for store, sample in zip(self.corpus.val, self.samples)
         ]
         return sum(held) / sum(store.tokens for store in self.corpus.val)
 
-    def run(self, objective: ModelWithLoss, mode: ComputeMode, world: World) -> dict[str, float]:
+    def run(self, module: ModelWithLoss, mode: ComputeMode, world: World) -> dict[str, float]:
         """Every rank must call this. It raises Interrupted on all of them if any got a signal."""
-        collator = RowCollator(self.corpus.tokenizer.end_id, self.data.mask_documents)
-        if mode.compiled:
-            collator = collator.in_fixed_shapes(self.batch_rows, self.seq_len, widths=1)
-        own: list[tuple[int, torch.Tensor]] = []  # each batch's corpus, and its rows' losses
-        with in_lockstep(objective, world):
-            for corpus, rows in list(self._batches())[world.rank :: world.world_size]:
+        fixed_shape = (self.seq_len, self.batch_size) if mode.compiled else ()
+        collator = Collator(self.corpus.tokenizer.end_id, self.data.mask_documents, *fixed_shape)
+        own: list[tuple[int, torch.Tensor]] = []  # each batch's corpus, and its sequences' losses
+        with in_lockstep(module, world) if is_sharded(module) else nullcontext():
+            for corpus, sequences in list(self._batches())[world.rank :: world.world_size]:
                 if signals.received:
                     break
-                batch = collator([read_sample(self.corpus.val[corpus], spans) for spans in rows])
-                inputs, targets = mode.on_device(batch.inputs), mode.on_device(batch.targets)
+                batch = collator([read_sample(self.corpus.val[corpus], spans) for spans in sequences])
                 with mode.autocast():
-                    own.append(
-                        (corpus, objective.row_losses(inputs, targets, *mode.layout(batch.positions, batch.starts)))
-                    )
+                    own.append((corpus, module.sequence_losses(*mode.to_device(*batch[:4]))))
                 world.progress()
-        losses = [(corpus, loss) for corpus, rows in own for loss in rows.tolist()]  # Only now does the host wait.
+        losses = [
+            (corpus, loss) for corpus, sequences in own for loss in sequences.tolist()
+        ]  # Only now does the host wait.
         if signals.agreed(world):
             raise signals.Interrupted("Validation stopped on a signal.")
-        gathered = [pair for share in world.gather(losses) for pair in share]
+        gathered = [pair for part in world.gather(losses) for pair in part]
         nats = [_sum([loss for one, loss in gathered if one == corpus]) for corpus in range(len(self.samples))]
         return self._scores(nats)
 
@@ -99,61 +99,60 @@ class Validation:
             if name:
                 scores |= {f"{score}/{name}": x for score, x in _per_target(*sums).items()}
             if weight and sample.targets:
-                # A small split may not fill its share of the sample, and must still count as much as in training.
-                factor = weight / sample.targets if self.conventions > 1 or any(self.names) else 1
-                blended.append([x * factor for x in sums])
+                # A small split may not fill its part of the sample, and must still count as much as in training.
+                blended.append([x * (weight / sample.targets) for x in sums])
         blend = _per_target(*(_sum([sums[column] for sums in blended]) for column in range(3)))
         return blend | scores | {"n": sum(sample.targets for sample in self.samples)}
 
     def _batches(self) -> Iterator[tuple[int, list[Spans]]]:
         for corpus, sample in enumerate(self.samples):
-            for first in range(0, len(sample.rows), self.batch_rows):
-                yield corpus, sample.rows[first : first + self.batch_rows]
+            for first in range(0, len(sample.sequences), self.batch_size):
+                yield corpus, sample.sequences[first : first + self.batch_size]
 
     def _candidates(self, store: Store) -> Iterator[Spans]:
-        """Every row of a split, in an order in which the first few are spread over all of it."""
+        """Every sequence of a split, in an order in which the first few are spread over all of it."""
         if self.data.packing == "whole":  # Each window is a random sample of the documents.
-            for window in DocumentWalk(store, Cursor(store.content, (0, 0), "whole", 0), self.seq_len).first_epoch():
+            for window in DocumentShuffle(store, Cursor(store.content, (0, 0), "whole", 0), self.seq_len).first_epoch():
                 window.sort()
                 yield from (window[index] for index in _spread(len(window)))
         else:
-            rows = cut_rows(store, self.seq_len, self.data.packing)
-            yield from ([rows.span(index)] for index in (_spread if self.conventions > 1 else range)(len(rows)))
+            sequences = cut_blocks(store, self.seq_len, self.data.packing)
+            yield from ([sequences.span(index)] for index in _spread(len(sequences)))
 
 
 def _spread(count: int) -> Iterator[int]:
     """Going round a split in strides of its golden section leaves no large gap, wherever it stops.
 
-    So every source in the split gets its share, and no seed is involved.
+    So every source in the split gets its part, and no seed is involved.
     """
     stride = max(1, round(GOLDEN * count))
-    while math.gcd(stride, count) > 1:  # so that every row comes once
+    while math.gcd(stride, count) > 1:  # so that every sequence comes once
         stride += 1
     return (index * stride % count for index in range(count))
 
 
-def _sample(store: Store, candidates: Iterator[Spans], most: int) -> Sample:
-    """The first rows, with that many targets in all, or every row."""
-    rows, left, is_all = [], most, True
-    for row in candidates:
-        targets = count_targets(store, row)
+def _sample(store: Store, candidates: Iterator[Spans], most: int) -> Subset:
+    """The first sequences, with that many targets in all, or every sequence."""
+    sequences, left, is_all = [], most, True
+    for sequence in candidates:
+        targets = count_targets(store, sequence)
         if targets and left:
-            rows.append(row if targets <= left else _shortened(store, row, left))
+            sequences.append(sequence if targets <= left else _truncated(store, sequence, left))
         if targets > left:
             left, is_all = 0, False
             break
         left -= targets
-    rows.sort()
-    targeted = [(start + (index == 0), stop) for row in rows for index, (start, stop) in enumerate(row)]
-    return Sample(rows, most - left, store.text_bytes(targeted), is_all)
+    sequences.sort()
+    targeted = [(start + (index == 0), stop) for sequence in sequences for index, (start, stop) in enumerate(sequence)]
+    return Subset(sequences, most - left, store.text_bytes(targeted), is_all)
 
 
-def _shortened(store: Store, row: Spans, targets: int) -> Spans:
-    """A row's beginning, up to that many targets."""
-    trained = read_trained(store, row)
+def _truncated(store: Store, sequence: Spans, targets: int) -> Spans:
+    """A sequence's beginning, up to that many targets."""
+    trained = read_trained(store, sequence)
     tokens = 1 + (targets if trained is None else int(np.flatnonzero(trained[1:])[targets - 1]) + 1)
     kept = []
-    for start, stop in row:
+    for start, stop in sequence:
         if tokens > 0:
             kept.append((start, min(stop, start + tokens)))
         tokens -= stop - start

@@ -38,9 +38,9 @@ class Predictor:
         self._read = 0
         # An edited model may look back by other ways than attention, and so may yours.
         if isinstance(loaded.model, Pretrained):
-            self._reader = self._if_sound(_TheirReader)
+            self._reader = self._if_correct(_TheirReader)
         elif loaded.identity and loaded.identity.is_qwen3:
-            self._reader = self._if_sound(_OurReader)
+            self._reader = self._if_correct(_OurReader)
 
     @property
     def is_cached(self) -> bool:
@@ -50,18 +50,18 @@ class Predictor:
         """After the first call, `ids` has one more each time."""
         # Past the context the window slides, and every token in it sees other text before it than it did.
         if self._reader is None or len(ids) > self._context:
-            return self._afresh(self._row(ids[-self._context :]))
+            return self._without_cache(self._as_batch(ids[-self._context :]))
         new, self._read = ids[self._read :], len(ids)
-        return self._reader(self._row(new))
+        return self._reader(self._as_batch(new))
 
-    def _afresh(self, ids: Tensor) -> Tensor:
+    def _without_cache(self, ids: Tensor) -> Tensor:
         """With a plain head, only the last position needs logits."""
         return self._head(self._model.hidden(ids)[0, -1]) if self._head else self._model(ids)[0, -1]
 
-    def _if_sound(self, make: Callable[[Any], Reader]) -> Reader | None:
+    def _if_correct(self, make: Callable[[Any], Reader]) -> Reader | None:
         """A new reader, if one gives the right logits for a few tokens. Not every model's code lets a cache in."""
-        ids = self._row([5, 12, 19, 26][: self._context])
-        expected = self._afresh(ids).float()
+        ids = self._as_batch([5, 12, 19, 26][: self._context])
+        expected = self._without_cache(ids).float()
         try:
             trial = make(self._model)
             trial(ids[:, :-1])
@@ -70,7 +70,7 @@ class Predictor:
             return None
         return make(self._model) if error <= 1e-4 * expected.abs().max() else None
 
-    def _row(self, ids: list[int]) -> Tensor:
+    def _as_batch(self, ids: list[int]) -> Tensor:
         return torch.tensor([ids], device=self._device)
 
 

@@ -26,8 +26,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def rehearsing(model: nn.Module) -> Iterator[None]:
-    """For a pass in training mode that is not part of the run. Buffers and random state are afterwards as they were."""
+def preserving_state(model: nn.Module) -> Iterator[None]:
+    """For a dry run in training mode. Buffers and random state are afterwards as they were."""
     device = device_of(model)
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -65,7 +65,7 @@ def has_plain_head(model: LanguageModel) -> bool:
 
 
 @torch.no_grad()
-def check_predicts_next_token(model: LanguageModel, name: str, tokenizer_size: int, context: int) -> None:
+def check_is_causal(model: LanguageModel, name: str, tokenizer_size: int, context: int) -> None:
     """Refuse a model whose output is not logits, or depends on later tokens: it would learn to copy its targets."""
     length = min(LENGTH, context)
     ids = (5 + 7 * torch.arange(length, device=device_of(model))[None]) % tokenizer_size
@@ -83,7 +83,7 @@ def check_predicts_next_token(model: LanguageModel, name: str, tokenizer_size: i
         found = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise UserError(
             f"{name} returns {found} for ids of the shape {tuple(ids.shape)}. "
-            f"Make it return logits of the shape (rows, tokens, {tokenizer_size} or more)."
+            f"Make it return logits of the shape (sequences, tokens, {tokenizer_size} or more)."
         )
     moved = (logits - other_logits)[:, : length // 2].abs()
     if (moved > 1e-4 * logits.abs().max()).any():  # Routing to experts moves them by rounding alone.

@@ -1,4 +1,4 @@
-"""Giving a model another context and RoPE base in the middle of a run. Neither changes a weight."""
+"""Giving a model another context length and RoPE base in the middle of a run. Neither changes a weight."""
 
 from dataclasses import replace
 from functools import partial

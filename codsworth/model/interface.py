@@ -1,7 +1,7 @@
 """The protocol between training and a model. Ours and transformers' implement it, and so can yours: as a subclass, or
 as any module that has some of these methods.
 
-Shapes: B rows, T tokens, D width, V vocabulary.
+Shapes: B sequences, T tokens, D width, V vocabulary.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-# Which optimizer and rate a parameter gets. Biases, and whatever else is no matrix, count as gains.
+# Which optimizer and learning rate a parameter gets. Biases, and whatever else is no matrix, count as gains.
 Role = Literal["hidden", "embedding", "head", "gain"]
 
 
@@ -35,7 +35,7 @@ class LanguageModel(nn.Module):
         return getattr(self, "lm_head", None)
 
     def get_blocks(self) -> Sequence[nn.Module]:
-        """The repeated layers, which are compiled and recomputed one by one. By default, the largest list."""
+        """The repeated layers, each compiled, checkpointed and sharded by itself. By default, the largest list."""
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
         return [*max(lists, key=lambda layers: parameter_count(layers), default=nn.ModuleList())]
 
@@ -57,23 +57,23 @@ class LanguageModel(nn.Module):
         return roles
 
     def extra_loss(self, real: Tensor) -> Tensor | None:
-        """What the last forward pass adds to the loss of each target: one number, or one for each row (B,).
+        """What the last forward pass adds to the loss of each target: one number, or one for each sequence (B,).
 
-        `real` (B, T) is false on padding. A loss that is taken row by row is the same however the batch is split.
+        `real` (B, T) is false on padding. A loss that is taken per sequence is the same however the batch is split.
         """
         return None
 
     def flops_per_token(self, context: int) -> int:
         """Forward and backward. Attention is counted in full, not halved for being causal, as MFU usually is."""
         multiplied = sum(parameter.numel() for parameter, role in self.roles().items() if role in ("hidden", "head"))
-        return 6 * multiplied + 12 * len(self.get_blocks()) * stream_width(self) * context
+        return 6 * multiplied + 12 * len(self.get_blocks()) * hidden_size(self) * context
 
 
 def parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def stream_width(model: LanguageModel) -> int:
+def hidden_size(model: LanguageModel) -> int:
     """D, from the head, or else from the first parameter, which is nearly always the embedding."""
     head = model.get_head()
     return (next(model.parameters()) if head is None else head.weight).shape[-1]

@@ -1,6 +1,6 @@
 """The fastest way to attend and to normalise on each device. Nothing here is a choice of architecture.
 
-Checkpoints of edited models import `attend` and `rms_norm`, so both keep their names and arguments.
+The code in checkpoints of format 1 imports `attend` and `rms_norm`, so both keep their names and arguments.
 """
 
 from typing import Any
@@ -9,19 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SHORT_CONTEXT = 64
-
-
-def short_context(dtype: torch.dtype) -> int:
-    """The longest row for which plain attention beats the CPU's fused kernel, whose backward pass is slow in bf16."""
-    return SHORT_CONTEXT * (4 if dtype == torch.bfloat16 else 1)
+SHORT_SEQ_LEN = {torch.float32: 64, torch.bfloat16: 256}  # up to which plain attention beats the CPU's fused kernel
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """Causal attention over (B, T, H, K); k and v may have fewer heads.
 
     The mask is None, or (B, 1, T, T) and true where a query may see a key, or the int32 offsets at which documents
-    start when the rows are laid end to end. Sampling passes its key-value cache as the mask, which attends by itself.
+    start when the sequences are laid end to end. Sampling passes its KV cache as the mask, which attends by itself.
     """
     if callable(mask):
         return mask(q, k, v)
@@ -33,13 +28,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
         flat = [x.to(v.dtype).flatten(0, 1) for x in (q, k, v)]
         out: Any = varlen_attn(flat[0], flat[1], flat[2], mask, mask, q.shape[1], q.shape[1], window_size=(-1, 0))
         return out.view(q.shape)
-    plain = mask is None and not dropout and k.shape == v.shape and q.dtype == k.dtype == v.dtype == stream_dtype(v)
-    if plain and v.dtype != torch.float16 and _is_eager_cpu(q) and q.shape[1] <= short_context(v.dtype):
-        return _ShortAttention.apply(q, k, v)
     if q.is_cuda and groups > 1 and (mask is not None or v.dtype != torch.bfloat16):
-        # Only the kernels of recent cards share heads, and only without a mask. torch would else store every weight.
+        # Only the kernels of recent GPUs share heads, and only without a mask. torch would else store every weight.
         k, v, groups = k.repeat_interleave(groups, 2), v.repeat_interleave(groups, 2), 1
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    is_short = q.is_cpu and not torch.compiler.is_compiling() and q.shape[2] <= SHORT_SEQ_LEN.get(v.dtype, 0)
+    if is_short and mask is None and not dropout:
+        scores = q.unflatten(1, (-1, groups)).flatten(2, 3) @ k.mT * q.shape[-1] ** -0.5  # (B, kv heads, groups*T, T)
+        future = scores.new_full((q.shape[2],) * 2, -torch.inf).triu(1).repeat(groups, 1)
+        return ((scores + future).softmax(-1) @ v).view(*q.shape[:3], -1).transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
     return out.transpose(1, 2)
 
@@ -52,24 +49,20 @@ def document_mask(positions: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Computed in fp32, and returned in the input's type."""
-    if _is_eager_cpu(x):
+    if x.is_cpu and not torch.compiler.is_compiling():
         return _EagerRMSNorm.apply(x, weight, eps)
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
 
-def stream_dtype(embedded: Tensor) -> torch.dtype:
+def residual_dtype(embedded: Tensor) -> torch.dtype:
     """The residual stream's type. bf16 halves what every norm and sum must move; fp16 would risk an overflow."""
     device = embedded.device.type
     in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
     return torch.bfloat16 if in_bf16 else embedded.dtype
 
 
-def _is_eager_cpu(x: Tensor) -> bool:
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
 class _EagerRMSNorm(torch.autograd.Function):
-    """On CPU, torch composes the norm of single operations. This makes fewer passes and keeps one tensor, not two."""
+    """On CPU, torch's own keeps two fp32 tensors for the backward pass. This keeps only its input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -87,27 +80,3 @@ class _EagerRMSNorm(torch.autograd.Function):
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]
         )
         return grad_x.addcmul_((grad @ weight)[..., None], scale, value=1 / len(weight)), grad_weight, None
-
-
-class _ShortAttention(torch.autograd.Function):
-    """Plain causal attention. While its weights are few, keeping them beats the fused kernel, which redoes them."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows, length, heads, size = q.shape
-        groups = heads // k.shape[2]
-        # One matrix for each row and key-value head, in which the queries that share that head lie end to end.
-        q, k, v = (x.transpose(1, 2).reshape(rows * heads // groups, -1, size) for x in (q, k, v))
-        future = q.new_full((length, length), -torch.inf).triu_(1).repeat(groups, 1)
-        weights = torch.baddbmm(future, q, k.mT, alpha=size**-0.5)
-        ctx.save_for_backward(q, k, v, torch.softmax(weights, -1, out=weights))
-        return (weights @ v).view(rows, heads, length, size).transpose(1, 2)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, weights = ctx.saved_tensors
-        rows, length, _, size = grad.shape
-        grad = grad.transpose(1, 2).reshape(q.shape)
-        grad_scores = torch._softmax_backward_data(grad @ (v * size**-0.5).mT, weights, -1, weights.dtype)
-        grads = grad_scores @ k, grad_scores.mT @ q, weights.mT @ grad
-        return tuple(x.view(rows, -1, length, size).transpose(1, 2) for x in grads)

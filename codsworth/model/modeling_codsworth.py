@@ -1,5 +1,6 @@
 """Lets transformers run an edited model. Checkpoints carry a copy of this file; Codsworth never imports it."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -46,17 +47,26 @@ class EditedForCausalLM(PreTrainedModel, GenerationMixin):
         return self.net.lm_head
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **_: object
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **_: object,
     ) -> CausalLMOutput:
-        layout: tuple[Tensor, ...] = ()
+        masking: tuple[Tensor, ...] = ()
         if attention_mask is not None and not attention_mask.all():
             index = torch.arange(input_ids.shape[1], device=input_ids.device)
             earlier = attention_mask.bool()[:, None, :] & (index < index[:, None])
             # Padding sees itself, because a softmax over nothing is NaN.
-            layout = (attention_mask.cumsum(1) - 1).clamp(min=0), (earlier | (index == index[:, None]))[:, None]
-        logits = self.net(input_ids, *layout)
+            masking = (attention_mask.cumsum(1) - 1).clamp(min=0), (earlier | (index == index[:, None]))[:, None]
+        states: list[Tensor] = []  # each block's input and then the head's, as in transformers
+        with ExitStack() as hooks:
+            for module in (*self.net.get_blocks(), self.net.lm_head) if output_hidden_states else ():
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
+            logits = self.net(input_ids, *masking)
         loss = None if labels is None else F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-        return CausalLMOutput(loss=loss, logits=logits)
+        return CausalLMOutput(loss=loss, logits=logits, hidden_states=tuple(states) or None)
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: object

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError, first_line
-from codsworth.model.checks import evaluating, rehearsing
+from codsworth.model.checks import evaluating, preserving_state
 from codsworth.model.experts import balancing_loss
+from codsworth.model.init import seed_for
 from codsworth.model.interface import device_of
 from codsworth.model.kernels import document_mask
 from codsworth.model.wrapped import Wrapped
@@ -81,8 +82,9 @@ class Pretrained(Wrapped):
         return output.logits if module is self.inner else output[0]
 
 
-def load_pretrained(name: str, trust_code: bool, settings: "PreTrainedConfig | None" = None) -> Pretrained:
-    """With its own weights, in fp32."""
+def load_pretrained(
+    name: str, trust_code: bool, settings: "PreTrainedConfig | None" = None, dtype: object = torch.float32
+) -> Pretrained:
     with _explaining(name):
         from transformers import AutoModelForCausalLM
 
@@ -90,7 +92,7 @@ def load_pretrained(name: str, trust_code: bool, settings: "PreTrainedConfig | N
             hub.model_folder(name, "weights"),
             config=settings,
             trust_remote_code=trust_code,
-            dtype=torch.float32,
+            dtype=dtype,
             output_loading_info=True,
         )
         if report["missing_keys"]:
@@ -113,25 +115,37 @@ def read_settings(config: ModelConfig, context: int) -> "PreTrainedConfig":
     limit = _first_of(text, _CONTEXT_NAMES)
     if limit and context > limit:
         if config.weights == "trained" and not new_base:
-            stretch = ", or stretch it with a larger model.rope_theta" * bool(getattr(text, "rope_parameters", None))
+            has_rope = getattr(text, "rope_parameters", None)
+            stretch = ", or stretch it with a larger model.rope_theta" if has_rope else ""
             raise UserError(f"{config.name} has a context of {limit}. Set train.seq_len to that or less{stretch}.")
         setattr(text, next(name for name in _CONTEXT_NAMES if getattr(text, name, None)), context)
     return settings
 
 
-def with_fresh_weights(settings: "PreTrainedConfig", name: str, trust_code: bool) -> Pretrained:
-    with _explaining(name):
-        from transformers import AutoModelForCausalLM
-
-        return Pretrained(AutoModelForCausalLM.from_config(settings, trust_remote_code=trust_code, dtype=torch.float32))
-
-
-def for_training(model: Pretrained, config: ModelConfig, tokenizer_size: int) -> Pretrained:
-    """With an embedding row for every id, every dropout rate at model.dropout, and the router's loss as asked."""
-    inner = model.inner
-    if tokenizer_size > model.vocab_size:
-        logger.info(f"{config.name} has {model.vocab_size} embedding rows for {tokenizer_size} ids. Adding the rest.")
-        inner.resize_token_embeddings(tokenizer_size)
+def for_training(
+    config: ModelConfig, tokenizer_size: int, padded_size: int, seq_len: int, read_weights: bool
+) -> Pretrained:
+    """With an embedding for every id, every dropout probability at model.dropout, and the router's loss as asked."""
+    assert config.name
+    settings = read_settings(config, seq_len)
+    text, fresh = settings.get_text_config(), config.weights == "fresh"
+    if read_weights:
+        inner = load_pretrained(config.name, config.trust_remote_code, settings).inner
+        if tokenizer_size > (rows := len(inner.get_input_embeddings().weight)):
+            logger.info(f"{config.name} has {rows} embeddings for {tokenizer_size} ids. Adding the rest.")
+            inner.resize_token_embeddings(tokenizer_size)
+    else:
+        # The architecture keeps its own number of ids, unless the tokenizer has more or model.vocab_size is set.
+        if tokenizer_size > text.vocab_size or (fresh and config.vocab_size != "auto"):
+            text.vocab_size = padded_size
+        elif fresh and text.vocab_size > 2 * padded_size:
+            logger.warning(
+                f"{config.name} has {text.vocab_size:,} embeddings, and the tokenizer only {tokenizer_size:,} ids. "
+                f"Set model.vocab_size={padded_size} to spare the rest."
+            )
+        if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
+            text.pad_token_id = None
+        inner = from_settings(settings, config)
     for module in inner.modules():
         if isinstance(module, nn.Dropout):
             module.p = config.dropout
@@ -139,6 +153,39 @@ def for_training(model: Pretrained, config: ModelConfig, tokenizer_size: int) ->
             if attribute.endswith("dropout") and isinstance(rate, float):
                 setattr(module, attribute, config.dropout)
     return Pretrained(inner, config.router_loss)
+
+
+def from_settings(settings: "PreTrainedConfig", config: ModelConfig) -> "PreTrainedModel":
+    with _explaining(str(config.name)):
+        from transformers import AutoModelForCausalLM
+
+        inner = AutoModelForCausalLM.from_config(
+            settings, trust_remote_code=config.trust_remote_code, dtype=torch.float32
+        )
+    if config.weights == "fresh":
+        inner.get_input_embeddings().padding_idx = None  # Here that id may be a real token, which must learn.
+    return inner
+
+
+def initial_weights(template: "PreTrainedModel", seed: int) -> Iterator[tuple[str, Tensor]]:
+    """The architecture's own init, a module at a time, each seeded by its name. `template`'s matrices are on meta."""
+    for path, module in template.named_modules():
+        own = dict(module.named_parameters(recurse=False))
+        if not own:
+            continue
+        for name in (name for name, parameter in own.items() if parameter.is_meta):
+            setattr(module, name, nn.Parameter(torch.zeros_like(own[name], device="cpu")))
+        torch.default_generator.manual_seed(seed_for(seed, path))
+        if isinstance(module, nn.Linear | nn.Embedding):
+            module.reset_parameters()
+        # A module's init may be overruled by that of any module around it, as where GPT-2 scales its projections.
+        names = path.split(".")
+        chain = [template.get_submodule(".".join(names[:depth])) for depth in range(len(names), -1, -1)]
+        for index, outer in enumerate(chain):
+            next(one for one in chain[index:] if hasattr(one, "initialize_weights"))._init_weights(outer)  # type: ignore[operator]
+        yield from module.named_parameters(path, recurse=False)
+        for name, parameter in own.items():
+            setattr(module, name, parameter)
 
 
 @torch.no_grad()
@@ -149,7 +196,7 @@ def check_balancing(model: Pretrained, config: ModelConfig) -> None:
     if declined or config.router_loss == 0 or not (has_experts or config.router_loss != "auto"):
         return
     ids = torch.zeros(1, 2, dtype=torch.long, device=device_of(model))
-    with rehearsing(model.train()):
+    with preserving_state(model.train()):
         model(ids)
     if model.extra_loss(ids == 0) is None:
         cause = "it shows no router's logits" if model.router_loss else "its config gives none, or it has no router"

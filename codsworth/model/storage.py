@@ -4,27 +4,30 @@ import copy
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import SHAPE_KEYS
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json
-from codsworth.model import carried, tensor_files
-from codsworth.model.checks import check_predicts_next_token
-from codsworth.model.creation import LoadedModel, build_own_rows, describe_model, from_factory
+from codsworth.model import carried, pretrained, tensor_files
+from codsworth.model.checks import check_is_causal
+from codsworth.model.converted import stored_weights
+from codsworth.model.creation import LoadedModel, describe_model, from_factory, matrices_to_meta
 from codsworth.model.identity import Identity, identify
+from codsworth.model.init import initial_weights
 from codsworth.model.pretrained import Pretrained, load_pretrained
-from codsworth.model.shards import local, share_of
+from codsworth.model.shards import local
 from codsworth.model.tensor_files import Grown, TensorFiles, read_like
 from codsworth.model.transformer import Transformer
-from codsworth.model.wrapped import as_language_model, unwrapped
+from codsworth.model.wrapped import as_language_model
 
 WEIGHTS = "model"
 
@@ -33,7 +36,7 @@ def save(
     folder: Path, loaded: LoadedModel, weights: Mapping[str, Tensor], end_id: int, start_id: int | None = None
 ) -> None:
     """With no `weights`, their files are in the folder already."""
-    marks = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
+    token_ids = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
         with tempfile.TemporaryDirectory(dir=folder) as own:  # It deletes the weights that it finds.
@@ -42,27 +45,18 @@ def save(
                 if weights or file.suffix != ".safetensors":
                     file.replace(folder / file.name)
         if not loaded.is_pretrained:
-            _name_marks(folder, marks)
+            _set_special_ids(folder, token_ids)
     else:
-        write_json(folder / "config.json", _description(folder, loaded) | marks)
+        write_json(folder / "config.json", _description(folder, loaded) | token_ids)
         if weights:
             tensor_files.write_tensors(folder, WEIGHTS, weights)
     # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
     tensor_files.write_index(folder, WEIGHTS)
 
 
-def as_on_disk(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of the weights, named and merged as `save` writes them. A block's must come together."""
-    if not isinstance(loaded.model, Pretrained):
-        return weights
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return {name: one.contiguous() for name, one in revert_weight_conversion(loaded.model.inner, weights).items()}
-
-
 def check_finite(loaded: LoadedModel, weights: Mapping[str, Tensor], step: int) -> None:
     """Only the parameters, since a buffer may hold -inf as a mask."""
-    names = dict(unwrapped(loaded.model).named_parameters()).keys() & weights.keys()
+    names = dict(loaded.module.named_parameters()).keys() & weights.keys()
     # numpy, because torch would start a second pool of threads from the writer's.
     if not all(np.isfinite(weights[name].numpy().sum(dtype="f8")) for name in names):
         raise CodsworthError(f"The weights are not finite after step {step}, so they were not saved. Lower optim.lr.")
@@ -75,13 +69,9 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
     """
     own, files = loaded.state_dict(), TensorFiles(folder, WEIGHTS)
     stored: Mapping[str, Tensor] = files
-    shapes, rows = files.shapes, dict[str, Tensor]()
-    if isinstance(loaded.model, Pretrained) and shapes.keys() != own.keys():
-        # transformers renames and merges some tensors as it loads them, and alone knows how.
-        read = partial(load_pretrained, str(folder), loaded.config.trust_remote_code)
-        again, rows = build_own_rows(read, loaded, share_of(next(loaded.model.parameters())))
-        stored = replace(loaded, model=again).state_dict()
-        shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
+    shapes = files.shapes
+    if isinstance(loaded.model, Pretrained):
+        stored, shapes = stored_weights(loaded, folder, files)
     grown = {
         name: (shapes[name][0], len(tensor))
         for name, tensor in own.items()
@@ -96,7 +86,7 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
     else:
         stored = Grown(stored, grown) if grown else stored
         for name, tensor in own.items():
-            local(tensor).copy_(rows.pop(name) if name in rows else local(read_like(tensor, stored, name)))
+            local(tensor).copy_(local(read_like(tensor, stored, name)))
         return grown
     raise UserError(f"{folder} holds a different model: {problem}. {_way_back(loaded, saved)}")
 
@@ -127,7 +117,7 @@ def load(name: str, trust_code: bool) -> LoadedModel:
     if ours and (loaded := _load_ours(Path(name), ours, trust_code)):
         return loaded
     stock = load_pretrained(name, trust_code).eval()
-    check_predicts_next_token(stock, name, stock.vocab_size, stock.context)
+    check_is_causal(stock, name, stock.vocab_size, stock.context)
     return LoadedModel(stock, ModelConfig(name=name), stock.vocab_size, stock.context)
 
 
@@ -149,7 +139,7 @@ def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> LoadedM
     with torch.no_grad():
         restore(folder, LoadedModel(model, config, vocab_size, saved["context"]))
     if not (identity and identity.is_qwen3):
-        check_predicts_next_token(model, str(folder), vocab_size, saved["context"])
+        check_is_causal(model, str(folder), vocab_size, saved["context"])
     return LoadedModel(model, config, vocab_size, saved["context"], identity)
 
 
@@ -203,10 +193,30 @@ def _description(folder: Path, loaded: LoadedModel) -> dict[str, object]:
     return qwen3 | description
 
 
-def _name_marks(folder: Path, marks: dict[str, int]) -> None:
+def _set_special_ids(folder: Path, token_ids: dict[str, int]) -> None:
     """A borrowed architecture names the special ids of its authors' tokenizer, which may not be this run's."""
     for file in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
         settings = read_json(file)
         named = settings.get("eos_token_id")
-        if marks["eos_token_id"] not in (named if isinstance(named, list) else [named]):
-            write_json(file, settings | marks)
+        if token_ids["eos_token_id"] not in (named if isinstance(named, list) else [named]):
+            write_json(file, settings | token_ids)
+
+
+@torch.no_grad()
+def init_weights(loaded: LoadedModel, seed: int) -> None:
+    """Replace the placeholders by this rank's part of the model's first weights, which depend on the seed alone."""
+    if not loaded.needs_weights:
+        return
+    if loaded.is_pretrained:
+        restore(hub.model_folder(str(loaded.config.name), "weights"), loaded)
+        return
+    if loaded.config.name:
+        with register_module_parameter_registration_hook(matrices_to_meta):
+            template = pretrained.from_settings(copy.deepcopy(loaded.module.config), loaded.config)
+        weights = pretrained.initial_weights(template, seed)
+    else:
+        weights = initial_weights(loaded.model, loaded.config, seed)
+    own = loaded.state_dict()
+    for name, weight in weights:
+        if name in own:  # A tied head is not.
+            local(own[name]).copy_(local(read_like(own[name], {name: weight}, name)))

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from codsworth.files import write_json
-from codsworth.model.shards import is_sharded, own_rows, sharded_like
+from codsworth.model.shards import is_sharded, local, own_rows
 
 SHARD_BYTES = 5 * 10**9
 
@@ -78,9 +78,14 @@ def read_like(like: Tensor, stored: Mapping[str, Any], key: str) -> Any:
         return stored[key]
     files = getattr(stored, "tensors", stored)  # A part's state has its files under that name.
     if isinstance(files, TensorFiles) and files.shapes.get(key) == like.shape:
-        return sharded_like(like, files.rows(key, own_rows(like)))
-    value = stored[key]
-    return sharded_like(like, value[own_rows(like)]) if getattr(value, "shape", None) == like.shape else value
+        rows = files.rows(key, own_rows(like))
+    elif getattr(rows := stored[key], "shape", None) == like.shape:
+        rows = rows[own_rows(like)]
+    else:
+        return rows
+    result = like.detach().clone()
+    local(result).copy_(rows)
+    return result
 
 
 class Grown(Mapping[str, Any]):

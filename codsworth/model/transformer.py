@@ -1,7 +1,9 @@
 """The model: Qwen3's architecture, under Qwen3's parameter names. It is here to be edited.
 
 Checkpoints notice when the maths is no longer Qwen3's, and then carry a copy of this file.
-Shapes: B rows, T tokens, D width, H heads, K head size.
+init.py gives every nn.Linear and nn.Embedding its first weights, whatever their constructors do.
+
+Shapes: B sequences, T tokens, D width, H heads, K head size.
 """
 
 import torch
@@ -9,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
-from codsworth.model.init import prime, scale
 from codsworth.model.interface import LanguageModel
-from codsworth.model.kernels import attend, rms_norm, stream_dtype
+from codsworth.model.kernels import attend, residual_dtype, rms_norm
 
 
 class RMSNorm(nn.Module):
@@ -42,7 +43,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
         """(B, T, D) -> (B, T, D): each token takes a weighted mean of the values of those before it."""
         heads = (*x.shape[:2], -1, self.head_dim)  # (B, T, H, K)
-        # Normalised queries and keys keep the attention logits bounded, which is what allows high rates.
+        # Normalised queries and keys keep the attention logits bounded, which is what allows high learning rates.
         q = rotate(self.q_norm(self.q_proj(x).view(heads)), cos, sin)
         k = rotate(self.k_norm(self.k_proj(x).view(heads)), cos, sin)
         v = self.v_proj(x).view(heads)
@@ -80,7 +81,7 @@ class Backbone(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.config = config
-        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(vocab_size, config.width), freeze=False)
+        self.embed_tokens = nn.Embedding(vocab_size, config.width)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.norm_eps)
 
@@ -92,7 +93,7 @@ class Backbone(nn.Module):
         angles = positions[:, :, None, None] * (1 / self.config.rope_theta**exponents)  # (B or 1, T, 1, K/2)
         cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
         x = self.embed_tokens(input_ids)  # (B, T, D)
-        dtype = stream_dtype(x)
+        dtype = residual_dtype(x)
         x, cos, sin = x.to(dtype), cos.to(dtype), sin.to(dtype)
         for block in self.layers:
             x = block(x, cos, sin, mask)
@@ -103,23 +104,9 @@ class Transformer(LanguageModel):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.model = Backbone(config, vocab_size)
-        # The two largest matrices start empty, because filling them twice would slow down every launch.
-        embedding = self.model.embed_tokens.weight
-        self.lm_head = nn.Linear(config.width, vocab_size, bias=False, device="meta")
-        self.lm_head.weight = embedding if config.tied else nn.Parameter(torch.empty_like(embedding))
-        self.initialize(config)
-
-    def initialize(self, config: ModelConfig) -> None:
-        """Every deviation scales with 1/sqrt(fan-in), so that signals start equally large at any width."""
-        for module in self.modules():
-            if isinstance(module, nn.Linear) and module.weight is not self.model.embed_tokens.weight:
-                nn.init.normal_(module.weight, std=config.init_scale * module.in_features**-0.5)
-        nn.init.normal_(self.model.embed_tokens.weight, std=config.embed_scale * config.width**-0.5)
-        blocks = [module for module in self.modules() if isinstance(module, Block)]
-        if config.init != "plain":
-            scale(blocks, self.model.norm.weight, config)
-        if config.init == "primed":
-            prime(blocks, self.model.embed_tokens.weight, config)
+        self.lm_head = nn.Linear(config.width, vocab_size, bias=False)
+        if config.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight
 
     def get_blocks(self) -> list[nn.Module]:
         return list(self.model.layers)

@@ -58,13 +58,3 @@ class Wrapped(LanguageModel):
 
 def as_language_model(module: nn.Module, vocab_size: int) -> LanguageModel:
     return module if isinstance(module, LanguageModel) else Wrapped(module, vocab_size)
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module as its author wrote it. Checkpoints name the parameters as it does."""
-    return model.inner if isinstance(model, Wrapped) else model
-
-
-def as_written(model: LanguageModel) -> nn.Module:
-    """For callbacks: the user's own module, with its own attributes. Whatever it is, it maps ids to logits."""
-    return model.inner if type(model) is Wrapped else model

@@ -5,7 +5,8 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,37 +14,34 @@ from typing import Any
 import numpy as np
 import torch
 
-from codsworth.callbacks.utilization import Utilization
-from codsworth.config.recipe import changed
+from codsworth.callbacks.throughput import Throughput
+from codsworth.checkpoint.provenance import describe_machine
+from codsworth.checkpoint.start import Start
+from codsworth.config.checks import format_size
+from codsworth.config.keys import changed
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, total_tokens
-from codsworth.config.validation import format_size
 from codsworth.console import table
-from codsworth.data.batches import Batch, read_ahead
+from codsworth.data.dataset import Batch, as_sample, load_micro_batches
 from codsworth.data.lineage import expected_tokenizer_size
-from codsworth.data.samples import as_sample
 from codsworth.distributed import signals
 from codsworth.distributed.session import init_distributed
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError
 from codsworth.files import write_json
 from codsworth.model.interface import parameter_count
-from codsworth.training.assembly import make_trainer, make_tuned_model
-from codsworth.training.launch_record import describe_machine
-from codsworth.training.optim import check_optimizer
-from codsworth.training.staging import Staging, make_loader
-from codsworth.training.start import Start
+from codsworth.training.setup import build_trainer
+from codsworth.training.staging import enter_stage
 from codsworth.training.trainer import Trainer
 from codsworth.tuning import memory
-from codsworth.tuning.saved_plan import Tuned
 
 DOCUMENT_TOKENS = 1000  # on average, as in web text
-RATE_SHARE = 0.01  # The weights then stay as ordinary as they began.
+LR_MULTIPLIER = 0.01  # The weights then stay as ordinary as they began.
 
 
 @dataclass(frozen=True)
-class RandomSamples:
-    """Full rows. The id 0 ends a document."""
+class RandomDataset:
+    """Full sequences. The id 0 ends a document."""
 
     count: int
     seq_len: int
@@ -59,7 +57,6 @@ class RandomSamples:
 
 
 def bench(config: Config) -> None:
-    check_optimizer(config.optim)
     if config.model.name:  # Fresh weights take as long as trained ones, and need no download.
         config = changed(config, model={"weights": "fresh"})
     memory.steady_allocator()
@@ -75,36 +72,32 @@ def bench(config: Config) -> None:
 def _measure(config: Config, world: World) -> dict[str, Any]:
     """The figures of the stage with the most tokens. Speed, time and memory are those of the whole run."""
     tokenizer_size = world.on_main(lambda: expected_tokenizer_size(config))
-    loaded, tuned = make_tuned_model(config, tokenizer_size, Start(any_weights=True), None, world)
-    trainer = make_trainer(config, loaded, tuned, Start(), world)
-    staging = Staging(config, loaded, trainer.objective, tuned)
-    longest = max(tuned.stages, key=lambda stage: stage.tokens)
-    by_shape: dict[tuple[int, int], dict[str, Any]] = {}
-    for stage, its_tuned in tuned.stages.items():
+    trainer = build_trainer(config, tokenizer_size, Start(), world)
+    model, stages = trainer.model, list(trainer.plans.tuned)
+    longest = max(stages, key=lambda stage: stage.tokens)
+    throughput = Throughput(model.loaded.model, stages, model.mode, world)
+    by_shape, by_stage = dict[tuple[int, int], dict[str, Any]](), {}
+    for stage in stages:
         if stage.shape not in by_shape:
-            staging.enter(stage)
+            enter_stage(config, stage.steps.start, model, trainer.plans)
             trace = config.bench.trace if stage.shape == longest.shape else None
-            by_shape[stage.shape] = _measure_stage(config, stage, its_tuned, trainer, tokenizer_size, trace)
-
-    utilization = Utilization(loaded.model.flops_per_token, tuned.mode, world)
-    by_stage = {}
-    for stage in tuned.stages:
+            by_shape[stage.shape] = _measure_stage(config, stage, trainer, tokenizer_size, trace)
         speed = by_shape[stage.shape]["tokens_per_s"]
         by_stage[stage] = by_shape[stage.shape] | {
-            "mfu": utilization.of(speed, stage.seq_len),
+            "mfu": throughput.mfu(speed, stage),
             "hours": stage.tokens / speed / 3600,
-            "flops_per_token": loaded.model.flops_per_token(stage.seq_len),
+            "flops_per_token": throughput.flops_per_token[stage],
         }
     hours = sum(one["hours"] for one in by_stage.values())
     figures = by_stage[longest] | {
         "tokens_per_s": total_tokens(config) / hours / 3600,
         "mfu": sum(one["mfu"] * one["hours"] for one in by_stage.values()) / hours,
-        "mfu_basis": utilization.basis,
+        "mfu_basis": throughput.basis,
         **{name: max(one[name] for one in by_stage.values()) for name in ("peak_bytes", "predicted_bytes")},
         "hours": hours,
-        "parameters": parameter_count(loaded.model),
+        "parameters": parameter_count(model.loaded.model),
         "steps_in_run": config.train.steps,
-        "hardware": describe_machine(tuned.mode, world),
+        "hardware": describe_machine(model.mode, world),
     }
     if config.train.stages:
         figures["stages"] = [{"from_step": stage.steps.start} | one for stage, one in by_stage.items()]
@@ -112,20 +105,27 @@ def _measure(config: Config, world: World) -> dict[str, Any]:
 
 
 def _measure_stage(
-    config: Config, stage: Stage, tuned: Tuned, trainer: Trainer, tokenizer_size: int, trace: str | None
+    config: Config, stage: Stage, trainer: Trainer, vocab_size: int, trace: str | None
 ) -> dict[str, Any]:
     settings, world, tokens = config.bench, trainer.world, stage.global_batch * stage.seq_len
-    steps = range(1, settings.warmup + settings.steps + 2 + bool(trace))
-    samples = RandomSamples(len(steps) * stage.global_batch, stage.seq_len, tokenizer_size)
+    tuned = trainer.plans.tuned[stage]
+    dataset = RandomDataset((settings.warmup + settings.steps + 2) * stage.global_batch, stage.seq_len, vocab_size)
     if world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
+    loader = load_micro_batches(dataset, stage, 0, config, tuned.plan.micro_batch, trainer.model.mode.compiled, world)
 
-    with read_ahead(make_loader(config, samples, 0, stage, tuned, world), steps, lambda _: tokens) as batches:
-        numbers = iter(steps)
+    def step() -> None:
+        batch = Batch(next(loader), tokens)
+        result = trainer.train_step(trainer.step + 1, batch, LR_MULTIPLIER)
+        _, (stop,) = trainer.finish_step(batch, result, result.began, [bool(signals.received)])
+        if stop:
+            raise signals.Interrupted("The benchmark stopped on a signal.")
+        if result.skipped == "non-finite":
+            raise CodsworthError(
+                f"Step {trainer.step} had a non-finite gradient and no update, so its time would mislead."
+            )
 
-        def step() -> None:
-            _take_step(trainer, next(numbers), batches)
-
+    with closing(loader):
         warmup_seconds = sum(_timed(step, settings.warmup, world))
         seconds = _timed(step, settings.steps, world)
         peak = max(world.gather(_peak_bytes(world.device)))
@@ -137,21 +137,13 @@ def _measure_stage(
         "tokens_per_s": tokens / statistics.median(seconds),
         "peak_bytes": peak,
         "predicted_bytes": max(world.gather(tuned.predicted_bytes)),
-        "traffic_bytes": tuned.traffic_bytes,
+        "traffic_bytes": tuned.footprint.traffic(tuned.plan),
         "step_seconds": seconds,
         "warmup_seconds": warmup_seconds,
         "seconds_by_part": parts,
         "tokens_per_step": tokens,
         "plan": asdict(tuned.plan),
     }
-
-
-def _take_step(trainer: Trainer, number: int, batches: Iterator[Batch]) -> None:
-    record, flags = trainer.step(number, batches, RATE_SHARE, lambda: {"stop": bool(signals.received)})
-    if flags:
-        raise signals.Interrupted("The benchmark stopped on a signal.")
-    if record.get("skipped") == "non-finite":
-        raise CodsworthError(f"Step {number} had a non-finite gradient and no update, so its time would mislead.")
 
 
 def _timed(step: Callable[[], None], count: int, world: World) -> list[float]:
@@ -168,7 +160,7 @@ def _timed(step: Callable[[], None], count: int, world: World) -> list[float]:
 def _time_by_part(trainer: Trainer, step: Callable[[], None]) -> dict[str, float]:
     """One more step, in which each part waits for the device. They add up to a little more than a step that doesn't."""
     seconds: dict[str, float] = defaultdict(float)
-    device = trainer.mode.device
+    device = trainer.world.device
 
     def stopwatch(owner: object, method: str, part: str) -> None:
         original = getattr(owner, method)
@@ -184,10 +176,10 @@ def _time_by_part(trainer: Trainer, step: Callable[[], None]) -> dict[str, float
         setattr(owner, method, timed)
 
     timed_methods = [
-        (trainer.objective, "forward", "forward"),
-        (trainer.objective, "backward_through_head", "head and loss"),
-        (trainer.objective, "backward", "backward"),
-        (trainer.optimizers, "step", "optimizer"),
+        (trainer.model.module, "forward", "forward"),
+        (trainer.model.module, "backward_through_head", "head and loss"),
+        (trainer.model.module, "backward", "backward"),
+        (trainer.optimizer, "step", "optimizer"),
     ]
     for owner, method, part in timed_methods:
         stopwatch(owner, method, part)
@@ -212,7 +204,7 @@ def _wait_for(device: torch.device) -> None:
 
 
 def _peak_bytes(device: torch.device) -> int:
-    """As the plan counts: tensors on a card, and all of the process anywhere else."""
+    """As the plan counts: tensors on a GPU, and all of the process anywhere else."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -228,7 +220,7 @@ def _summary(figures: dict[str, Any]) -> str:
             "Memory",
             f"{format_size(figures['peak_bytes'])} at most, {format_size(figures['predicted_bytes'])} predicted",
         ),
-        *[("Traffic", f"{format_size(sent)} from each rank in a step, by the plan")] * bool(sent),
+        *([("Traffic", f"{format_size(sent)} from each rank in a step, by the plan")] if sent else []),
         *(
             (f"From step {one['from_step']:,}", f"{one['tokens_per_s']:,.0f} tokens/s, {one['hours']:,.2f} hours")
             for one in figures.get("stages", ())

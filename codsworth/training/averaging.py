@@ -26,7 +26,7 @@ class WeightAverage:
         self._count = 0
 
     @torch.no_grad()
-    def add(self, step: int) -> None:
+    def update(self, step: int) -> None:
         if step < self._first:
             return
         self._allocate()

@@ -1,86 +1,93 @@
-"""Training, from top to bottom. docs/step.md walks through one step."""
+"""Training, from top to bottom. One step is Trainer.train_step, in trainer.py."""
 
+import time
 from contextlib import closing
 from pathlib import Path
 
-from codsworth.callbacks.creation import create_callbacks
-from codsworth.callbacks.interface import Run
-from codsworth.checkpoint.parts import Stateful
-from codsworth.checkpoint.request import from_python
+from codsworth.callbacks.dispatcher import Callbacks
+from codsworth.checkpoint.locate import run_path
+from codsworth.checkpoint.metrics import append_metrics
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.compose import ConfigLike
-from codsworth.config.recipe import run_path
+from codsworth.checkpoint.save import Checkpointer
+from codsworth.checkpoint.start import find_start, open_run_corpus
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
-from codsworth.data.samples import DataPosition, Samples
+from codsworth.data.dataset import TrainData
+from codsworth.distributed import signals
 from codsworth.distributed.world import World
-from codsworth.evaluation.scheduled import Evaluation
-from codsworth.evaluation.tasks import Item
-from codsworth.model.wrapped import as_written, unwrapped
-from codsworth.training import lifecycle
-from codsworth.training.assembly import make_trainer, make_tuned_model
-from codsworth.training.averaging import WeightAverage
-from codsworth.training.first_position import first_position
-from codsworth.training.launch_record import record_launch
-from codsworth.training.saving import Saver, restore
-from codsworth.training.schedule import rate_share
-from codsworth.training.setup import open_data
-from codsworth.training.staging import Staging, batches_of
-from codsworth.training.start import find_start
+from codsworth.evaluation.scheduled import Evaluator
+from codsworth.evaluation.tasks import Item, load_tasks
+from codsworth.training import job
+from codsworth.training.launch_log import log_launch
+from codsworth.training.schedule import decay_start, lr_multiplier
+from codsworth.training.setup import build_trainer
+from codsworth.training.staging import staged_batches
 
 
-def train(config: ConfigLike) -> Path:
-    """Train, or resume, under any launcher. Returns the run folder.
-
-    Args:
-        config: Overrides as on the command line, or a nested dict or DictConfig of the keys that differ from the demo.
-    """
-    config = from_python(config)
-    folder = RunDir(run_path(config))
-    with lifecycle.job(config, folder) as world:
-        corpus, tasks = open_data(config, folder, world)
-        if not lifecycle.has_finished(config, folder, world):
-            _train(config, folder, corpus, tasks, world)
-    return folder.path
+def train(cfg: Config) -> Path:
+    """Train, or resume, under any launcher. Every rank runs this. Returns the run folder."""
+    run_dir = RunDir(run_path(cfg))
+    with job.running(cfg, run_dir) as world:  # the process group, the folder's lock, signals and requeueing
+        tasks = world.on_main(lambda: {} if run_dir.is_finished() else load_tasks(cfg.eval))  # fails early, if at all
+        corpus = open_run_corpus(cfg, run_dir, world)  # tokenizes the text, if that is yet to be done
+        if not job.has_finished(cfg, run_dir, world):
+            _train(cfg, run_dir, corpus, tasks, world)
+    return run_dir.path
 
 
-def _train(config: Config, folder: RunDir, corpus: Corpus, tasks: dict[str, list[Item]], world: World) -> None:
-    start = world.on_main(lambda: find_start(config, folder, corpus.fingerprint))
-    samples = Samples(corpus, config, world.on_main(lambda: first_position(config, folder, start, corpus)))
-    loaded, tuned = make_tuned_model(config, corpus.tokenizer.size, start, folder.plan, world)
-    trainer = make_trainer(config, loaded, tuned, start, world)
-    staging = Staging(config, loaded, trainer.objective, tuned)
-    evaluation = Evaluation(
-        config, corpus, tasks, loaded, trainer.objective, tuned.mode, tuned.micro_batches, start.conventions, world
-    )
-    callbacks = create_callbacks(config, folder, loaded.model, tuned.mode, evaluation, world)
-    run = Run(config, as_written(loaded.model), start.step, world, folder.path)
+def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: dict[str, list[Item]], world: World) -> None:
+    start = world.on_main(lambda: find_start(cfg, run_dir, corpus))  # from step 0, a resume, or a branch
+    data = TrainData(corpus, cfg, start.first_position)
+    trainer = build_trainer(cfg, corpus.tokenizer.size, start, world)  # the model, its memory plan and its optimizer
+    model, plans = trainer.model, trainer.plans
+    evaluator = Evaluator(cfg, corpus, tasks, model.loaded, model.module, model.mode, plans, world)
+    callbacks = Callbacks(cfg, run_dir, model.loaded, model.mode, world)
+    parts = trainer.parts() | {"callbacks": callbacks}  # With the model and the data, these make up a checkpoint.
+    last_stable_step = decay_start(cfg.schedule, cfg.train.steps)
+    checkpointer = Checkpointer(cfg, run_dir, model.loaded, data, parts, plans, last_stable_step, world)
+    checkpointer.load(start)
+    checkpointer.about = log_launch(cfg, run_dir, start, data, trainer, checkpointer, world)
 
-    # With the model, these make up a checkpoint.
-    parts: dict[str, Stateful] = {
-        "optimizer": trainer.optimizers,
-        "trainer": trainer,
-        "data": DataPosition(samples, lambda: run.step),
-        "callbacks": callbacks,
-    }
-    average = WeightAverage(unwrapped(loaded.model), config.train)
-    if config.train.average:
-        parts["average"] = average
-    restore(start, loaded, parts)
-    about = record_launch(config, folder, start, corpus, samples, tuned, trainer.optimizers.auto, world)
-    saver = Saver(folder, loaded, corpus.tokenizer, parts, about, tuned, config, world)
+    steps = range(start.step + 1, min(cfg.train.steps, cfg.train.stop_at or cfg.train.steps) + 1)
+    if cfg.train.stages:
+        batches = staged_batches(cfg, steps, start, data, trainer, checkpointer)
+    else:
+        batches = data.batches(steps, model.plan.micro_batch, model.mode.compiled, world)
 
-    supervisor = lifecycle.Supervisor(run, trainer, staging, evaluation, callbacks, saver)
-    batches = batches_of(supervisor.steps, samples, corpus.tokenizer.end_id, config, tuned, world)
-    with supervisor.watching(start.brings_trained_weights(config)), closing(batches):
-        for step in supervisor.steps:
-            supervisor.enter_stage_of(step)
-            share = rate_share(config.schedule, config.train.steps, step, warm=config.init.state == "all")
-            record, flags = trainer.step(step, batches, share, supervisor.poll)
-            average.add(step)
-            run.step = step
-            record |= supervisor.evaluate_if_due(step)
-            callbacks.on_step(run, record)
-            supervisor.save_if_due(record, flags)
-            if supervisor.stopping:
+    with job.replanning_on_oom(cfg, run_dir, trainer), closing(checkpointer), closing(callbacks), closing(batches):
+        scores = evaluator.on_start(start, run_dir.metrics)
+        stop = signals.agreed(world)
+        callbacks.on_start(start.step)
+        checkpointer.check_storable()
+
+        for step in steps:
+            if stop:
                 break
+            began = time.perf_counter()
+            batch = next(batches)
+            multiplier = lr_multiplier(cfg.schedule, cfg.train.steps, step, skip_warmup=cfg.init.state == "all")
+            result = trainer.train_step(step, batch, multiplier)
+
+            # Only some ranks may know that it is time to stop or to save, so that travels with the loss.
+            flags = bool(signals.received), checkpointer.is_overdue()
+            record, (stop, overdue) = trainer.finish_step(batch, result, began, flags)
+            try:
+                scores |= evaluator.run_if_due(step)
+            except signals.Interrupted:  # The save must come in time. The next launch evaluates again.
+                stop = True
+            record, scores = record | scores, {}
+            callbacks.on_step(step, record)
+            if world.is_main:
+                append_metrics(run_dir.metrics, record)
+
+            if trainer.bad_steps or step == cfg.train.steps:
+                job.check_divergence(cfg, run_dir, step, trainer.bad_steps, record)
+            if (is_last := stop or step == steps[-1]) or overdue or checkpointer.is_due(step):
+                wait = is_last or callbacks.has("on_save")
+                callbacks.on_save(checkpointer.save(step, wait, prune=not trainer.bad_steps))
+
+        callbacks.on_end()
+        if evaluator.last_scored == cfg.train.steps:
+            job.finish(run_dir, model.loaded, evaluator.generate_samples(), world)
+        else:
+            job.pause(run_dir, trainer.step, by_signal=stop)

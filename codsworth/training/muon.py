@@ -17,16 +17,16 @@ from codsworth.model.shards import local
 
 ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
-COLD_START = 0.14  # A momentum that warms up begins this share lower.
+COLD_START = 0.14  # A momentum that warms up begins this fraction lower.
 MOST_MATRICES, MOST_ELEMENTS = 8, 1 << 23  # in one stack
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
-Stack = list[Tensor]  # parameters of one shape, which are orthogonalised in one batched product
+Stack = list[Tensor]  # parameters of one shape, which are orthogonalised in one batched matmul
 
 
 def orthogonalize(x: Tensor) -> Tensor:
     """Newton-Schulz on a stack of matrices (S, rows, columns): pushes every singular value towards 1.
 
-    Each iteration applies A*s + B*s^3 + C*s^5 to every singular value s, by matrix products alone.
+    Each iteration applies A*s + B*s^3 + C*s^5 to every singular value s, by matmuls alone.
     """
     tall = x.shape[1] > x.shape[2]
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)  # No singular value is now above 1.
@@ -49,7 +49,7 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 
 def orthogonalize_evenly(x: Tensor) -> Tensor:
-    """Gives every neuron an equal say in the update, and an equal share of it, as NorMuon does, but with no state."""
+    """Gives every neuron an equal say in the update, and an equal part of it, as NorMuon does, but with no state."""
     x = orthogonalize(F.normalize(F.normalize(x, dim=2), dim=1))
     lengths = torch.linalg.vector_norm(x, dim=2 if x.shape[1] >= x.shape[2] else 1, keepdim=True)
     return x * (lengths.square().mean((1, 2), keepdim=True).sqrt() / (lengths + 1e-7))
@@ -114,14 +114,14 @@ class Muon(torch.optim.Optimizer):
                 self._apply(stack, self._update(stack))
             return
         # In each round every rank works on one stack. A round's updates travel while the next round is computed.
-        travelling = None
+        in_flight = None
         for start in range(0, len(self.stacks), self.world_size):
             sent = self._send(self.stacks[start : start + self.world_size])
-            if travelling:
-                self._receive(travelling)
-            travelling = sent
-        if travelling:
-            self._receive(travelling)
+            if in_flight:
+                self._receive(in_flight)
+            in_flight = sent
+        if in_flight:
+            self._receive(in_flight)
 
     def _update(self, stack: Stack) -> Tensor:
         return self._orthogonalize(stack, torch.stack(self._directions(stack)).to(self.dtype))
@@ -130,11 +130,11 @@ class Muon(torch.optim.Optimizer):
         return self._method(directions.reshape(-1, self._rows[stack[0]], directions.shape[-1]))
 
     def _directions(self, stack: Stack) -> list[Tensor]:
-        """Fold the gradients into their running means, and look one step ahead (Nesterov)."""
+        """Fold the gradients into the momentum buffers, and look one step ahead (Nesterov)."""
         cold = 1 - self.param_groups[0]["warm_steps"] / self.warmup if self.warmup else 0
         momentum = self.param_groups[0]["momentum"] * (1 - COLD_START * cold)
         grads = [local(matrix.grad) for matrix in stack]
-        means = [local(self._running_mean(matrix)) for matrix in stack]
+        means = [local(self._momentum_buffer(matrix)) for matrix in stack]
         torch._foreach_lerp_(means, grads, 1 - momentum)
         return list(torch._foreach_lerp(grads, means, momentum))  # the mean after one more such gradient
 
@@ -160,7 +160,7 @@ class Muon(torch.optim.Optimizer):
         for stack, update in zip(transfer.stacks, transfer.updates):
             self._apply(stack, update[: _elements(stack)])
 
-    def _running_mean(self, matrix: Tensor) -> Tensor:
+    def _momentum_buffer(self, matrix: Tensor) -> Tensor:
         if not self.state[matrix]:
             self.state[matrix]["momentum"] = torch.zeros_like(matrix)
         return self.state[matrix]["momentum"]
@@ -172,7 +172,7 @@ class Muon(torch.optim.Optimizer):
         """On rank 0, every matrix's state in turn, wherever it is kept. Every rank must go through this."""
         for index, stack in enumerate(self.stacks):
             for matrix in stack:
-                mean = self._running_mean(matrix) if self.owns(matrix) else torch.empty_like(matrix)
+                mean = self._momentum_buffer(matrix) if self.owns(matrix) else torch.empty_like(matrix)
                 if self.world_size > 1:
                     dist.broadcast(mean, index % self.world_size)
                 if self.rank == 0:

@@ -1,12 +1,13 @@
-"""Which optimizer updates which parameter, and how fast.
+"""Which optimizer updates which parameter, and at what peak learning rate.
 
-For another optimizer, name it as `optim.factory`. To ship one, write a function like `adamw` below, enter it in
-OPTIMIZERS, and name it in conf/optim/NAME.yaml.
+For another optimizer, write a function like `adamw`, enter it in OPTIMIZERS, and choose it with optim.name. Any of
+torch's, or one from your own package, needs no code here: see optim.factory.
 """
 
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -14,34 +15,57 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from codsworth.config.schema import OptimConfig
+from codsworth.config.schema import Config, OptimConfig
+from codsworth.config.stages import total_tokens
 from codsworth.errors import UserError, first_line, suggest
-from codsworth.model.interface import LanguageModel, Role
+from codsworth.model.creation import LoadedModel
+from codsworth.model.interface import Role, hidden_size
 from codsworth.model.shards import is_sharded
 from codsworth.model.tensor_files import read_like
-from codsworth.model.wrapped import unwrapped
 from codsworth.plugins import instantiate
 from codsworth.training.muon import Muon
-from codsworth.training.rules import Scale, resolved
 from codsworth.training.sharded_muon import ShardedMuon
-from codsworth.tuning.plan import OptimizerMemory
+from codsworth.tuning.footprint import OptimizerMemory
 
 Group = dict[str, Any]  # a torch parameter group: params, lr, weight_decay, and the params' role
-RATE_KEYS: dict[Role, str] = {"hidden": "lr", "head": "head_lr", "embedding": "embed_lr", "gain": "gain_lr"}
+LR_KEYS: dict[Role, str] = {"hidden": "lr", "head": "head_lr", "embedding": "embed_lr", "gain": "gain_lr"}
 
 
-class Place(Protocol):
+class Rank(Protocol):
     rank: int
     world_size: int
+
+
+def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
+    """What `auto` means for each key of the optim section. docs/recipe.md gives the grounds.
+
+    A launch prints the values, and so does `codsworth plan`. A checkpoint holds them, and a resumed run keeps them.
+    """
+    muon = cfg.optim.name == "muon" and not cfg.optim.factory
+    if cfg.model.name and cfg.model.weights == "trained":  # Trained weights need far smaller steps than random ones.
+        lr, weight_decay = (1e-3, 0.025) if muon else (5e-5, 0.1)
+        return dict(lr=lr, head_lr=5e-5, embed_lr=5e-5, gain_lr=5e-5, momentum=0.95, weight_decay=weight_decay)
+
+    # Each factor is 1 for the demo. A longer run takes smaller steps, and a larger batch allows larger ones.
+    length, batch = max(1, cfg.train.steps / 400), total_tokens(cfg) // cfg.train.steps / 2048
+    pace, depth, narrow = length ** (-1 / 3), layers / 4, min(1, width / 128)
+    # Muon's update has the same spectral norm at any width. Adam's grows with it, so its learning rates must shrink.
+    hidden_lr = 0.017 * pace * depth ** (-1 / 4) * narrow ** (1 / 2) if muon else 0.014 * width**-0.5
+    return {
+        "lr": hidden_lr * batch ** (1 / 8),
+        "head_lr": 1.4 / width * pace * batch ** (1 / 4),
+        "embed_lr": 0.3 * width**-0.5 * pace,
+        "gain_lr": 0.014 * pace,
+        "momentum": 1 - 0.11 * pace,
+        "weight_decay": 0.04 * length ** (1 / 4) if muon else 0.1,
+    }
 
 
 def adamw(groups: list[Group], optim: OptimConfig, *_: object) -> list[Optimizer]:
     return [torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps, fused=True)] if groups else []
 
 
-def muon(
-    groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Place, model: nn.Module
-) -> list[Optimizer]:
+def muon(groups: list[Group], optim: OptimConfig, dtype: torch.dtype, world: Rank, model: nn.Module) -> list[Optimizer]:
     """Muon is for the hidden matrices. An embedding's rows and the head's are looked up, not multiplied as a whole."""
     if groups[0]["role"] != "hidden":
         return adamw(groups, optim)
@@ -51,6 +75,34 @@ def muon(
     kind = ShardedMuon if is_sharded(hidden["params"][0]) else Muon
     heads = head_sizes(model) if optim.by_head else {}
     return [kind(hidden["params"], *settings, optim.momentum_warmup, optim.balance, heads), *adamw(others, optim)]
+
+
+OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
+
+
+def build_optimizer(
+    loaded: LoadedModel, cfg: Config, dtype: torch.dtype, world: Rank, saved_auto: Mapping[str, float] | None = None
+) -> "Optimizers":
+    """One parameter group for each role. Only hidden matrices decay. `saved_auto` is a checkpoint's, which wins."""
+    model, roles = loaded.model, loaded.model.roles()
+    by_rule = auto_settings(cfg, hidden_size(model), len(model.get_blocks()) or 1) | dict(saved_auto or {})
+    auto: dict[str, Any] = {key: value for key, value in by_rule.items() if getattr(cfg.optim, key) == "auto"}
+    optim = replace(cfg.optim, **auto)
+    groups: list[Group] = []
+    for role, key in LR_KEYS.items():
+        if params := [p for p in model.parameters() if roles[p] == role and p.requires_grad]:
+            decay = optim.weight_decay if role == "hidden" else 0.0
+            groups.append({"params": params, "lr": getattr(optim, key), "weight_decay": decay, "role": role})
+    if optim.factory:
+        optimizers = _from_factory(groups, cfg.optim)
+    else:
+        optimizers = OPTIMIZERS[optim.name](groups, optim, dtype, world, model)
+    return Optimizers(optimizers, {parameter: name for name, parameter in loaded.module.named_parameters()}, auto)
+
+
+def check_optimizer(optim: OptimConfig) -> None:
+    if optim.name not in OPTIMIZERS and not optim.factory:
+        raise UserError(f"optim.name={optim.name} is not in training/optim.py. {suggest(optim.name, OPTIMIZERS)}")
 
 
 def head_sizes(model: nn.Module) -> dict[Tensor, int]:
@@ -64,46 +116,10 @@ def head_sizes(model: nn.Module) -> dict[Tensor, int]:
     }
 
 
-OPTIMIZERS: dict[str, Callable[..., list[Optimizer]]] = {"muon": muon, "adamw": adamw}
-
-
-def check_optimizer(optim: OptimConfig) -> None:
-    if optim.name not in OPTIMIZERS and not optim.factory:
-        raise UserError(f"optim.name={optim.name} is not in training/optim.py. {suggest(optim.name, OPTIMIZERS)}")
-
-
-def optimizer_name(optim: OptimConfig) -> str:
-    return optim.factory["_target_"] if optim.factory else optim.name
-
-
-def create_optimizers(
-    model: LanguageModel,
-    roles: Mapping[nn.Parameter, Role],
-    optim: OptimConfig,
-    scale: Scale,
-    dtype: torch.dtype,
-    world: Place,
-) -> "Optimizers":
-    """One group for each role. Only hidden matrices decay."""
-    chosen = resolved(optim, scale)
-    groups: list[Group] = []
-    for role, key in RATE_KEYS.items():
-        if members := [p for p in model.parameters() if roles[p] == role and p.requires_grad]:
-            decay = chosen.weight_decay if role == "hidden" else 0.0
-            groups.append({"params": members, "lr": getattr(chosen, key), "weight_decay": decay, "role": role})
-    if optim.factory:
-        created = _from_factory(groups, optim)
-    else:
-        created = OPTIMIZERS[optim.name](groups, chosen, dtype, world, model)
-    names: dict[Tensor, str] = {parameter: name for name, parameter in unwrapped(model).named_parameters()}
-    by_rule = {key: found for key, found in vars(chosen).items() if getattr(optim, key) == "auto"}
-    return Optimizers(created, names, {} if optim.factory else by_rule)  # A factory's own arguments may win.
-
-
 def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
     assert optim.factory
     for group in groups:  # In torch a group's own value wins, which would silence the one that the user typed.
-        if "lr" in optim.factory and getattr(optim, RATE_KEYS[group["role"]]) == "auto":
+        if "lr" in optim.factory and getattr(optim, LR_KEYS[group["role"]]) == "auto":
             group["lr"] = optim.factory["lr"]
         if "weight_decay" in optim.factory:
             group["weight_decay"] = optim.factory["weight_decay"]
@@ -113,12 +129,12 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
         raise
     except ValueError as error:  # how torch's optimizers refuse their arguments
         raise UserError(
-            f"{optimizer_name(optim)} refuses its arguments: {first_line(error)}. It gets one group for each role, "
+            f"{optim.factory['_target_']} refuses its arguments: {first_line(error)}. It gets one group for each role, "
             "and the keys under optim.factory."
         ) from error
     optimizers = list(created) if isinstance(created, list | tuple) else [created]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        raise UserError(f"{optimizer_name(optim)} must return a torch.optim.Optimizer, or a list of them.")
+        raise UserError(f"{optim.factory['_target_']} must return a torch.optim.Optimizer, or a list of them.")
     return optimizers
 
 
@@ -126,17 +142,23 @@ class Optimizers:
     """Several torch optimizers as one. Its state goes by parameter name, so it depends on no rank and no grouping."""
 
     def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str], auto: dict[str, float]) -> None:
-        """`auto` has the value that the rules gave to each such key of the optim section."""
+        """`auto` has the value of each key of the optim section that is auto."""
         self.optimizers, self._names, self.auto = optimizers, names, auto
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
-        self.peak_rates = [group["lr"] for group in self._groups]
+        self._peak_lrs = [group["lr"] for group in self._groups]
 
-    def step(self, rate_share: float) -> None:
-        for group, peak in zip(self._groups, self.peak_rates):
-            group["lr"] = peak * rate_share
+    def set_lr(self, multiplier: float) -> None:
+        self.lr = self._peak_lrs[0] * multiplier  # that of the hidden matrices, which is logged
+        for group, peak in zip(self._groups, self._peak_lrs):
+            group["lr"] = peak * multiplier
+
+    def step(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
+
+    def describe_auto(self) -> str:
+        return f"Set by rule: {' '.join(f'optim.{key}={value:.3g}' for key, value in self.auto.items()) or 'nothing'}."
 
     def memory(self) -> OptimizerMemory:
         return OptimizerMemory(*map(sum, zip(*(OptimizerMemory(*_memory(one)) for one in self.optimizers))))
@@ -175,9 +197,7 @@ class Optimizers:
                 if keys[name] and (not isinstance(optimizer, Muon) or optimizer.owns(parameter)):
                     own["state"][index] = {key: read_like(parameter, state, f"{name}/{key}") for key in keys[name]}
             optimizer.load_state_dict(own)
-        self._groups = [
-            group for optimizer in self.optimizers for group in optimizer.param_groups
-        ]  # torch made new ones
+        self._groups = [group for one in self.optimizers for group in one.param_groups]  # torch made new ones
         for group, counted in zip(self._groups, state.get("groups", ())):
             group.update(counted)
 

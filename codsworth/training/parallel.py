@@ -1,12 +1,12 @@
-"""Everything that changes how a model runs and not what it computes: recomputation, compilation, data parallelism.
+"""What changes how a model runs and not what it computes: activation checkpointing, compilation and DDP.
 
 Each is applied to whole modules, from the inside out. Parameters keep their names, and no `forward` is replaced.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,154 +16,125 @@ from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
 
 from codsworth.config.schema import TrainConfig
-from codsworth.data.batches import MicroBatch
 from codsworth.distributed.world import World
-from codsworth.model.checks import rehearsing
-from codsworth.model.logits import fusable_logit_gradient, fusable_target_losses
-from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
-from codsworth.training.bitwise import ExactSum
+from codsworth.model.checks import preserving_state
+from codsworth.model.creation import LoadedModel, materialize
+from codsworth.model.loss import ModelWithLoss, Outputs, fusable_cross_entropy, fusable_cross_entropy_grad
+from codsworth.model.shards import local
+from codsworth.tuning.mode import ComputeMode
 from codsworth.tuning.plan import Plan
 
 
-class GradientSum(Protocol):
-    """Sums gradients over a step's micro-batches and ranks, into each parameter's .grad."""
+class DataParallel:
+    """The model as the trainer sees it, on one rank or under DDP. fsdp.py and bitwise.py have the other two kinds."""
 
-    forward: nn.Module  # the objective, wrapped as this sum needs it
-    divisor: float  # The sum comes out divided by this, so each loss is multiplied by it first.
+    def __init__(self, loaded: LoadedModel, mode: ComputeMode, plan: Plan, train: TrainConfig, world: World) -> None:
+        self.loaded, self.mode, self.world = loaded, mode, world
+        self.module = ModelWithLoss(loaded.model, mode.dtype, config=loaded.config).train()
+        self.loss_scale = 1.0  # fp16's
+        self.sum_scale = float(world.world_size)  # DDP and FSDP take the mean over ranks, and we want the sum.
+        self.apply_plan(plan)
+        if mode.compiled:
+            compile_blocks(self.module, mode)
+        self.wrapped = self.wrap(train)
+        self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
 
-    def begin(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        """Clear the gradients. Returns the micro-batches to run."""
+    def apply_plan(self, plan: Plan) -> None:
+        """Those parts of it that may change from one stage to the next."""
+        self.plan, self.module.chunk = plan, plan.loss_chunk
+        checkpoint_activations(self.loaded.model.get_blocks(), plan.activation_checkpointing)
 
-    def micro_batch(self, last: bool) -> AbstractContextManager[None]:
-        """Around a forward and a backward pass."""
+    def wrap(self, train: TrainConfig) -> nn.Module:
+        materialize(self.loaded)
+        if self.world.world_size == 1 or train.bitwise:
+            if not self.mode.gpu:
+                use_sparse_embeddings(self.module)
+            return self.module
+        ddp = DistributedDataParallel(self.module, gradient_as_bucket_view=True)
+        if train.reduce_dtype == "bf16":
+            ddp.register_comm_hook(None, _all_reduce_in_bf16)
+        # DDP reorders its buckets after its first backward pass, and with them the order of summation. Spend that
+        # pass here, or the first step after a resume would round differently from the same step in an unbroken run.
+        ids = torch.zeros(1, 2, dtype=torch.long, device=self.mode.device)
+        with self.mode.force_eager(), preserving_state(self.module):
+            with self.mode.autocast():
+                outputs = ddp(ids, ids)
+            self.module.backward(outputs, ids, 1.0)
+        return ddp
 
-    def finish(self) -> None: ...
+    def zero_grad(self) -> None:
+        """Zeroed and never freed, because under DDP they are views of its buckets."""
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+        torch._foreach_zero_([parameter.grad for parameter in self.parameters])  # type: ignore[misc]
 
-    def norm(self, grads: list[Tensor]) -> Tensor:
-        """Of the whole gradient, given what this rank holds of it."""
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.wrapped.no_sync() if isinstance(self.wrapped, DistributedDataParallel) else nullcontext()
 
+    def __call__(self, inputs: Tensor, targets: Tensor, *masking: Tensor) -> Outputs:
+        return self.wrapped(inputs, targets, *masking)
 
-def parallelize(
-    objective: ModelWithLoss, mode: ComputeMode, plan: Plan, train: TrainConfig, world: World
-) -> GradientSum:
-    follow_plan(objective.train(), plan)
-    if mode.compiled:
-        compile_blocks(objective, mode)
-    if plan.shard > 1:
-        from codsworth.training.fsdp import ShardedSum  # FSDP takes a while to import.
+    def backward(self, outputs: Outputs, targets: Tensor, scale: float) -> Tensor:
+        return self.module.backward(outputs, targets, scale * self.sum_scale * self.loss_scale)
 
-        return ShardedSum(objective, mode, plan.shard, train.reduce_dtype, world)
-    if not mode.gpu and (train.bitwise or world.world_size == 1):  # DDP would take such gradients to be sparse too.
-        add_only_used_rows(objective, objective.model.get_blocks())
-    if train.bitwise:
-        return ExactSum(objective, _most_micro_batches(train, plan), mode.gpu, world)
-    return FloatSum(objective, mode, train.reduce_dtype, world)
+    def finish_grad_sync(self) -> None:
+        """Afterwards .grad is that of the whole global batch. DDP has done its part during the last backward pass."""
+        if self.loss_scale != 1:
+            torch._foreach_div_([local(parameter.grad) for parameter in self.parameters], self.loss_scale)
 
-
-def follow_plan(objective: ModelWithLoss, plan: Plan) -> None:
-    """Those parts of it that may change from one stage to the next."""
-    objective.chunk = plan.loss_chunk
-    recompute(objective.model.get_blocks(), plan.activation_checkpointing)
+    def grad_norm(self) -> Tensor:
+        return get_total_norm([local(parameter.grad) for parameter in self.parameters])
 
 
-def _most_micro_batches(train: TrainConfig, plan: Plan) -> int:
-    """In any step. For a run in stages it is a bound, which is the same whichever stage a launch begins in."""
-    if not train.stages:
-        return -(-train.global_batch // plan.micro_batch)
-    return max(train.global_batch, *(entry.get("global_batch", 0) for entry in train.stages))
-
-
-def recompute(blocks: Sequence[nn.Module], count: int) -> None:
+def checkpoint_activations(blocks: Sequence[nn.Module], count: int) -> None:
     """The first `count` blocks keep only their input, and run again in the backward pass.
 
     The first ones, because the backward pass comes to them last, when the others' activations have been freed.
     """
     for index, block in enumerate(blocks):
-        if count and not hasattr(block, "is_recomputed"):
+        if count and not hasattr(block, "is_checkpointed"):
             # Every block gets the subclass, since the compiler makes one graph for each class.
-            block.__class__ = _recomputable(type(block))  # type: ignore[arg-type]
-        if count or hasattr(block, "is_recomputed"):
-            block.is_recomputed = index < count  # type: ignore[assignment]
+            block.__class__ = _checkpointable(type(block))  # type: ignore[arg-type]
+        if count or hasattr(block, "is_checkpointed"):
+            block.is_checkpointed = index < count  # type: ignore[assignment]
 
 
 @cache
-def _recomputable(kind: type[nn.Module]) -> type[nn.Module]:
-    """A subclass, as FSDP2 makes them. A wrapper would rename the parameters."""
+def _checkpointable(kind: type[nn.Module]) -> type[nn.Module]:
+    """A subclass, as FSDP2 makes them. torch's checkpoint_wrapper would rename the parameters."""
 
     def call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if block.is_recomputed and torch.is_grad_enabled():
+        if block.is_checkpointed and torch.is_grad_enabled():
             return checkpoint(kind.__call__, block, *args, use_reentrant=False, **kwargs)
         return kind.__call__(block, *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"__call__": call})
 
 
-def compile_blocks(objective: ModelWithLoss, mode: ComputeMode) -> None:
+def compile_blocks(module: ModelWithLoss, mode: ComputeMode) -> None:
     """All blocks share one graph, so compiling takes as long at any depth.
 
     DDP still gets each block's gradients as soon as they exist, and reduces them during the next block's.
     """
     torch.compiler.reset()  # A sweep's earlier runs would use up the few graphs that a function may have.
     torch._dynamo.config.optimize_ddp = False  # It would cut each block at DDP's buckets, and bypass the cache.
-    for block in objective.model.get_blocks():
+    for block in module.model.get_blocks():
         block.compile(dynamic=False)
     if mode.gpu:
-        objective.logit_gradient = torch.compile(fusable_logit_gradient, dynamic=False)
-        objective.target_losses = torch.compile(fusable_target_losses, dynamic=False)
+        module.cross_entropy_grad = torch.compile(fusable_cross_entropy_grad, dynamic=False)
+        module.cross_entropy = torch.compile(fusable_cross_entropy, dynamic=False)
 
 
-def add_only_used_rows(objective: ModelWithLoss, blocks: Sequence[nn.Module]) -> None:
-    """An embedding's gradient then costs a CPU no zeroed table for each micro-batch. Its .grad stays dense."""
-    in_blocks = {module for block in blocks for module in block.modules()}
-    for module in objective.modules():
-        if isinstance(module, nn.Embedding) and module not in in_blocks and not module.scale_grad_by_freq:
-            module.sparse = True
+def use_sparse_embeddings(module: ModelWithLoss) -> None:
+    """A CPU then zeroes no table for each micro-batch. The .grad stays dense, which DDP would not believe."""
+    in_blocks = {layer for block in module.model.get_blocks() for layer in block.modules()}
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding) and layer not in in_blocks and not layer.scale_grad_by_freq:
+            layer.sparse = True
 
 
-class FloatSum:
-    """Autograd sums over the micro-batches. DDP sums over the ranks, once a step, during the last backward pass."""
-
-    def __init__(self, objective: ModelWithLoss, mode: ComputeMode, reduce_dtype: str, world: World) -> None:
-        self.forward: nn.Module = objective
-        self.divisor = float(world.world_size)  # DDP takes the mean over ranks, and we want the sum.
-        self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-        if world.world_size == 1:
-            return
-        world.note_collective()
-        self.forward = DistributedDataParallel(objective, gradient_as_bucket_view=True)
-        if reduce_dtype == "bf16":
-            self.forward.register_comm_hook(None, _reduce_in_bf16)
-        # DDP reorders its buckets after its first backward pass, and with them the order of summation. Spend that
-        # pass here, or the first step after a resume would round differently from the same step in an unbroken run.
-        ids = torch.zeros(1, 2, dtype=torch.long, device=mode.device)
-        with mode.eagerly(), rehearsing(objective):
-            with mode.autocast():
-                outputs = self.forward(ids, ids)
-            objective.backward(outputs, ids, 1.0)
-
-    def begin(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        """Zeroed and never freed, because under DDP they are views of its buckets."""
-        for parameter in self._parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-        torch._foreach_zero_([parameter.grad for parameter in self._parameters])  # type: ignore[misc]
-        return micro_batches
-
-    @contextmanager
-    def micro_batch(self, last: bool) -> Iterator[None]:
-        holds_back = isinstance(self.forward, DistributedDataParallel) and not last
-        with self.forward.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
-            yield
-
-    def finish(self) -> None:
-        """DDP has already reduced them."""
-
-    def norm(self, grads: list[Tensor]) -> Tensor:
-        return get_total_norm(grads)
-
-
-def _reduce_in_bf16(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _all_reduce_in_bf16(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """torch's own hook for this refuses to run without NCCL."""
     buffer = bucket.buffer()
     reducing = dist.all_reduce((buffer / dist.get_world_size()).bfloat16(), async_op=True).get_future()

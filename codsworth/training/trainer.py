@@ -1,4 +1,4 @@
-"""One optimizer step: gradients over the micro-batches, their norm, the update, and what the ranks tell each other.
+"""One optimizer step, and what the ranks tell each other about it.
 
 On a GPU the host only queues work. It waits for the device once in a step, for the gradient's norm, and talks to the
 other hosts once, while the device is busy with the update.
@@ -6,165 +6,149 @@ other hosts once, while the device is busy with the update.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_
 
 from codsworth.checkpoint.metrics import LARGEST_LOSS, Record
+from codsworth.checkpoint.parts import Stateful
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
-from codsworth.data.batches import Batch
-from codsworth.data.samples import HASH_BITS
+from codsworth.data.dataset import HASH_BITS, Batch
 from codsworth.distributed.world import World
-from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
-from codsworth.model.shards import local
+from codsworth.training.averaging import WeightAverage
 from codsworth.training.optim import Optimizers
-from codsworth.training.parallel import GradientSum
-from codsworth.training.stability import LossScale, SpikeFilter
+from codsworth.training.parallel import DataParallel
+from codsworth.tuning.tuner import Plans
 
 LOSS_UNIT = 2**40  # Losses are summed as integers, so that the logged value doesn't depend on the ranks either.
 
 
-class Gradient(NamedTuple):
-    """What the host learns of a step's backward passes."""
-
-    norm: float  # the same on every rank, and so is every decision that follows from it
-    loss_scale: float  # .grad is this many times too large
-    losses: list[float]  # summed, for each of this rank's micro-batches
-    extra_losses: list[float]
+class StepResult(NamedTuple):
+    losses: list[float]  # for each of this rank's micro-batches in turn: the summed cross-entropy, and any other terms
+    grad_norm: float  # the same on every rank, and so is every decision that follows from it
+    skipped: str | None  # why there was no update
+    began: float
+    backward_done: float
 
 
 class Trainer:
-    def __init__(
-        self,
-        objective: ModelWithLoss,
-        gradient_sum: GradientSum,
-        optimizers: Optimizers,
-        mode: ComputeMode,
-        config: Config,
-        world: World,
-    ) -> None:
-        self.objective, self.gradient_sum, self.optimizers = objective, gradient_sum, optimizers
-        self.mode, self.world = mode, world
-        self.seed, self.stages = config.seed, stages(config)
-        self.clip, self.spike_factor = config.optim.clip, config.train.skip_spikes
-        self.tokens, self.bad_in_a_row, self.spikes = 0, 0, SpikeFilter()
-        self.loss_scale = LossScale() if mode.precision == "fp16" else None
-        self._parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    def __init__(self, model: DataParallel, optimizer: Optimizers, plans: Plans, cfg: Config, world: World) -> None:
+        self.model, self.optimizer, self.plans, self.world = model, optimizer, plans, world
+        self.seed, self.stages, self.max_grad_norm = cfg.seed, stages(cfg), cfg.optim.clip
+        self.step, self.tokens, self.bad_steps = 0, 0, 0  # Bad steps count while they come in a row.
+        self.spikes, self.spike_factor = SpikeFilter(), cfg.train.skip_spikes
+        self.average = WeightAverage(model.loaded.module, cfg.train) if cfg.train.average else None
 
-    def step(
-        self, step: int, batches: Iterator[Batch], rate_share: float, poll: Callable[[], Mapping[str, bool]] = dict
-    ) -> tuple[Record, set[str]]:
-        """Returns the step's metrics, and the flags that `poll` raised on any rank, which travel with the loss."""
-        began = time.perf_counter()
-        batch = next(batches)
-        loaded = time.perf_counter()
-        gradient = self._gradient(step, batch)
-        computed = time.perf_counter()
+    def train_step(self, step: int, batch: Batch, lr_multiplier: float) -> StepResult:
+        model, self.step, began = self.model, step, time.perf_counter()
+        model.zero_grad()
 
-        finite = math.isfinite(gradient.norm)
-        spike = finite and self.spikes.is_spike(gradient.norm, self.spike_factor)
-        if finite and not spike:
-            self._update(gradient, rate_share)
-        totals, raised = self._sum_over_ranks(gradient, batch, poll())
-        done = time.perf_counter()
-
-        self.tokens += batch.targets
-        self.bad_in_a_row = 0 if finite and math.isfinite(totals["loss"]) else self.bad_in_a_row + 1
-        record = {"step": step, **totals, "lr": self.optimizers.peak_rates[0] * rate_share, "grad_norm": gradient.norm}
-        if spike or not finite:
-            record["skipped"] = "spike" if spike else "non-finite"
-        if self.loss_scale:
-            record["loss_scale"] = gradient.loss_scale
-        record |= {"tokens": self.tokens, "tokens_per_s": batch.targets / (done - began)}
-        record |= {"data_s": loaded - began, "compute_s": computed - loaded, "optimizer_s": done - computed}
-        return record, raised
-
-    def backward(self, step: int, batch: Batch, loss_scale: float) -> tuple[list[Tensor], list[Tensor]]:
-        """Leave the global batch's mean gradient, times `loss_scale`, in every .grad. Nothing here waits for a GPU."""
-        # Every loss is a sum, so dividing each by the same count gives the mean, however the batch was split.
-        # The other two factors are taken out again before the update.
-        weight = self.gradient_sum.divisor * loss_scale / max(batch.targets, 1)
-        losses, extra_losses = [], []
-        micro_batches = self.gradient_sum.begin(batch.micro_batches)
-        for micro_batch in micro_batches:
-            last = micro_batch is micro_batches[-1]
-            inputs, targets = self.mode.on_device(micro_batch.inputs), self.mode.on_device(micro_batch.targets)
-            layout = self.mode.layout(micro_batch.positions, micro_batch.starts)
-            self._seed(step, micro_batch.place)
-            with self.gradient_sum.micro_batch(last):
-                with self.mode.autocast():
-                    outputs = self.gradient_sum.forward(inputs, targets, *layout)
-                if last:
-                    self.world.note_collective()
-                losses.append(self.objective.backward(outputs, targets, weight))
-            if outputs.extra_loss is not None:
-                extra_losses.append(outputs.extra_loss.detach().float())
+        # Gradient accumulation. Each loss is a sum over its targets, so dividing each by the count in the whole global
+        # batch gives the mean, however the batch was split among ranks and micro-batches.
+        losses = []
+        for micro_batch in batch.micro_batches:
+            inputs, targets, *masking = model.mode.to_device(*micro_batch[:4])
+            self._seed_dropout(step, micro_batch.place)
+            # DDP all-reduces the gradients during the last backward pass alone.
+            with nullcontext() if micro_batch is batch.micro_batches[-1] else model.no_sync():
+                with model.mode.autocast():
+                    outputs = model(inputs, targets, *masking)  # forward, up to the head: see model/loss.py
+                losses.append(model.backward(outputs, targets, 1 / max(batch.targets, 1)))
             del outputs  # For some models these are all the logits.
             self.world.progress()
-        self.gradient_sum.finish()
-        return losses, extra_losses
+        model.finish_grad_sync()
 
-    def _gradient(self, step: int, batch: Batch) -> Gradient:
-        for loss_scale in self.loss_scale.attempts() if self.loss_scale else [1.0]:
-            losses, extra_losses = self.backward(step, batch, loss_scale)
-            on_device = torch.stack([self.gradient_sum.norm(self._grads()), *losses, *extra_losses])
-            norm, *values = on_device.tolist()  # the one wait for the device
-            if math.isfinite(norm):
-                if self.loss_scale:
-                    self.loss_scale.worked(loss_scale)
-                break
-        return Gradient(norm / loss_scale, loss_scale, values[: len(losses)], values[len(losses) :])
+        total_norm = model.grad_norm()
+        grad_norm, *values = torch.cat([total_norm[None], *losses]).tolist()  # the step's one wait for the device
+        backward_done = time.perf_counter()
 
-    def _update(self, gradient: Gradient, rate_share: float) -> None:
-        """Shorten a gradient that is longer than optim.clip, and move the weights."""
-        shortening = self.clip / gradient.norm if 0 < self.clip < gradient.norm else 1.0
-        if (factor := shortening / gradient.loss_scale) != 1:
-            torch._foreach_mul_(self._grads(), factor)
-        self.optimizers.step(rate_share)
+        self.optimizer.set_lr(lr_multiplier)
+        if not (skipped := self._reason_to_skip(grad_norm)):
+            if 0 < self.max_grad_norm < grad_norm:
+                clip_grads_with_norm_(model.parameters, self.max_grad_norm, total_norm)
+            self.optimizer.step()  # the weight update: Muon in muon.py, and torch's AdamW
+        return StepResult(values, grad_norm, skipped, began, backward_done)
 
-    def _sum_over_ranks(self, gradient: Gradient, batch: Batch, flags: Mapping[str, bool]) -> tuple[Record, set[str]]:
-        count = max(batch.targets, 1)
-        overflowed = not all(abs(loss) / count < LARGEST_LOSS for loss in gradient.losses + gradient.extra_losses)
-
-        def in_units(losses: list[float]) -> int:
-            return 0 if overflowed else sum(round(loss / count * LOSS_UNIT) for loss in losses)
-
+    def finish_step(
+        self, batch: Batch, result: StepResult, began: float, flags: Sequence[bool] = ()
+    ) -> tuple[Record, list[bool]]:
+        """The step's metrics over all ranks, and for each flag whether any rank raised it. One all-reduce does both."""
+        means = [loss / max(batch.targets, 1) for loss in result.losses]
+        overflowed = not all(abs(mean) < LARGEST_LOSS for mean in means)
+        units = [] if overflowed else [round(mean * LOSS_UNIT) for mean in means]
         own_hash = sum(micro_batch.hash for micro_batch in batch.micro_batches) % 2**HASH_BITS
-        own = [in_units(gradient.losses), in_units(gradient.extra_losses), overflowed, own_hash, *flags.values()]
-        loss, extra_loss, overflows, batch_hash, *votes = self.world.sum(own)
+        loss, extra_loss, overflows, batch_hash, *votes = self.world.sum(
+            [sum(units[::2]), sum(units[1::2]), overflowed, own_hash, *flags]
+        )
+        done = time.perf_counter()
+        self.tokens += batch.targets
+        self.bad_steps = self.bad_steps + 1 if overflows or result.skipped == "non-finite" else 0
+        if self.average:
+            self.average.update(self.step)
 
-        totals: Record = {"loss": math.nan if overflows else loss / LOSS_UNIT}
+        record = {
+            "step": self.step,
+            "loss": math.nan if overflows else loss / LOSS_UNIT,
+            "batch_hash": f"{batch_hash % 2**HASH_BITS:012x}",
+            "lr": self.optimizer.lr,
+            "grad_norm": result.grad_norm,
+            "tokens": self.tokens,
+            "tokens_per_s": batch.targets / (done - began),
+            "data_s": result.began - began,
+            "compute_s": result.backward_done - result.began,
+            "optimizer_s": done - result.backward_done,
+        }
         if extra_loss:
-            totals["extra_loss"] = extra_loss / LOSS_UNIT
-        totals["batch_hash"] = f"{batch_hash % 2**HASH_BITS:012x}"
-        return totals, {name for name, vote in zip(flags, votes) if vote}
+            record["extra_loss"] = extra_loss / LOSS_UNIT
+        if result.skipped:
+            record["skipped"] = result.skipped
+        return record, [vote > 0 for vote in votes]
 
-    def _seed(self, step: int, place: int) -> None:
-        """Random state is never saved. It follows from where in the run, and where in the batch, this rank stands."""
-        rows_before = sum(len(stage.among(range(step))) * stage.global_batch for stage in self.stages)
-        seed = (self.seed * 0x9E3779B97F4A7C15 + self.stages[0].global_batch + rows_before + place) % 2**63
+    def _reason_to_skip(self, grad_norm: float) -> str | None:
+        if not math.isfinite(grad_norm):
+            return "non-finite"
+        return "spike" if self.spikes.is_spike(grad_norm, self.spike_factor) else None
+
+    def _seed_dropout(self, step: int, place: int) -> None:
+        """Random state is never saved. It follows from how many sequences of the run come before this micro-batch."""
+        before = sum(len(range(one.steps.start, min(step, one.steps.stop))) * one.global_batch for one in self.stages)
+        seed = (self.seed * 0x9E3779B97F4A7C15 + self.stages[0].global_batch + before + place) % 2**63
         torch.default_generator.manual_seed(seed)
-        if self.mode.device.type != "cpu":
-            torch.get_device_module(self.mode.device).manual_seed(seed)
+        if (device := self.model.mode.device).type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
 
-    def _grads(self) -> list[Tensor]:
-        return [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
+    def parts(self) -> dict[str, Stateful]:
+        """What a checkpoint holds of it, by name."""
+        return {"optimizer": self.optimizer, "trainer": self, **({"average": self.average} if self.average else {})}
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {
-            "tokens": self.tokens,
-            "bad_in_a_row": self.bad_in_a_row,
-            "spikes": asdict(self.spikes),
-        }
-        return state | {"loss_scale": self.loss_scale and asdict(self.loss_scale)}
+        return {"tokens": self.tokens, "bad_in_a_row": self.bad_steps, "spikes": asdict(self.spikes)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.tokens, self.bad_in_a_row = state["tokens"], state["bad_in_a_row"]
-        self.spikes = SpikeFilter(**state["spikes"])
-        if self.loss_scale and state["loss_scale"]:  # A branch may change the precision.
-            self.loss_scale = LossScale(**state["loss_scale"])
+        self.tokens, self.bad_steps, self.spikes = (
+            state["tokens"],
+            state["bad_in_a_row"],
+            SpikeFilter(**state["spikes"]),
+        )
+
+
+@dataclass
+class SpikeFilter:
+    """For train.skip_spikes."""
+
+    usual_norm: float = 0.0
+    norms_seen: int = 0
+
+    def is_spike(self, norm: float, factor: float | None) -> bool:
+        """Whether this gradient norm is `factor` times the running mean, which it then joins."""
+        spike = factor is not None and self.norms_seen >= 10 and norm > factor * self.usual_norm
+        # A spike counts only up to the threshold, so a lasting rise is soon accepted and a single one is forgotten.
+        counted = factor * self.usual_norm if spike and factor else norm
+        self.norms_seen += 1
+        self.usual_norm += (counted - self.usual_norm) * max(0.1, 1 / self.norms_seen)
+        return spike

@@ -1,1 +1,1 @@
-"""The batch-size tuner: what a step needs, and the fastest plan that fits."""
+"""Fitting a run to its hardware: precision, compilation, and the fastest memory plan that fits."""

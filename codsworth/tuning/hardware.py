@@ -1,4 +1,4 @@
-"""What a processor is good at: its fastest number format, and its peak speed."""
+"""What a processor is good at: its fastest precision, and its peak speed."""
 
 import platform
 import re
@@ -10,32 +10,32 @@ import torch
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     pattern: str  # matches the name that the driver reports
     memory_gib: float
     peak_flops: float  # dense, in its fastest precision with fp32 accumulation, from NVIDIA's data sheets
     precision: str = "bf16"
 
 
-CARDS = {
-    "B200": Card(r"NVIDIA B200", 178.3, 2250e12),
-    "H100": Card(r"H100 (80GB HBM3|SXM)", 79.1, 989e12),
-    "H200": Card(r"H200$", 139.7, 989e12),
-    "A100-40": Card(r"A100.*40GB", 39.4, 312e12),
-    "A100-80": Card(r"A100.*80GB", 79.1, 312e12),
-    "L40S": Card(r"L40S", 44.3, 362e12),
-    "V100": Card(r"V100-SXM.*32GB", 31.7, 125e12, "fp16"),
-    "V100-16": Card(r"V100-SXM.*16GB", 15.7, 125e12, "fp16"),
-    "T4": Card(r"Tesla T4$", 14.5, 65e12, "fp16"),
-    "RTX3090": Card(r"RTX 3090$", 23.5, 71e12),
-    "RTX4090": Card(r"RTX 4090$", 23.5, 165e12),
-    "RTX5090": Card(r"RTX 5090$", 31.3, 209.5e12),
+GPUS = {
+    "B200": Gpu(r"NVIDIA B200", 178.3, 2250e12),
+    "H100": Gpu(r"H100 (80GB HBM3|SXM)", 79.1, 989e12),
+    "H200": Gpu(r"H200$", 139.7, 989e12),
+    "A100-40": Gpu(r"A100.*40GB", 39.4, 312e12),
+    "A100-80": Gpu(r"A100.*80GB", 79.1, 312e12),
+    "L40S": Gpu(r"L40S", 44.3, 362e12),
+    "V100": Gpu(r"V100-SXM.*32GB", 31.7, 125e12, "fp16"),
+    "V100-16": Gpu(r"V100-SXM.*16GB", 15.7, 125e12, "fp16"),
+    "T4": Gpu(r"Tesla T4$", 14.5, 65e12, "fp16"),
+    "RTX3090": Gpu(r"RTX 3090$", 23.5, 71e12),
+    "RTX4090": Gpu(r"RTX 4090$", 23.5, 165e12),
+    "RTX5090": Gpu(r"RTX 5090$", 31.3, 209.5e12),
 }
 
 
 def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
-        return card_precision(torch.cuda.get_device_capability(device))
+        return gpu_precision(torch.cuda.get_device_capability(device))
     if device.type != "cpu":
         return "fp32"  # Nothing else has been tried on Apple's GPUs.
     # A virtual machine may show the AMX flag and withhold the unit, which only asking for it tells.
@@ -43,7 +43,7 @@ def fastest_precision(device: torch.device) -> str:
     return cpu_precision(_cpu_info("vendor_id"), torch.cpu._is_avx512_bf16_supported(), has_amx)
 
 
-def card_precision(capability: tuple[int, int]) -> str:
+def gpu_precision(capability: tuple[int, int]) -> str:
     """Tensor cores came with Volta, for fp16, and learned bf16 with Ampere."""
     return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
 
@@ -67,12 +67,12 @@ def device_name(device: torch.device) -> str:
     return f"{_cpu_info('model name') or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
-    """The FLOP/s that MFU divides by, and where that figure comes from. It is shown, and decides nothing."""
-    for name, card in CARDS.items():
-        if re.search(card.pattern, device_name(device)):
-            return card.peak_flops, f"the {name}'s dense {card.precision} peak"
-    return matmul_rate(device, dtype), "a measured matmul rate"
+def known_peak_flops(device: torch.device) -> tuple[float, str] | None:
+    """From the data sheet of a GPU that we know, with a description. It is shown, and decides nothing."""
+    for name, gpu in GPUS.items():
+        if re.search(gpu.pattern, device_name(device)):
+            return gpu.peak_flops, f"the {name}'s dense {gpu.precision} peak"
+    return None
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = None) -> float:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from codsworth.config.validation import parse_size
+from codsworth.config.checks import parse_size
 from codsworth.distributed import cgroups
 from codsworth.distributed.launch import slurm_memory
 from codsworth.distributed.world import World
 
 MIB = 2**20
 # Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
-CUDA_HEADROOM_SHARE, CUDA_HEADROOM = 0.06, 1024 * MIB
+CUDA_HEADROOM_FRACTION, CUDA_HEADROOM = 0.06, 1024 * MIB
 CPU_HEADROOM = 96 * MIB
 LARGEST_ON_HEAP = MIB  # A larger CPU tensor gets pages of its own, and gives them back when it is freed.
 _LIBC = ctypes.CDLL(None)
@@ -48,11 +48,14 @@ def host_budget(sharers: int, cap: int | None = None) -> Budget:
     return min(Budget(room - CPU_HEADROOM, name) for name, room in rooms.items())
 
 
-def tightest_budget(world: World, limit: str | None) -> Budget:
-    """That of the rank with the least room, under train.memory_limit. Every rank must call this."""
+def own_budget(world: World, limit: str | None) -> Budget:
+    """This rank's, under train.memory_limit. Every rank must call this."""
     world.barrier()  # Every rank on the node has allocated what it is going to.
-    cap = parse_size(limit, "train.memory_limit") if limit else None
-    return min(world.gather(device_budget(world.device, world.ranks_on_host, cap)))
+    return device_budget(world.device, world.ranks_on_host, parse_size(limit, "train.memory_limit") if limit else None)
+
+
+def tightest_budget(world: World, limit: str | None) -> Budget:
+    return min(world.gather(own_budget(world, limit)))
 
 
 def device_budget(device: torch.device, sharers: int, cap: int | None = None) -> Budget:
@@ -64,14 +67,14 @@ def device_budget(device: torch.device, sharers: int, cap: int | None = None) ->
         free = min(torch.mps.recommended_max_memory() - taken, psutil.virtual_memory().available)
     else:
         taken, free = torch.accelerator.memory_reserved(device), torch.accelerator.get_memory_info(device)[0]
-    budgets = [Budget(usable_on_card(free), "free GPU memory")]
+    budgets = [Budget(usable_on_gpu(free), "free GPU memory")]
     if cap:
-        budgets.append(Budget(usable_on_card(cap - taken), "train.memory_limit"))
+        budgets.append(Budget(usable_on_gpu(cap - taken), "train.memory_limit"))
     return min(budgets)
 
 
-def usable_on_card(free: int) -> int:
-    return int(free * (1 - CUDA_HEADROOM_SHARE)) - CUDA_HEADROOM
+def usable_on_gpu(free: int) -> int:
+    return int(free * (1 - CUDA_HEADROOM_FRACTION)) - CUDA_HEADROOM
 
 
 def rounded(room: int) -> int:

@@ -9,25 +9,25 @@ from loguru import logger
 from torch import Tensor, nn
 
 from codsworth.errors import first_line
-from codsworth.model.checks import rehearsing
+from codsworth.model.checks import preserving_state
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
+from codsworth.tuning.mode import ComputeMode
 
 
 class Activations(NamedTuple):
-    """Bytes for one row. They include the weights' copies in a lower precision, which no row adds to."""
+    """Bytes for one sequence. They include autocast's copies of the weights."""
 
     blocks: int  # all blocks together, as they will run
     eager_blocks: int
     outside: int
 
 
-def count_activations(objective: ModelWithLoss, mode: ComputeMode, length: int, masked: bool) -> Activations:
-    """Run one row of `length` tokens through the real model."""
+def count_activations(module: ModelWithLoss, mode: ComputeMode, length: int, masked: bool) -> Activations:
+    """Run one sequence of `length` tokens through the real model."""
     inputs = torch.zeros(1, length, dtype=torch.long, device=mode.device)
     positions = torch.arange(length, device=mode.device)[None]
-    layout = mode.layout(positions, inputs.new_tensor([0, length])) if masked else ()
-    blocks, kept, outside = objective.model.get_blocks(), list[int](), list[int]()
+    arguments = mode.to_device(inputs, inputs, positions if masked else None, inputs.new_tensor([0, length]))
+    blocks, kept, outside = module.model.get_blocks(), list[int](), list[int]()
     first_call: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
     def before(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -35,17 +35,17 @@ def count_activations(objective: ModelWithLoss, mode: ComputeMode, length: int, 
         if not first_call:
             first_call.append((args, kwargs))
 
-    with leaving_no_trace(objective), _counting(objective) as collect:
+    with dry_run(module), _counting(module) as collect:
         with ExitStack() as hooks, mode.autocast():
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(lambda *_: kept.append(collect())))
-            objective.train()(inputs, inputs, *layout)
+            module.train()(*arguments)
         outside.append(collect())
-        share = 1.0
+        fraction = 1.0
         if mode.compiled and kept and kept[0]:
-            share = min(1.0, _kept_when_compiled(blocks[0], *first_call[0], mode, collect) / kept[0])
-    return Activations(int(sum(kept) * share), sum(kept), sum(outside))
+            fraction = min(1.0, _kept_when_compiled(blocks[0], *first_call[0], mode, collect) / kept[0])
+    return Activations(int(sum(kept) * fraction), sum(kept), sum(outside))
 
 
 def _kept_when_compiled(
@@ -86,11 +86,11 @@ def _counting(model: nn.Module) -> Iterator[Callable[[], int]]:
 
 
 @contextmanager
-def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Gradients too are afterwards as they were."""
+def dry_run(model: nn.Module) -> Iterator[None]:
+    """Gradients, buffers and random state are afterwards as they were."""
     grads = {parameter: parameter.grad for parameter in model.parameters()}
     try:
-        with rehearsing(model):
+        with preserving_state(model):
             yield
     finally:
         for parameter, grad in grads.items():

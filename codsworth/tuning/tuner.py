@@ -1,79 +1,239 @@
-"""The one batch-size tuner, for the training loop and for any model and step of the user's."""
+"""The tuner: a memory plan for every stage before the first step, so that a run which begins can also end."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
-import torch.distributed as dist
 
-from codsworth.config.validation import parse_size
-from codsworth.distributed import session
-from codsworth.distributed.launch import detect
-from codsworth.model.interface import device_of
-from codsworth.tuning import memory
-from codsworth.tuning.any_step import AnyStep
-from codsworth.tuning.estimate import Choice, Workload, choose
+from codsworth.config.checks import format_size
+from codsworth.config.schema import Config
+from codsworth.config.stages import Stage, describe, in_stage, stages_from
+from codsworth.console import table
+from codsworth.distributed.roster import neighbours_on_a_node
+from codsworth.distributed.world import World
+from codsworth.errors import CodsworthError, UserError
+from codsworth.files import read_json, write_json
+from codsworth.model.creation import LoadedModel, describe_model
+from codsworth.model.interface import LanguageModel
+from codsworth.model.kernels import SHORT_SEQ_LEN
+from codsworth.model.loss import ModelWithLoss
+from codsworth.tuning import hardware, memory
+from codsworth.tuning.footprint import Footprint, OptimizerMemory
+from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.plan import Estimate, Plan, ShardSizes, candidates, choose, shard_sizes
 
-T = TypeVar("T")
-
-
-class _Pair(NamedTuple):
-    micro_batch: int
-    accumulation: int
-
-
-class BatchSize(_Pair):
-    """Unpacks as (micro_batch, accumulation)."""
-
-    choice: Choice  # the whole plan, and why it won
+TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
 
 
-def tune_batch_size(
-    model: torch.nn.Module,
-    step: Callable[[int], object] | Workload,
-    global_batch: int,
-    *,
-    optimizer: torch.optim.Optimizer | None = None,
-    memory_limit: str | int | None = None,
-) -> BatchSize:
-    """The largest micro-batch that fits on every rank and divides the busiest rank's share exactly.
-
-    Only small probes are run, so the limit is not crossed. Weights, buffers, gradients and random state are left as
-    they were. Call it on every rank, before wrapping the model in DDP.
-
-    Args:
-        step: Given a batch size, runs the model on that many of the longest rows. It returns the loss, or calls
-            backward() itself. It must not step the optimizer. The training loop passes a Workload instead, which
-            also offers plans that recompute blocks or split the share unevenly.
-        optimizer: Its state counts as it is, or as Adam's if there is none yet or no optimizer is given.
-        memory_limit: A cap for each rank, in bytes or as in "3GiB".
-    """
-    device = device_of(model)
-    world_size = dist.get_world_size() if dist.is_initialized() else detect().world_size
-    sharers = session.current.ranks_on_host if session.current else detect().cpu_sharers
-    cap = parse_size(memory_limit, "memory_limit") if isinstance(memory_limit, str) else memory_limit
-    memory.steady_allocator()
-
-    def read_budget() -> memory.Budget:
-        _gather(None, device)  # Every rank on this node has now allocated what it is going to.
-        return memory.device_budget(device, sharers, cap)
-
-    workload = step if isinstance(step, Workload) else AnyStep(model, step, global_batch, optimizer)
-    for estimate in workload.estimates(world_size, read_budget):
-        choice = choose(_gather(estimate, device))
-    size = BatchSize(choice.plan.micro_batch, choice.plan.accumulation)
-    size.choice = choice
-    return size
+class OutOfMemory(CodsworthError):
+    exit_code = 3
 
 
-def _gather(value: T, device: torch.device) -> list[T]:
-    """A user's program may have set up torch.distributed without connect()."""
-    if not dist.is_initialized():
-        return [value]
-    if session.current and session.current.world_size > 1:
-        return session.current.gather(value)
-    values = [value] * dist.get_world_size()
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # NCCL sends from the current card.
-        dist.all_gather_object(values, value)
-    return values
+@dataclass
+class Cluster:
+    """The ranks to plan for: a real job's, or those that `codsworth plan` imagines."""
+
+    world_size: int
+    node_size: int
+    budget: Callable[[], memory.Budget]  # this rank's, now
+    gather: Callable[[Estimate], list[Estimate]]
+    rank: int = 0
+
+    @staticmethod
+    def of(world: World, limit: str | None) -> "Cluster":
+        node_size = neighbours_on_a_node(world.roster)
+        return Cluster(world.world_size, node_size, lambda: memory.own_budget(world, limit), world.gather, world.rank)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """A stage's plan, and the grounds for it."""
+
+    plan: Plan
+    estimate: Estimate  # of the rank with the least room
+    footprint: Footprint
+    made_for: dict[str, Any]  # A later launch takes the same plan only if all of this is the same.
+    predicted_bytes: int
+
+
+def tune_memory(
+    loaded: LoadedModel,
+    mode: ComputeMode,
+    optimizer: OptimizerMemory,
+    cfg: Config,
+    cluster: Cluster,
+    from_step: int = 1,
+    saved: Mapping[str, Any] | None = None,
+) -> "Plans":
+    """For the stage of `from_step` and those after it. `saved` is an earlier plan.json. All ranks call this."""
+    module = ModelWithLoss(loaded.model, mode.dtype, config=cfg.model)
+    records = [*reversed(saved.get("stages", [])), saved] if saved else []
+    remaining = stages_from(cfg, from_step)
+
+    def tune(stage: Stage, shards: ShardSizes) -> Tuned:
+        try:
+            return _tune_stage(
+                module, loaded.vocab_size, optimizer, mode, in_stage(cfg, stage), shards, cluster, records
+            )
+        except UserError as error:
+            where = f"In the stage of {describe(stage, None)}: " if len(remaining) > 1 else ""
+            raise UserError(f"{where}{error}") from None
+
+    # Stages of one shape share a plan. The weights are laid out once, so all take the widest sharding of any.
+    shapes, shards = {stage.shape: stage for stage in reversed(remaining)}, _shard_sizes(loaded, mode, cfg, cluster)
+    tuned = {shape: tune(stage, shards) for shape, stage in shapes.items()}
+    widest = max(one.plan.shard for one in tuned.values())
+    for shape, stage in shapes.items():
+        if tuned[shape].plan.shard != widest:
+            tuned[shape] = tune(stage, ShardSizes((widest,), widest))
+    return Plans({stage: tuned[stage.shape] for stage in remaining}, widest, bool(cfg.train.stages))
+
+
+def _tune_stage(
+    module: ModelWithLoss,
+    vocab_size: int,
+    optimizer: OptimizerMemory,
+    mode: ComputeMode,
+    cfg: Config,
+    shards: ShardSizes,
+    cluster: Cluster,
+    records: list[Any],
+) -> Tuned:
+    train, layers = cfg.train, len(module.model.get_blocks())
+    weights = sum(parameter.nbytes for parameter in module.parameters())
+    # What they take now, which is less while the blocks share their placeholders.
+    held = sum({p.untyped_storage()._cdata: p.untyped_storage().nbytes() for p in module.parameters()}.values())
+    made_for = {
+        "device": hardware.device_name(mode.device),
+        "world_size": cluster.world_size,
+        "compiled": mode.compiled,
+        **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},
+        **({} if train.shard == "auto" else {"shard": str(train.shard)}),
+        "recipe": [train.global_batch, train.seq_len, train.bitwise, weights + optimizer.whole_state],
+    }
+    plans, saved = list(candidates(train, layers, mode.gpu, shards, cluster.world_size)), None
+    if record := next((one for one in records if one.get("made_for") == made_for), None):
+        saved = Plan(**{field.name: record[field.name] for field in fields(Plan) if field.name in record})
+        saved = saved if saved.shard in shards.sizes else None  # The ranks may lie otherwise on the nodes now.
+    remedies = [f"train.{key}=auto" for key in (*TUNED_KEYS, "shard") if getattr(train, key) != "auto"]
+    remedies += ["a shorter train.seq_len", "train.micro_batch=1" if train.bitwise else "more ranks to shard over"]
+
+    # A short probe first, with the same attention kernel: if nothing fits by that, a full one might cross the limit.
+    for probe_len in sorted({min(2 * SHORT_SEQ_LEN.get(mode.dtype, 64), train.seq_len), train.seq_len}):
+        footprint = Footprint(module, vocab_size, optimizer, mode, cfg, cluster.world_size, probe_len)
+        needs, free = {plan: footprint.by_part(plan) for plan in filter(None, [*plans, saved])}, cluster.budget()
+        # Against the unrounded room and half the headroom, so that a reading which wobbles changes no saved plan.
+        still_fits = saved and sum(needs[saved].values()) <= free.room + held + memory.CPU_HEADROOM // 2
+        budget = memory.Budget(memory.rounded(free.room + held), free.limit)
+        plan, tightest = choose(
+            cluster.gather(Estimate(needs, budget, ", ".join(remedies), saved if still_fits else None))
+        )
+    in_use = torch.cuda.memory_allocated() if mode.device.type == "cuda" else psutil.Process().memory_info().rss
+    return Tuned(plan, tightest, footprint, made_for, in_use - held + tightest.total(plan))
+
+
+def _shard_sizes(loaded: LoadedModel, mode: ComputeMode, cfg: Config, cluster: Cluster) -> ShardSizes:
+    """A CPU's network is too slow to shard by choice, and a user's own parts may not be written for it."""
+    last_resort = not mode.gpu or bool(cfg.model.factory or cfg.optim.factory or cfg.callbacks)
+    shards = shard_sizes(cfg.train, cluster.world_size, cluster.node_size, last_resort)
+    obstacle = max(shards.sizes) > 1 and _obstacle_to_sharding(loaded.model)
+    if obstacle and 1 not in shards.sizes:
+        name = describe_model(cfg.model)
+        raise UserError(f"{name} cannot be sharded, because {obstacle}. Change that, or remove train.shard.")
+    return ShardSizes() if obstacle else shards
+
+
+def _obstacle_to_sharding(model: LanguageModel) -> str | None:
+    blocks = model.get_blocks()
+    in_blocks = [parameter for block in blocks for parameter in block.parameters()]
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
+    outside = {p for name, p in model.named_parameters(remove_duplicate=False) if not name.startswith(prefixes)}
+    obstacles = {
+        "it has no list of blocks, nor get_blocks()": not blocks,
+        "a parameter has the shape () and not (1,)": any(not parameter.ndim for parameter in model.parameters()),
+        "a block shares a parameter with another part": len(set(in_blocks) - outside) < len(in_blocks),
+        "its layerdrop skips blocks at random": any(getattr(module, "layerdrop", 0) for module in model.modules()),
+    }
+    return next((obstacle for obstacle, found in obstacles.items() if found), None)
+
+
+@dataclass(frozen=True)
+class Plans:
+    """Those of the stages that a launch has before it."""
+
+    tuned: dict[Stage, Tuned]
+    shard: int
+    is_staged: bool
+
+    def at(self, step: int) -> Tuned:
+        """The first stage stands for what comes before it."""
+        return next(tuned for stage, tuned in self.tuned.items() if step < stage.steps.stop)
+
+    def __str__(self) -> str:
+        lines, before = [], None
+        for stage, tuned in self.tuned.items():
+            if len(self.tuned) > 1:
+                lines.append(f"Stage: {describe(stage, before)}.")
+            if not before or stage.shape != before.shape:
+                lines.append(_explain(tuned))
+            before = stage
+        return "\n".join(lines)
+
+    def fits_background_save(self) -> bool:
+        """Whether the host has room for a copy of a checkpoint while training goes on. Ask before the first step."""
+        footprint = self.at(0).footprint
+        if footprint.mode.device.type == "cuda":  # A node's GPUs have one host, which needs room for them all.
+            return footprint.checkpoint <= memory.host_budget(1).room
+        writers = min(footprint.world_size, footprint.layers) if self.shard > 1 else 1  # Each writes some blocks.
+        spare = min(one.estimate.budget.room - one.estimate.total(one.plan) for one in self.tuned.values())
+        return footprint.checkpoint * min(1, 1.5 / writers) <= spare
+
+    def write(self, file: Path, changed: Mapping[tuple[int, int], Plan] | None = None) -> None:
+        """The launch's first plan, and under `stages` every stage's. Those that are over stay, for `verify`."""
+        records = [
+            asdict((changed or {}).get(stage.shape, tuned.plan))
+            | {"predicted_peak_bytes": tuned.predicted_bytes, "made_for": tuned.made_for}
+            for stage, tuned in self.tuned.items()
+        ]
+        listed = [{"from_step": stage.steps.start} | record for stage, record in zip(self.tuned, records)]
+        earlier = read_json(file).get("stages", []) if file.exists() else []
+        over = [record for record in earlier if record["from_step"] < listed[0]["from_step"]]
+        write_json(file, records[0] | ({"stages": over + listed} if self.is_staged else {}))
+
+    def shrink(self, file: Path, step: int) -> CodsworthError:
+        """Memory ran out on this rank. Its peers may be stuck in a collective, so the way on is a restart.
+
+        The new plan needs half as much beyond the weights and their state, or else is the smallest.
+        """
+        tuned = self.at(step)
+        estimate, train = tuned.estimate, tuned.footprint.train
+        state, was = sum(tuned.footprint.state(self.shard).values()), estimate.total(tuned.plan)
+        halved = (plan for plan in estimate.needs if estimate.total(plan) <= (state + was) // 2)
+        plan = next(halved, None) or min(estimate.needs, key=estimate.total)
+        if estimate.total(plan) >= was - memory.MIB:
+            return CodsworthError(
+                "Memory ran out, and the config leaves no smaller plan. Free some, and run this again."
+            )
+        self.write(file, {(train.global_batch, train.seq_len): plan})
+        return OutOfMemory(
+            f"Memory ran out. The same command goes on from the last checkpoint with a smaller plan: {plan}."
+        )
+
+
+def _explain(tuned: Tuned) -> str:
+    plan, estimate, plans = tuned.plan, tuned.estimate, list(tuned.estimate.needs)
+    if plan == estimate.saved:
+        reason = "it is the saved plan, which keeps a resume exact"
+    elif plan == plans[0]:
+        reason = "it is the fastest that the config allows, and it fits"
+    else:
+        reason = f"the next faster one would need {format_size(estimate.total(plans[plans.index(plan) - 1]))}"
+    rows = [(f"  {name}", format_size(size), "") for name, size in estimate.needs[plan].items()]
+    budget = f"of {format_size(estimate.budget.room)} within {estimate.budget.limit}"
+    rows.append(("  total", format_size(estimate.total(plan)), budget))
+    if sent := tuned.footprint.traffic(plan):
+        rows.append(("  traffic", format_size(sent), "sent by each rank in a step"))
+    return f"Plan: {plan}, because {reason}.\n{table(rows)}"

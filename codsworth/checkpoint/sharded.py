@@ -1,6 +1,7 @@
 """Saving a sharded run. Tensors are put together a block at a time, each block on another rank, which writes it.
 
-The result is the same kind of folder as an unsharded run's, with one file for each block.
+The result is the same kind of folder as an unsharded run's, with one file for each block. torch's distributed
+checkpoint would leave each rank's rows in files of its own, which transformers cannot load until they are merged.
 """
 
 import re
@@ -13,13 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from codsworth.checkpoint import checkpoints
-from codsworth.distributed.roles import FOREVER
 from codsworth.distributed.world import World
 from codsworth.model import storage
+from codsworth.model.converted import as_on_disk
 from codsworth.model.creation import LoadedModel
-from codsworth.model.shards import group_of, is_sharded, local, padded, share_of
+from codsworth.model.shards import is_sharded, local, padded, shard_group, shard_height
 from codsworth.model.tensor_files import write_shard
-from codsworth.model.wrapped import unwrapped
 
 Tensors = dict[str, Tensor]
 
@@ -35,10 +35,9 @@ class ShardWriter:
     def __init__(self, loaded: LoadedModel, world: World) -> None:
         self._loaded, self._world = loaded, world
         blocks = set(loaded.model.get_blocks())
-        names = [name for name, module in unwrapped(loaded.model).named_modules() if module in blocks]
+        names = [name for name, module in loaded.module.named_modules() if module in blocks]
         self._block = re.compile("|".join(re.escape(f"{name}.") for name in names))
-        world.note_collective()
-        self._group = dist.new_group(backend="gloo", timeout=FOREVER)  # for the writing threads alone
+        self._group = dist.new_group(backend="gloo", timeout=world.timeout)  # for the writing threads alone
         self._checksums: dict[str, str] = {}
         self._failure: Exception | None = None
 
@@ -54,7 +53,6 @@ class ShardWriter:
         for first in range(0, len(files), self._world.world_size):
             own = None
             for writer, file in enumerate(files[first : first + self._world.world_size]):
-                self._world.note_collective()
                 whole = {name: self._gather(tensor, writer) for name, tensor in file.tensors.items()}
                 own = file._replace(tensors=whole) if writer == self._world.rank else own
             if own:
@@ -66,7 +64,7 @@ class ShardWriter:
             tensors = file.tensors
             if file.part == storage.WEIGHTS:
                 storage.check_finite(self._loaded, tensors, step)
-                tensors = storage.as_on_disk(self._loaded, tensors)
+                tensors = as_on_disk(self._loaded, tensors)
             folder.mkdir(parents=True, exist_ok=True)
             path = write_shard(folder, file.part, file.number, file.of, tensors)
             self._checksums[path.name] = checkpoints.seal(path)
@@ -94,12 +92,13 @@ class ShardWriter:
 
     def _gather(self, tensor: Tensor, writer: int) -> Tensor:
         """A copy on the writer's host. On other ranks the result means nothing."""
-        share, mine = share_of(tensor), writer == self._world.rank
+        mine = writer == self._world.rank
         if not is_sharded(tensor):
             return tensor.detach().to("cpu", copy=True).contiguous() if mine else tensor
-        if writer // share.ranks != self._world.rank // share.ranks:  # The writer's own group has all the rows.
+        group = shard_group(tensor)
+        if writer // group.size() != self._world.rank // group.size():  # The writer's own group has all the rows.
             return tensor
-        rows = padded(local(tensor), share.height(len(tensor)))
-        whole = rows.new_empty(share.ranks * mine, *rows.shape)
-        dist.gather(rows, list(whole) if mine else None, writer, group_of(tensor))
+        rows = padded(local(tensor), shard_height(tensor))
+        whole = rows.new_empty(group.size() if mine else 0, *rows.shape)
+        dist.gather(rows, list(whole) if mine else None, writer, group)
         return whole.flatten(0, 1)[: len(tensor)].cpu()

@@ -12,13 +12,13 @@ from codsworth.checkpoint.metrics import Record
 from codsworth.console import describe_scores
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich import progress
 
 
-class Console:
+class Progress:
     def __init__(self, last: int, every: int) -> None:
         self._last, self._every = last, every
-        self._bar: Progress | None = None
+        self._bar: progress.Progress | None = None
 
     def on_start(self, run: Run) -> None:
         self._first, self._began = run.step + 1, time.monotonic()
@@ -49,8 +49,8 @@ class Console:
                 f"Skipped step {step} ({record['skipped']}): loss {record['loss']:.4g}, "
                 f"gradient norm {record['grad_norm']:.4g}."
             )
-        if scores := describe_scores(record):
-            logger.info(f"step {step}  {scores}")
+        if "val_loss" in record:
+            logger.info(f"step {step}  {describe_scores(record)}")
 
     def on_end(self, run: Run) -> None:
         self.close()

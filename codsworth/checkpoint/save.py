@@ -1,0 +1,171 @@
+"""A checkpoint is the model, the data position, and other parts' state_dicts. Training goes on as it is written."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+from torch import Tensor
+
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.parts import Stateful, pack
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.sharded import ShardWriter
+from codsworth.checkpoint.start import Start
+from codsworth.config.schema import Config
+from codsworth.config.stages import stage_at
+from codsworth.data.chat import equip_for_chat
+from codsworth.data.dataset import TrainData
+from codsworth.data.tokenizer import tokenizer_files
+from codsworth.distributed.world import World
+from codsworth.files import aside, sync
+from codsworth.model import storage
+from codsworth.model.creation import LoadedModel
+from codsworth.model.pretrained import side_files
+from codsworth.model.shards import is_sharded
+from codsworth.model.tensor_files import Grown, write_tensors
+from codsworth.tuning.tuner import Plans
+
+Tensors = dict[str, Tensor]
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        cfg: Config,
+        run_dir: RunDir,
+        loaded: LoadedModel,
+        data: TrainData,
+        parts: Mapping[str, Stateful],
+        plans: Plans,
+        decay_start: int | None,
+        world: World,
+    ) -> None:
+        self._cfg, self._run_dir, self._loaded, self._data, self._parts = cfg, run_dir, loaded, data, parts
+        self._plans, self._decay_start, self._world = plans, decay_start, world
+        self.about: dict[str, Any] = {}  # what each checkpoint says of this launch
+        self.in_background = plans.fits_background_save()
+        original = cfg.model.name if loaded.is_pretrained else None
+        self._inherited_files = tokenizer_files(original) | side_files(original) if original else {}
+        self._shards = ShardWriter(loaded, world) if plans.shard > 1 else None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[Any] | None = None
+        self._saved_at = time.monotonic()
+
+    def load(self, start: Start) -> None:
+        if not start.checkpoint:
+            return
+        grown = storage.restore(start.checkpoint, self._loaded)
+        for name, part in self._parts.items():
+            if start.state and name in start.state["parts"]:  # A branch may have a part that its parent lacked.
+                stored = checkpoints.read_part(start.checkpoint, start.state, name, self._world.device)
+                part.load_state_dict(Grown(stored, grown) if grown else stored)
+        if start.position:
+            self._data.go_to(start.position)
+        logger.info(f"{'Resuming' if start.resuming else 'Branching'} from {start.checkpoint}.")
+
+    def check_storable(self) -> None:
+        """State that a checkpoint cannot hold is refused now, and not hours later. The optimizer has none yet."""
+        for name in sorted(self._parts.keys() - {checkpoints.OPTIMIZER}):
+            pack(name, self._parts[name].state_dict())
+
+    def is_due(self, step: int) -> bool:
+        settings = self._cfg.checkpoint
+        return any(every and step % every == 0 for every in (settings.every, settings.keep_every))
+
+    def is_overdue(self) -> bool:
+        """By rank 0's clock. This is also the moment to hear of a write that failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._world.is_main and 0 < self._cfg.checkpoint.minutes * 60 <= time.monotonic() - self._saved_at
+
+    def save(self, step: int, wait: bool, prune: bool) -> Path:
+        """Holds up training only for a copy to host memory, unless told to `wait` until all ranks can read the result.
+
+        A run that is diverging does not `prune`, and so keeps the checkpoints from before. Every rank must call this.
+        """
+        self.wait()
+        began, copy = time.monotonic(), self.in_background and not wait
+        values = {"data": self._data.position(step).to_dict() | {"seq_len": stage_at(self._cfg, step).seq_len}}
+        tensors = {storage.WEIGHTS: self._loaded.state_dict()}
+        for name, part in self._parts.items():
+            values[name], tensors[name] = pack(name, part.state_dict())
+        decayed = step > (self._cfg.schedule.warmup if self._decay_start is None else self._decay_start)
+        state = {
+            "step": step,
+            "decayed": decayed,
+            **self.about,
+            "plan": asdict(self._plans.at(step).plan),
+            "parts": values,
+        }
+        path = checkpoints.path_of(self._run_dir.checkpoints, step)
+        partial = aside(path)
+        if self._shards:
+            partial = self._world.broadcast(partial)
+            sharded = {
+                name: tensors.pop(name) for name in list(tensors) if any(map(is_sharded, tensors[name].values()))
+            }
+            for file in self._shards.own_files(sharded):
+                self._writing = self._writer.submit(self._shards.write, partial, file, step)
+                if not copy:  # A rank then holds one file's worth at a time.
+                    self.wait()
+        if self._world.is_main:
+            tensors = {name: _on_host(own, copy) for name, own in tensors.items()}
+            self._writing = self._writer.submit(self._write, path, partial, state, tensors, prune, began)
+        elif self._shards:
+            self._writing = self._writer.submit(self._shards.finish)
+        if not copy:
+            self.wait()
+        if wait:
+            self._world.barrier()
+        self._saved_at = time.monotonic()
+        logger.debug(f"The save of step {step} held up training for {self._saved_at - began:.2f} s.")
+        return path
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            with self._world.idle():
+                writing.result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(
+        self, path: Path, partial: Path, state: dict[str, Any], tensors: dict[str, Tensors], prune: bool, began: float
+    ) -> None:
+        tokenizer = self._data.corpus.tokenizer
+        storage.check_finite(self._loaded, tensors.get(storage.WEIGHTS, {}), state["step"])
+
+        def fill(folder: Path) -> dict[str, str]:
+            checksums = self._shards.finish() if self._shards else {}
+            storage.save(folder, self._loaded, tensors.pop(storage.WEIGHTS, {}), tokenizer.end_id, tokenizer.start_id)
+            if not self._inherited_files:
+                tokenizer.save(folder)
+            for name, content in self._inherited_files.items():
+                (folder / name).write_bytes(content)
+            equip_for_chat(folder, tokenizer)
+            for name, own in tensors.items():
+                if own or name == checkpoints.OPTIMIZER:  # Its file marks a checkpoint as whole, even with no tensors.
+                    write_tensors(folder, name, own)
+            tensors.clear()
+            return checksums
+
+        sync(self._run_dir.metrics)  # No checkpoint may be ahead of the metrics.
+        checkpoints.write(path, state, fill, partial)
+        if prune:
+            checkpoints.prune(path.parent, state["step"], self._cfg.checkpoint, self._decay_start)
+        logger.info(f"Saved {path} in {time.monotonic() - began:.1f} s.")
+
+
+def _on_host(tensors: Mapping[str, Tensor], copy: bool) -> Tensors:
+    """safetensors refuses two tensors that share their memory, so the second is always copied."""
+    moved, seen = {}, set()
+    for name, tensor in tensors.items():
+        address = tensor.untyped_storage().data_ptr()
+        moved[name] = tensor.detach().to("cpu", copy=copy or address in seen).contiguous()
+        seen.add(address)
+    return moved

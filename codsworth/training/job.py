@@ -1,0 +1,122 @@
+"""How a run begins, and the ways in which it ends: finished, stopped, diverged, or out of memory."""
+
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from loguru import logger
+
+from codsworth.checkpoint import checkpoints, provenance
+from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, last_record
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.cluster import requeue
+from codsworth.config.schema import Config
+from codsworth.console import describe_scores, log_to_file, quoted
+from codsworth.distributed import signals
+from codsworth.distributed.lock import locked
+from codsworth.distributed.session import init_distributed
+from codsworth.distributed.world import World
+from codsworth.errors import Diverged
+from codsworth.files import write_json
+from codsworth.model.creation import LoadedModel
+from codsworth.model.interface import parameter_count
+from codsworth.report.plot import draw
+from codsworth.report.results import Result
+from codsworth.training.setup import check_config
+from codsworth.training.trainer import Trainer
+from codsworth.tuning import memory
+from codsworth.tuning.tuner import OutOfMemory
+
+
+@contextmanager
+def running(cfg: Config, run_dir: RunDir) -> Iterator[World]:
+    """Join the other ranks, and hold the run folder. A run that a signal stops leaves this quietly, to come back."""
+    gc.collect()  # The last run of a sweep must have left the memory free.
+    memory.steady_allocator()
+    divergence = None
+    with init_distributed(cfg.dist, run_dir.path) as world, ExitStack() as held:
+        check_config(cfg, world.world_size, cfg.train.steps)  # before hours of preparation; early stages may be over
+        world.on_main(lambda: run_dir.check_recipe(cfg))
+        if not world.on_main(run_dir.is_finished):  # Nothing in a finished run's folder is touched.
+            world.on_main(lambda: held.enter_context(locked(run_dir.path, world)))
+            held.enter_context(log_to_file(run_dir / f"logs/rank{world.rank}.log"))
+            logger.info(f"Run folder: {run_dir.path}")
+        try:
+            yield world
+        except signals.Interrupted as stop:
+            logger.info(str(stop))
+            requeue.after_signal(world, cfg.cluster, stop)
+        except Diverged as error:
+            divergence = str(error)  # Raised once all ranks have left in good order, so that a sweep can go on.
+        except Exception:
+            if signals.received:  # Slurm may signal every process of a job, and a compiler's do not survive that.
+                requeue.requeue(cfg.cluster, run_dir.path, 0, signals.received)
+            raise
+    if divergence:
+        raise Diverged(divergence)
+
+
+def has_finished(cfg: Config, run_dir: RunDir, world: World) -> bool:
+    if finished := world.on_main(run_dir.is_finished):
+        logger.info(run_dir.finished_notice(cfg))
+        provenance.warn_of_changed_source(run_dir)
+        steps = checkpoints.steps_in(run_dir.checkpoints)
+        if world.is_main and steps and not (run_dir.checkpoints / checkpoints.LATEST).is_dir():
+            with suppress(OSError):  # A copy lost the link, and may be read-only.
+                checkpoints.link_latest(checkpoints.path_of(run_dir.checkpoints, steps[-1]))
+    return finished
+
+
+def finish(run_dir: RunDir, loaded: LoadedModel, samples: list[str], world: World) -> None:
+    """Leave a picture of the curves, and summary.json, which marks the run as finished."""
+
+    def write() -> None:
+        logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
+        curves, last = run_dir / "report.png", last_record(run_dir.metrics) or {}
+        try:
+            draw([run_dir], curves)
+        except ModuleNotFoundError as error:  # A bare GPU image trains, and may have no matplotlib.
+            logger.warning(f"No picture without {error.name}. `codsworth report` draws it on another machine.")
+        totals = Result(run_dir).totals() | {"parameters": parameter_count(loaded.model)}
+        write_json(run_dir / "summary.json", last | totals | {"samples": samples})
+        lines = [f"Finished: {describe_scores(last)}", f"  model   {run_dir.checkpoints / 'latest'}"]
+        logger.info("\n".join([*lines, f"  curves  {curves}"] if curves.exists() else lines))
+
+    world.on_main(write)
+
+
+def pause(run_dir: RunDir, step: int, by_signal: bool) -> None:
+    if by_signal:
+        raise signals.Interrupted(
+            f"Stopped on a signal after step {step}. The same command resumes.", run_dir.path, step
+        )
+    logger.info(f"Stopped after step {step}, as train.stop_at asks. Without it, the same command resumes.")
+
+
+def check_divergence(cfg: Config, run_dir: RunDir, step: int, bad_steps: int, record: Record) -> None:
+    # The last update is followed by no step that would show what it did, so its score must.
+    ends_ruined = step == cfg.train.steps and not record.get("val_loss", 0) < LARGEST_LOSS
+    if bad_steps >= min(cfg.train.max_bad_steps, cfg.train.steps) or (bad_steps and ends_ruined):
+        raise Diverged(
+            f"{bad_steps} steps in a row had a non-finite or overflowing loss or gradient. Look at the first with "
+            f"`codsworth inspect {run_dir.path} --step {step - bad_steps + 1}`, and try a lower optim.lr."
+        )
+    if ends_ruined:
+        what = f"{record['val_loss']:.3g}" if math.isfinite(record["val_loss"]) else "not finite"
+        raise Diverged(f"The validation loss after the last step is {what}. Try a lower optim.lr.")
+
+
+@contextmanager
+def replanning_on_oom(cfg: Config, run_dir: RunDir, trainer: Trainer) -> Iterator[None]:
+    """If memory runs out all the same, leave a smaller plan for the next launch."""
+    try:
+        yield
+    except Exception as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        error.__traceback__ = None  # Its frames hold the activations.
+        failure = trainer.plans.shrink(run_dir.plan, trainer.step)
+        if isinstance(failure, OutOfMemory):
+            requeue.requeue(cfg.cluster, run_dir.path, trainer.step)
+        raise failure from None

@@ -1,0 +1,150 @@
+"""The memory and the traffic of a training step under any plan. One sequence's forward pass tells all that is needed.
+
+Sizes are in bytes.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from codsworth.config.schema import Config
+from codsworth.model.interface import hidden_size
+from codsworth.model.loss import ModelWithLoss
+from codsworth.tuning.memory import LARGEST_ON_HEAP, MIB
+from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.plan import Plan
+from codsworth.tuning.probe import Activations, count_activations
+
+# Resident memory that parts of torch take when they are first used, after the budget was read.
+COMPILER, LIBRARIES = 256 * MIB, 160 * MIB
+IN_BACKWARD = 0.4  # of what an eager block keeps: the gradients in flight during its own backward pass
+HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the heap; `python -m bench.memory eager`
+# Elements that bitwise mode converts at a time. A CPU's stay in its cache, and a GPU's make for few kernels.
+BITWISE_SLICE = {"cpu": 120 << 10, "cuda": 1 << 26}
+
+
+class OptimizerMemory(NamedTuple):
+    own_state: int  # on the fullest rank
+    whole_state: int
+    scratch: int
+    muon: int = 0  # of the weights that Muon updates
+    muon_stack: int = 0  # of the most that it orthogonalises at once
+
+
+class Footprint:
+    def __init__(
+        self,
+        module: ModelWithLoss,
+        vocab_size: int,
+        optimizer: OptimizerMemory,
+        mode: ComputeMode,
+        cfg: Config,
+        world_size: int,
+        probe_len: int,
+    ) -> None:
+        """Probes a sequence of `probe_len` tokens, and scales that to train.seq_len."""
+        self.train, self.mode, self.optimizer, self.world_size = cfg.train, mode, optimizer, world_size
+        self.chunked, half, width = module.chunked, mode.precision != "fp32", hidden_size(module.model)
+        blocks = [sum(weight.nbytes for weight in block.parameters()) for block in module.model.get_blocks()]
+        self.layers, self.largest_block = len(blocks), max(blocks, default=0)
+        self.weights = sum(weight.nbytes for weight in module.parameters())
+        self.outer_weights = self.weights - sum(blocks)  # the embedding and the head
+        self.weight_copies = 1 + cfg.log.layer_norms + bool(cfg.train.average)
+        self.checkpoint = self.weights * (1 + bool(cfg.train.average)) + optimizer.whole_state
+
+        # An estimate for a GPU, made on CPU tensors, takes no mask to exist.
+        masked = cfg.data.mask_documents and mode.gpu == (mode.device.type != "cpu")
+        kept, casts = count_activations(module, mode, probe_len, masked), Activations(0, 0, 0)
+        if half and probe_len > 1:  # Autocast's copies of the weights, which a single token shows, and none adds to.
+            casts = count_activations(module, replace(mode, compiled=False), 1, masked=False)
+        self.casts = casts.blocks + casts.outside
+
+        def per_sequence(size: int, constant: int) -> int:
+            return max(size - constant, 0) * cfg.train.seq_len // (probe_len - bool(constant))
+
+        # What each sequence of a micro-batch adds:
+        self.residual = cfg.train.seq_len * width * 4  # all that a recomputed block keeps
+        self.block = per_sequence(kept.blocks, casts.blocks) // max(self.layers, 1)
+        self.block_backward = int(IN_BACKWARD * per_sequence(kept.eager_blocks, casts.blocks)) // max(self.layers, 1)
+        self.outside_blocks = per_sequence(kept.outside, casts.outside) + 2 * self.residual
+
+        by_autograd = not module.chunked or module.has_auxiliary_loss
+        self.logits_per_token = vocab_size * (16 if by_autograd else 8 if half and mode.gpu else 4)
+        self.head = vocab_size * width * 4
+        # These travel at this fraction of their size in fp32: a block's weights, gradients, and Muon's updates.
+        self.gather_ratio = mode.dtype.itemsize / 4
+        self.reduce_ratio = 2 if cfg.train.bitwise else 0.5 if cfg.train.reduce_dtype == "bf16" else 1
+        self.update_ratio = 0.5 if mode.precision == "bf16" else 1
+
+    def state(self, shard: int) -> dict[str, int]:
+        """What is there throughout a step."""
+        parts = {
+            "weights": self.weights * self.weight_copies // shard,
+            "gradients": self.weights // shard,
+            "optimizer state": self.optimizer.whole_state // shard if shard > 1 else self.optimizer.own_state,
+        }
+        if shard == 1:
+            parts["weights"] += self.casts
+            if self.reduce_ratio != 1:  # a copy in the type that is reduced
+                parts["gradients"] += int(self.weights * self.reduce_ratio)
+        if not self.mode.gpu and (self.mode.compiled or self.mode.precision != "fp32" or self.world_size > 1):
+            parts["libraries"] = COMPILER if self.mode.compiled else LIBRARIES
+        return parts
+
+    def by_part(self, plan: Plan) -> dict[str, int]:
+        size, recomputed, on_cpu = plan.micro_batch, plan.activation_checkpointing, not self.mode.gpu
+        kept = size * ((self.layers - recomputed) * self.block + recomputed * self.residual + self.outside_blocks)
+        tokens = size * self.train.seq_len
+        logits = (min(plan.loss_chunk, tokens) if self.chunked else tokens) * self.logits_per_token
+        held = logits if on_cpu and self.chunked else 0  # A CPU keeps their buffer.
+        head_copies = 2 if self.mode.precision != "fp32" else int(not self.chunked)
+        # The loss, the blocks' backward pass and what follows come one after another, so only the largest counts.
+        loss = logits - held + head_copies * self.head + size * self.residual
+        redone = self.block if recomputed == self.layers else 0  # Otherwise it takes a freed block's place.
+        backward = size * (self.block_backward + redone)
+
+        parts = self.state(plan.shard) | {"activations": kept}
+        if plan.shard == 1:
+            passing = max(backward, self._after_backward())
+        else:
+            parts["gathered weights"], in_flight, later = self._fsdp_buffers(plan.shard)
+            # The activations are gone by then, but a CPU's heap keeps their pages.
+            passing = max(backward + in_flight, later if on_cpu else later - kept)
+        parts["logits and scratch"] = held + max(loss, passing)
+        if on_cpu and size * self.residual < LARGEST_ON_HEAP:
+            parts["holes in the heap"] = int(HEAP_HOLES * (kept + backward if recomputed else kept))
+        return parts
+
+    def _after_backward(self) -> int:
+        """The most that is needed for a moment, without sharding."""
+        on_cpu, needs = not self.mode.gpu, [self.optimizer.scratch]
+        if not (on_cpu and self.chunked and (self.train.bitwise or self.world_size == 1)):
+            needs.append(2 * self.head)  # the embedding's gradient, where that is not sparse
+        if self.world_size > 1:
+            needs.append(self.weights)  # DDP rebuilds its buckets in the first step.
+        if self.train.bitwise:
+            needs.append(min(2 * self.weights, 8 * BITWISE_SLICE["cpu" if on_cpu else "cuda"]))
+        if on_cpu:
+            needs.append(self.optimizer.whole_state - self.optimizer.own_state)  # A save gathers it on rank 0.
+        return max(needs)
+
+    def _fsdp_buffers(self, shard: int) -> tuple[int, int, int]:
+        """What is gathered during a micro-batch, what a block's backward pass adds, and the most added later."""
+        over_gloo = not self.mode.gpu  # It copies what it gathers and what it scatters once more.
+        block, sent = self.largest_block * self.gather_ratio, self.largest_block * self.reduce_ratio
+        gathered = 2 * self.outer_weights + 2 * block  # with their gradients; the block at work, and the next
+        # Two of Muon's rounds are under way, each with a stack going to every replica and as much coming back.
+        muon = self.optimizer.muon_stack * (8 + 4 * (self.world_size // shard) * self.update_ratio)
+        saving = 3 * max(self.largest_block, self.outer_weights) if over_gloo else self.outer_weights
+        between_steps = max(muon or self.optimizer.scratch / shard, saving)
+        later = max(self.outer_weights * self.reduce_ratio + sent, between_steps - gathered)
+        return int(gathered), int(block + sent * (2 + over_gloo)), int(later)
+
+    def traffic(self, plan: Plan) -> int:
+        """What a rank sends in a step. An all-gather or reduce-scatter among n ranks sends (n - 1) / n of it all."""
+        shard, ranks, muon = plan.shard, self.world_size, self.optimizer.muon * self.update_ratio
+        replicas, gradients = ranks // shard, self.weights * self.reduce_ratio
+        gathers = 2 * (self.weights - self.outer_weights) * self.gather_ratio + self.outer_weights
+        each_micro_batch = (shard - 1) / shard * (gathers + gradients)
+        between_replicas = 2 * (replicas - 1) / replicas * gradients / shard
+        to_and_from_owners = muon / ranks * (shard - 1) / shard + muon / shard * (ranks - 1) / ranks
+        return int(plan.accumulation * each_micro_batch + between_replicas + to_and_from_owners)
