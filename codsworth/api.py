@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.utils import setup_globals
 from loguru import logger
 from omegaconf import DictConfig, OmegaConf
 
@@ -84,7 +85,9 @@ class Request:
         values = flatten(upgrade_config(dict(tree)) if is_whole else tree)
         is_fine_tuning = values.get("model.name") and values.get("model.weights") != "fresh"
         with load.initialized():
-            defaults = load.resolved(hydra.compose("config", ["model=pretrained"] if is_fine_tuning else []))
+            cfg = hydra.compose("config", ["model=pretrained"] if is_fine_tuning else [])
+        self._register_now(cfg)
+        defaults = load.resolved(cfg)
         typed = {
             key: [key]
             for key, item in values.items()
@@ -97,6 +100,7 @@ class Request:
         """Check what Hydra has composed from these overrides."""
         self._register_now(cfg)
         loaded = load.load(cfg, overrides, self.config_name, self.saved)
+        setup_globals()  # Hydra's own ${now:...} again, for its own settings.
         if self.commands[-1] != "eval":
             self._refuse_foreign(loaded.config)
         return loaded

@@ -26,6 +26,7 @@ from codsworth.checkpoint.saved_config import read_config
 from codsworth.config import load
 from codsworth.config.keys import SECTIONS, changed, describe_keys, flatten, nest, to_dict
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import CONF
 from codsworth.console import log_to_console
 from codsworth.distributed import signals
 from codsworth.distributed.launch import detect
@@ -38,8 +39,7 @@ from codsworth.tools.ladder.rungs import with_size
 def run_hydra_app(line: "CommandLine") -> None:
     request, diverged = line.request, []
 
-    # conf/ gets on the search path as ConfFolders in config/yaml_files.py, which also adds the user's own.
-    @hydra.main(config_path="pkg://hydra.conf", config_name="config", version_base="1.3")
+    @hydra.main(config_path=load.MAIN, config_name="config", version_base="1.3")
     def job(cfg: DictConfig) -> float:
         """One run. Returns its validation bits per byte for a sweeper to minimize, or infinity if it did not finish."""
         context = HydraConfig.get()
@@ -68,7 +68,7 @@ def run_hydra_app(line: "CommandLine") -> None:
 
     with reporting(on_every_rank=True), TemporaryDirectory() as scratch:
         sweep_settings = _prepare_sweep(line, scratch) if line.options.multirun and not line.only_shows else []
-        sys.argv[1:] = [*sweep_settings, *line.overrides, *line.flags]
+        sys.argv[1:] = [*sweep_settings, *line.overrides, *line.flags, f"--config-path={load.MAIN}"]
         with line.hydra(), env_override({"HYDRA_FULL_ERROR": "1"}):  # Hydra then leaves its errors to us.
             job()
     if diverged:
@@ -105,7 +105,8 @@ class CommandLine:
     options: Namespace  # as Hydra's parser reads the flags
     flags: list[str]
     overrides: list[str]  # ready for Hydra
-    help: str = ""
+    folders: list[str | Path]  # to look for config files in
+    help: str
 
     @property
     def only_shows(self) -> bool:
@@ -114,7 +115,7 @@ class CommandLine:
 
     @contextmanager
     def hydra(self) -> Iterator[None]:
-        with load.own_hydra(self.options.config_dir, self.help):
+        with load.own_hydra(self.folders, self.help):
             if self.request.saved:  # It stands in for everything but the groups that are chosen beside it.
                 chosen = {word.partition("=")[0] for word in self.overrides if "={" not in word} & SECTIONS.keys()
                 tree = {name: node for name, node in to_dict(self.request.saved).items() if name not in chosen}
@@ -165,8 +166,9 @@ def parse_command_line(name: str, argv: Sequence[str], description: str = "", se
     if name == "submit":
         commands.append(words.pop(0) if words and words[0] in ("train", "prepare", "eval", "ladder") else "train")
     request = Request(commands, options.config_name or "config")
-    if options.config_dir and not os.path.isdir(options.config_dir):
-        raise UserError(f"--config-dir {options.config_dir} is not a folder. Name one that is laid out like conf/.")
+    folders = [folder for folder in (options.config_path, CONF, options.config_dir) if folder]
+    if missing := [folder for folder in folders if not os.path.isdir(folder)]:
+        raise UserError(f"{missing[0]} is not a folder. Name one that is laid out like conf/.")
     if options.shell_completion:  # Hydra would take the command's name for an override.
         os.environ["COMP_LINE"] = re.sub(r"(codsworth) +\w+ ", r"\1 ", os.environ.get("COMP_LINE", ""), count=1)
     if known.config:
@@ -176,7 +178,14 @@ def parse_command_line(name: str, argv: Sequence[str], description: str = "", se
         words = with_size(words)
     keys = describe_keys("{key}={default}  {doc}", tuple(sections.split()) or ("",))
     overrides = [load.quoted(word, options.multirun) for word in words]
-    line = CommandLine(request, options, flags, overrides, f"{description}\n\n== Keys, with their defaults ==\n{keys}")
+    line = CommandLine(
+        request,
+        options,
+        flags,
+        overrides,
+        [*folders, "conf"],
+        f"{description}\n\n== Keys, with their defaults ==\n{keys}",
+    )
 
     if options.cfg == "job" and not (options.package or options.help):
         print("---\n".join(_shown(config, cfg, options.resolve) for config, cfg in line.compose()), end="")

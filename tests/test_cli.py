@@ -9,31 +9,34 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, SMALL, column, run, spawn, torchrun
+from in_process import call
 
 import codsworth
 from codsworth import cli
 from codsworth.cli import COMMANDS
 from codsworth.errors import UserError
+from codsworth.process import import_function
 
 
 def test_help_lists_every_command_without_importing_torch():
     output = spawn(sys.executable, "-X", "importtime", "-m", "codsworth", "--help").ok().output
     assert all(f"  {name} " in output for name in COMMANDS) and "torch" not in output
+    output = spawn(sys.executable, "-X", "importtime", ROOT / "train.py", "--help").ok().output
+    assert "optim.lr=auto" in output and "--config-name" in output and not re.search(r"\| +torch\n", output)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_example_in_each_help_reaches_the_commands_function(name, capsys, monkeypatch):
+def test_the_example_in_each_help_reaches_the_commands_function(name, capsys):
     with pytest.raises(SystemExit):
         cli.parse([name, "--help"])
     example = re.search(r"^example: codsworth (.*)$", capsys.readouterr().out, re.MULTILINE)[1]
-    monkeypatch.setattr("codsworth.console.log_to_console", lambda rank: None)  # It would outlive this test.
     parsed, calls = cli.parse(shlex.split(example))
     assert parsed == name and len(calls) == 1
-    inspect.signature(COMMANDS[name].load()).bind(**calls[0])
+    inspect.signature(import_function(COMMANDS[name].function)).bind(**calls[0])
 
 
 def test_a_near_miss_gets_a_suggestion():
-    run(["trian"]).refused("Did you mean train?")
+    call("trian").refused("Did you mean train?")
     run(["train", "train.stesp=1"], ranks=2).refused("Did you mean train.steps?")
 
 
@@ -71,7 +74,8 @@ def test_the_public_names_are_the_documented_ones():
 def test_bad_input_is_one_message_and_exit_code_2(store, overrides, message, ranks):
     Path("empty.txt").touch()
     Path("short.txt").write_text("Hardly any text.")
-    run(["train", *SMALL, *(one.replace("STORE", str(store)) for one in overrides)], ranks).refused(message)
+    words = ["train", *SMALL, *(one.replace("STORE", str(store)) for one in overrides)]
+    (run(words, ranks) if ranks > 1 else call(*words)).refused(message)
 
 
 def test_a_global_batch_smaller_than_the_world_is_refused(small):
@@ -85,6 +89,7 @@ def test_torchrun_prepares_once_and_sweeps(store):
     )
     assert output.count("Preparing") == 1 and output.count("Finished") == 2
     one, other = Path("sweep").iterdir()
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "sweep"]  # Hydra leaves nothing.
     assert column(one, "step") == list(range(1, 9)) and column(one, "loss") != column(other, "loss")
     assert sorted(path.name for path in (one / "logs").iterdir()) == ["rank0.log", "rank1.log"]
 

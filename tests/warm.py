@@ -5,7 +5,7 @@ import io
 
 from matplotlib.figure import Figure
 
-from codsworth.config.compose import compose
+from codsworth.api import compose
 
 compose(["model=tiny", "train.steps=1"])
 figure = Figure(layout="constrained")

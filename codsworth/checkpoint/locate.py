@@ -6,6 +6,7 @@ config, so it is found again after the schema has gained a key, when its sweep i
 Every rank works this out before the ranks meet. They agree, because none of them saves a config until all have met.
 """
 
+import json
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -14,16 +15,15 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.checkpoint.run_dir import LADDER, RunDir
 from codsworth.checkpoint.saved_config import old_defaults, read_config
-from codsworth.config.keys import Tree, changed, flatten, nest, recipe_keys, to_dict, value
+from codsworth.config.keys import Tree, as_number, changed, flatten, nest, recipe_keys, to_dict, value
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import read_yaml
 from codsworth.distributed.launch import detect
 from codsworth.errors import UserError
 from codsworth.files import digest
 
-RUNS = Path("runs")
+RUNS, LADDER = Path("runs"), "ladder.yaml"
 
 
 def run_recipe(config: Config) -> Tree:
@@ -33,7 +33,7 @@ def run_recipe(config: Config) -> Tree:
 def run_path(config: Config) -> Path:
     if config.run.dir:
         return Path(config.run.dir).expanduser()
-    return RUNS / f"{_stem(config)}-{digest(run_recipe(config))[:8]}"
+    return RUNS / f"{_stem(config)}-{_hash(run_recipe(config))}"
 
 
 def is_named_by_us(folder: Path, config: Config, suffix: str = "") -> bool:
@@ -56,7 +56,7 @@ def locate(
     if config.run.dir and label is None:
         folders = [new := run_path(config)]
     else:
-        parent, ending = run_path(config) if config.run.dir else RUNS, digest(recipe)[:8]
+        parent, ending = run_path(config) if config.run.dir else RUNS, _hash(recipe)
         new = parent / "-".join(filter(None, [_stem(config) + suffix, label, ending]))
         folders = [folder for folder in parent.glob("*") if is_named_by_us(folder, config, suffix)]
         folders.sort(key=lambda folder: (not folder.name.endswith(ending), folder))
@@ -85,6 +85,10 @@ def locate(
     return _in_folder(config, new)
 
 
+def _hash(recipe: Tree) -> str:
+    return digest(json.loads(json.dumps(recipe), parse_float=as_number))[:8]  # A sub-key's 1.0 and 1 are one recipe.
+
+
 def _stem(config: Config) -> str:
     return re.sub(r"[^\w.+=-]", "_", "-".join(filter(None, [config.run.name, config.run.tag])))
 
@@ -108,6 +112,8 @@ def _read_once(path: Path, _modified: int) -> Config:
 def _is_unfinished(folder: Path, file: str) -> bool:
     if file == LADDER:
         return not (folder / "ladder.json").exists()
+    from codsworth.checkpoint.run_dir import RunDir  # It imports torch, for which --help and --cfg should not wait.
+
     run = RunDir(folder)
     return run.has_steps() and not (run.is_finished() or run.has_diverged())
 

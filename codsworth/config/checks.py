@@ -146,6 +146,8 @@ def unused_key_warnings(config: Config, typed: Mapping[str, Collection[str]], co
     """
     read, ignored = READ.get(commands[-1], "").split(), IGNORED[commands[-1]]
     rules = [(f"{ignored} {'' if 'submit' in commands else SUBMIT}", f"not read by `codsworth {' '.join(commands)}`")]
+    if "submit" in commands:
+        rules.append(("hydra", "submit is its own launcher"))
     rules += _overruled(config, commands[-1])
     unused: dict[str, list[str]] = {}
 

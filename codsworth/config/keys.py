@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -151,7 +152,7 @@ def checked(key: str, given: Any, field: Field | None = None) -> Any:
     except (TypeError, ValueError):
         raise UserError(f"{key} cannot be saved in a config. Use finite numbers, text, lists and dicts.") from None
     if get_origin(field.type) is tuple and not isinstance(plain, list):
-        plain = plain.replace(",", " ").split() if isinstance(plain, str) else [plain]
+        plain = re.findall(r"[^,\s][^,]*", plain) if isinstance(plain, str) else [plain]
     try:
         return _adapter(field).validate_python(plain)
     except pydantic.ValidationError as error:

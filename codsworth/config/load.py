@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from itertools import accumulate, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Rang
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -42,6 +41,8 @@ from codsworth.config.yaml_files import CONF, CheckedFiles, ConfFolders, read_ya
 from codsworth.errors import UserError, first_line, one_line, suggest
 from codsworth.files import digest
 
+# Hydra wants a main folder, and gets its own. Our conf/ and the user's follow it on the search path, as ConfFolders.
+MAIN = "pkg://hydra.conf"
 MAX_RUNS = 1000  # of a sweep; also the most that a Slurm job array takes by default
 # In a checkout, people put their own experiments beside these.
 SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m", "staged", "124m-chat")
@@ -57,7 +58,7 @@ class Loaded:
 
 
 @contextmanager
-def own_hydra(config_dir: str | None = None, help_text: str = "") -> Iterator[None]:
+def own_hydra(folders: Sequence[str | Path] = (CONF, "conf"), help_text: str = "") -> Iterator[None]:
     """Hydra keeps its state in singletons. We work on copies, so that a caller's own Hydra app finds them unchanged."""
     plugins = {Plugins: Plugins.instance()}  # Hydra would otherwise search for them anew, and miss any added by hand.
     state = Singleton.get_state()
@@ -67,8 +68,7 @@ def own_hydra(config_dir: str | None = None, help_text: str = "") -> Iterator[No
         GlobalHydra.instance().clear()
         Plugins.instance().register(CheckedFiles)
         Plugins.instance().register(ConfFolders)
-        folders = [Path(folder).resolve() for folder in (CONF, config_dir or "conf", "conf") if Path(folder).is_dir()]
-        ConfFolders.folders = list(dict.fromkeys(folders))
+        ConfFolders.folders = list(dict.fromkeys(Path(one).resolve() for one in folders if Path(one).is_dir()))
         # Plain values, and not a structured config: OmegaConf knows no Literal, and 1e4 is no int to it.
         store("schema", to_dict(Config()) | {"hydra": {"help": {"header": help_text.replace("$", "$$")}}})
         yield
@@ -96,8 +96,8 @@ def store(name: str, tree: Tree, group: str | None = None) -> None:
 
 
 def initialized() -> Any:
-    """A context for hydra.compose(). Hydra's own configs stand in for a main folder: without one it reads the stack."""
-    return hydra.initialize_config_module("hydra.conf", job_name="codsworth", version_base="1.3")
+    """A context for hydra.compose()."""
+    return hydra.initialize_config_module(MAIN.removeprefix("pkg://"), job_name="codsworth", version_base="1.3")
 
 
 def escaped(node: Any) -> Any:
@@ -156,6 +156,8 @@ def expand(overrides: Sequence[str]) -> list[list[str]]:
 
 def resolved(cfg: DictConfig) -> Tree:
     """By dotted key, and without Hydra's own section."""
+    if dotted := [name for name in map(str, cfg) if "." in name]:
+        raise UserError(f"{dotted[0]} has a dot in one name. In a file, put each key inside its section.")
     try:
         cfg = OmegaConf.masked_copy(cfg, [name for name in cfg if name != "hydra"]) if "hydra" in cfg else cfg
         return flatten(OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True, enum_to_str=True))
@@ -167,34 +169,22 @@ def resolved(cfg: DictConfig) -> Tree:
 
 
 def load(cfg: DictConfig, overrides: Sequence[str], config_name: str, saved: Config | None) -> Loaded:
-    """Check what Hydra has composed. `saved` is the config that it started from, if any."""
+    """Check what Hydra has just composed. `saved` is the config that it started from, if any."""
     given: Tree = {}
     for override in parse(overrides):
         if not override.is_delete():
             given |= flatten({override.key_or_group: override.value()})
-    typed = {key: [key] for key, item in given.items() if item is not None and key != "saved"}
-    warnings: list[str] = []
-    files = list(_files(config_name, overrides, warnings))
-    for name, values, is_own in files:
-        group, _, choice = name.partition("/")
-        for key, item in values.items():
-            # To OmegaConf, the schema's default fills a ???.
-            if item == "???" and key not in given and OmegaConf.select(cfg, key) == value(Config(), key):
-                raise UserError(f"This config needs a value for {key}. Add {key}=... to the command.")
-        if is_own:
-            typed |= {key: [key] for key, item in values.items() if item is not None}
-        if given.get(group) == choice:
-            typed[f"{group}={choice}"] = [] if group == "experiment" else list(values)
-            typed.pop(group, None)
-        if group == "experiment" and (kept := [key for key in values if key.partition(".")[0] in given.keys() - {key}]):
-            warnings.append(f"{name} sets {', '.join(kept)}, which in Hydra wins over a group on the command line.")
+    primary = config_name.removesuffix(".yaml")  # Each composition reads this first.
+    files = list(dropwhile(lambda name: name != primary, CheckedFiles.history))
+    typed, warnings = _typed(cfg, given, files)
 
     if "experiment" in given and "run.name" not in typed and OmegaConf.select(cfg, "run.name") == Config.run.name:
         OmegaConf.update(cfg, "run.name", given["experiment"])
     values = resolved(cfg)
-    foreign = {key: item for key, item in (saved or Config()).foreign.items() if key in values and values[key] == item}
     if values.get("model.size"):  # Other keys may refer to ${model.width}.
-        shaped = build({key: values[key] for key in values.keys() & {"model.size", *SHAPE_KEYS}}, typed)
+        shaped = build(
+            {key: values[key] for key in values if key in ("model.size", "ladder.predict", *SHAPE_KEYS)}, typed
+        )
         for key in SHAPE_KEYS:
             OmegaConf.update(cfg, key, value(shaped, key), force_add=True)
         values = resolved(cfg)
@@ -205,13 +195,38 @@ def load(cfg: DictConfig, overrides: Sequence[str], config_name: str, saved: Con
         raise UserError("train.tokens stands in for train.steps. Give only one of them.")
     if "train.steps" in typed and values.get("train.tokens") and "train.tokens" not in given:
         warnings.append("train.steps has no effect: train.tokens stands in for it. Keep one of them.")
-    is_fine_tuning = saved or any(name == "model/pretrained" for name, *_ in files)
-    if "model.name" in typed and values.get("model.weights") == "trained" and not is_fine_tuning:
+    if "model.name" in typed and not (saved or "model/pretrained" in files or values.get("model.weights") == "fresh"):
         warnings.append("model.name alone keeps the optimizer settings of pretraining. Add model=pretrained.")
-    config = finish({key: item for key, item in values.items() if key not in foreign}, typed)
-    if saved:  # It is still the command that made the saved config, unless it changes the recipe.
-        config = replace(config, command=None if differing_keys([saved, config]) else saved.command)
-    return Loaded(replace(config, foreign=foreign), typed, warnings, is_whole=bool(saved))
+    if not saved:
+        return Loaded(finish(values, typed), typed, warnings)
+
+    foreign = {key: values.pop(key) for key, item in saved.foreign.items() if values.get(key, ...) == item}
+    config = replace(finish(values, typed), foreign=foreign)
+    # It is still the command that made the saved config, unless it changes the recipe.
+    config = replace(config, command=None if differing_keys([saved, config]) else saved.command)
+    return Loaded(config, typed, warnings, is_whole=True)
+
+
+def _typed(cfg: DictConfig, given: Tree, files: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """What the user gave, in overrides and in their own files, and the warnings about those files."""
+    typed, warnings = {key: [key] for key, item in given.items() if item is not None and key != "saved"}, []
+    for name in files:
+        (path, values), (group, _, choice) = CheckedFiles.history[name], name.partition("/")
+        for key, item in values.items():
+            # To OmegaConf, the schema's default fills a ???.
+            if item == "???" and key not in given and OmegaConf.select(cfg, key) == value(Config(), key):
+                raise UserError(f"This config needs a value for {key}. Add {key}=... to the command.")
+        if not path.is_relative_to(CONF) or (group == "experiment" and choice not in SHIPPED_EXPERIMENTS):
+            typed |= {key: [key] for key, item in values.items() if item is not None}
+        if given.get(group) == choice:
+            typed[f"{group}={choice}"] = [] if group == "experiment" else list(values)
+            del typed[group]
+        if group == "experiment" and (kept := [key for key in values if key.partition(".")[0] in given.keys() - {key}]):
+            warnings.append(f"{name} sets {', '.join(kept)}, which in Hydra wins over a group on the command line.")
+        for other in (folder / f"{name}.yaml" for folder in ConfFolders.folders):
+            if choice and other.is_file() and other != path and read_yaml(other, group) != read_yaml(path, group):
+                warnings.append(f"{other} has no effect, because {path} comes first. Rename one of them.")
+    return typed, warnings
 
 
 def finish(values: Mapping[str, Any], typed: Mapping[str, list[str]]) -> Config:
@@ -222,20 +237,3 @@ def finish(values: Mapping[str, Any], typed: Mapping[str, list[str]]) -> Config:
     deciding = recipe_keys(config)
     asked = [word for word in typed if "=" in word or word.startswith("ladder.") or owner(word) in deciding]
     return replace(config, command=digest({word: str(values.get(owner(word))) for word in asked})[:8])
-
-
-def _files(config_name: str, overrides: Sequence[str], warnings: list[str]) -> Iterator[tuple[str, Tree, bool]]:
-    """Each YAML file that went into the config: its name, its values by dotted key, and whether it is the user's."""
-    loader = GlobalHydra.instance().config_loader()
-    folders = [Path(source.path) for source in loader.get_sources() if isinstance(source, CheckedFiles)]
-    for default in loader.compute_defaults_list(config_name, list(overrides), RunMode.RUN).defaults:
-        name = str(default.config_path).removesuffix(".yaml")
-        group, _, choice = name.rpartition("/")
-        if not (paths := [path for folder in folders if (path := folder / f"{name}.yaml").is_file()]):
-            continue
-        tree = read_yaml(paths[0], group)[0]
-        if group and paths[1:] and read_yaml(paths[1], group)[0] != tree:
-            warnings.append(f"{paths[1]} has no effect, because {paths[0]} comes first. Rename your file.")
-        tree.pop("defaults", None)
-        is_shipped = paths[0].is_relative_to(CONF) and (group != "experiment" or choice in SHIPPED_EXPERIMENTS)
-        yield name, flatten({default.package: tree} if default.package else tree), not is_shipped

@@ -15,7 +15,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 
-from codsworth.config.keys import KEYS, SECTIONS, Tree, as_number, holds_text, scalars, to_dict
+from codsworth.config.keys import KEYS, SECTIONS, Tree, as_number, flatten, holds_text, scalars, to_dict
 from codsworth.config.schema import Config
 from codsworth.errors import UserError, one_line
 
@@ -79,13 +79,21 @@ def _is_retyped(key: str, written: str, item: object) -> bool:
 class CheckedFiles(FileConfigSource):
     """A folder on Hydra's search path, read by read_yaml. Hydra's own reader also misses a header under `---`."""
 
+    # Hydra does not say where a value came from. So each file's path and values, in the order of their last reading.
+    history: ClassVar[dict[str, tuple[Path, Tree]]] = {}
+
     @staticmethod
     def scheme() -> str:
         return "codsworth"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        name = self._normalize_file_name(config_path)
-        tree, header = read_yaml(Path(self.path, name), group=name.rpartition("/")[0])
+        name = config_path.removesuffix(".yaml")
+        path, group = Path(self.path, f"{name}.yaml"), name.rpartition("/")[0]
+        tree, header = read_yaml(path, group)
+        package = header.get("package", group).replace("_global_", "")
+        values = {key: node for key, node in tree.items() if key != "defaults"}
+        self.history.pop(name, None)
+        self.history[name] = path, flatten({package: values} if package else values)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), {"package": header.get("package")})
 
 

@@ -13,12 +13,15 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from codsworth.config import effects
-from codsworth.config.compose import compose_any, compose_runs, read_config, sweep, to_yaml
-from codsworth.config.keys import KEYS, OPEN_KEYS, SECTIONS
-from codsworth.config.recipe import differing_keys, run_path
+from codsworth.api import compose
+from codsworth.app import parse_command_line
+from codsworth.checkpoint.locate import run_path
+from codsworth.checkpoint.saved_config import read_config
+from codsworth.config.keys import KEYS, SECTIONS, differing_keys
+from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError
 
+OPEN_KEYS = ("model.factory", "optim.factory", "callbacks", "cluster.sbatch")
 NAMES = [
     *KEYS,
     *SECTIONS,
@@ -75,19 +78,19 @@ def nested(draw):
 def compose_case(draw):
     kind = draw.choice(["typed", "typed", "sweep", "experiment", "saved", "dict", "dict", "DictConfig"])
     if kind == "dict":
-        return [compose_any(nested(draw))]
+        return [compose(nested(draw))]
     if kind == "DictConfig":
         try:
             given = OmegaConf.create(nested(draw))
         except Exception:  # OmegaConf's own refusal, in the caller's code
             return []
-        return [compose_any(given)]
+        return [compose(given)]
     if kind in ("typed", "sweep"):
-        return compose_runs("train", sweep(overrides(draw))[:3] if kind == "sweep" else [overrides(draw)])
+        return parse_command_line("train", [*overrides(draw), "-m" if kind == "sweep" else "--run"]).configs()
     file = Path("conf/experiment/fuzzed.yaml")
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(yaml_text(draw))
-    return compose_runs("eval", [[]], file) if kind == "saved" else compose_runs("train", [["+experiment=fuzzed"]])
+    return parse_command_line("eval", [f"--config={file}" if kind == "saved" else "+experiment=fuzzed"]).configs()
 
 
 def check(seed):
@@ -97,12 +100,11 @@ def check(seed):
     except UserError as error:
         assert str(error).strip()
         return False
-    effects.warnings(runs, ["train"])
     for run in runs:
-        Path("saved.yaml").write_text(to_yaml(run.config), encoding="utf-8")
+        Path("saved.yaml").write_text(to_yaml(run), encoding="utf-8")
         again = read_config(Path("saved.yaml"))
-        assert run_path(again) == run_path(run.config)
-        assert not differing_keys([run.config, again])
+        assert run_path(again) == run_path(run)
+        assert not differing_keys([run, again])
     return True
 
 

@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import pytest
-from harness import ROOT
+from command_line import configs
 
-from codsworth.config import limits
-from codsworth.config.compose import as_config, compose, read_config, sweep
+from codsworth.api import compose
+from codsworth.checkpoint.saved_config import read_config
 from codsworth.errors import UserError
 
 
@@ -36,13 +36,13 @@ def test_an_absurd_value_is_refused_with_its_limit(override):
 )
 def test_an_absurd_sweep_is_refused(overrides):
     with pytest.raises(UserError, match="limit of 1,000"):
-        sweep(overrides.split())
+        configs(f"-m {overrides}")
 
 
 @pytest.mark.parametrize("override", ["seed=range(3,0)", "seed=range(0,3,0)", "optim.lr=range(0,inf)"])
 def test_a_sweep_with_no_runs_or_no_end_is_refused(override):
     with pytest.raises(UserError, match="range"):
-        sweep([override])
+        configs(["-m", override])
 
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -59,16 +59,10 @@ def test_a_dict_that_holds_itself_is_refused():
     config = {}
     config["callbacks"] = config
     with pytest.raises(UserError, match="limit of 16"):
-        as_config(config)
+        compose(config)
 
 
 @pytest.mark.parametrize("name", ["hex", "rot13", "zlib", "undefined", "utf-9"])
 def test_a_codec_that_gives_no_text_is_refused(name):
     with pytest.raises(UserError, match="not an encoding of text"):
         compose([f"data.encoding={name}"])
-
-
-def test_the_manual_lists_every_limit():
-    rows = (ROOT / "docs/configuration.md").read_text().split("## Limits")[1].split("\n## ")[0].splitlines()
-    for key, most in limits.MOST.items():
-        assert any(f"`{key}`" in row and f"| {most:,} |" in row for row in rows), key

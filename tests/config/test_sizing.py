@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from command_line import config
 from omegaconf import OmegaConf
 
-from codsworth.config.compose import as_config, compose, compose_any, to_yaml
-from codsworth.config.recipe import changed
+from codsworth.api import compose
+from codsworth.config.keys import changed
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import shape_for, size_of
+from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError
 from codsworth.model.transformer import Transformer
 
@@ -40,7 +42,7 @@ def test_the_count_is_that_of_the_real_model(size):
 
 @pytest.mark.parametrize("name", ["tiny", "30m", "124m", "350m", "1b", "3b", "8b"])
 def test_the_family_passes_near_the_shipped_shapes(name):
-    shipped = compose(["recipe=v1", f"model={name}"]).model
+    shipped = compose([f"model={name}"]).model
     shape = shape_for(size_of(shipped))
     assert (shape.width, shape.head_dim, shape.tied) == (
         pytest.approx(shipped.width, rel=0.15),
@@ -57,7 +59,7 @@ def test_a_typed_key_holds_and_the_others_keep_the_size(fixed):
     [(name, given)] = fixed.items()
     model = compose(["model=sized", "model.size=3e6", f"model.{name}={given}"]).model
     assert getattr(model, name) == given and size_of(model) == pytest.approx(3e6, rel=0.03)
-    assert model == as_config({"model": {"size": 3e6, **fixed}}).model
+    assert model == compose({"model": {"size": 3e6, **fixed}}).model
 
 
 def test_every_spelling_gives_plain_shape_keys():
@@ -65,16 +67,16 @@ def test_every_spelling_gives_plain_shape_keys():
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\nmodel: {size: 2e6}\n")
     Path("saved.yaml").write_text(to_yaml(compose(["model=30m"])))
-    Path("short.yaml").write_text("recipe: v2\nmodel: {size: 2e6}\n")
+    Path("short.yaml").write_text("model: {size: 2e6}\n")
     configs = [
         compose(["model=sized", "model.size=2e6"]),
         compose(["model.size=2e6"]),
         compose(["+experiment=mine", "run.name=demo"]),
-        compose(["model.size=2e6"], Path("saved.yaml")),
-        compose([], Path("short.yaml")),
-        as_config({"model": {"size": "2e6"}}),
-        as_config(OmegaConf.create({"model": {"size": 2e6}})),
-        as_config(changed(compose([]), model={"size": 2_000_000})),
+        config("--config saved.yaml model.size=2e6"),
+        config("--config short.yaml"),
+        compose({"model": {"size": "2e6"}}),
+        compose(OmegaConf.create({"model": {"size": 2e6}})),
+        compose(changed(compose([]), model={"size": 2_000_000})),
     ]
     assert configs == [expected] * len(configs)
     named = compose(["model.size=2e6", "run.name=w${model.width}"])
@@ -85,7 +87,7 @@ def test_every_spelling_gives_plain_shape_keys():
     ("words", "message"),
     [
         ("model=sized", "needs a value for model.size"),
-        ("model=sized model.size=10", "at least 1000"),
+        ("model=sized model.size=10", "greater than or equal to 1000"),
         ("model=sized model.size=1e4 model.width=512", "No shape has about model.size=10000 .* model.width=512"),
         ("model=pretrained model.name=x model.size=1e6", "model.name names another"),
         ("+model.factory._target_=p.Net model.size=1e6", "model.factory names another"),
@@ -96,7 +98,6 @@ def test_a_size_that_cannot_be_had_is_refused(words, message):
         compose(words.split())
 
 
-def test_a_group_whose_shape_the_size_replaces_is_named():
-    assert compose_any("model=30m model.size=1e6").warnings == [
-        "model=30m has no effect: model.size stands in for its shape."
-    ]
+def test_a_group_whose_shape_the_size_replaces_is_named(warned):
+    config("model=30m model.size=1e6")
+    assert warned == ["model=30m has no effect: model.size stands in for its shape."]

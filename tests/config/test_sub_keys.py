@@ -1,10 +1,14 @@
 from pathlib import Path
 
 import pytest
+from command_line import configs
 
-from codsworth.config.compose import as_config, compose, read_config, sweep, to_yaml
-from codsworth.config.recipe import differing_keys, run_path, value
+from codsworth.api import compose
+from codsworth.checkpoint.locate import run_path
+from codsworth.checkpoint.saved_config import read_config
+from codsworth.config.keys import differing_keys, value
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError
 
 TYPED = [
@@ -44,22 +48,22 @@ def test_every_spelling_names_one_run():
         "optim": {"factory": {"_target_": "torch.optim.NAdam", "betas": (0.9, 0.99), "eps": 1e-8}},
         "callbacks": {"probe": {"_target_": "pkg.Thing", "every": 5, "file": Path("données/a b.txt")}},
     }
-    configs = [
+    spellings = [
         compose(TYPED),
         compose(TYPED[::-1]),
         compose(["+experiment=mine", "run.name=demo", "model.factory.width=64"]),
         read_config(Path("saved.yaml")),
-        as_config(from_python),
+        compose(from_python),
     ]
-    assert len({run_path(config) for config in configs}) == 1 and not differing_keys(configs)
-    assert run_path(configs[0]) != run_path(compose([*TYPED, "callbacks.probe.every=6"]))
+    assert len({run_path(config) for config in spellings}) == 1 and not differing_keys(spellings)
+    assert run_path(spellings[0]) != run_path(compose([*TYPED, "callbacks.probe.every=6"]))
     assert compose(["callbacks={}"]) == compose([])
 
 
 def test_a_sweep_over_a_sub_key_differs_in_that_sub_key():
-    configs = [compose(one) for one in sweep([TYPED[0], "+model.factory.width=32,64"])]
-    assert differing_keys(configs) == ["model.factory.width"]
-    assert [value(config, "model.factory.width") for config in [*configs, Config()]] == [32, 64, None]
+    runs = configs(["-m", TYPED[0], "+model.factory.width=32,64"])
+    assert differing_keys(runs) == ["model.factory.width"]
+    assert [value(config, "model.factory.width") for config in [*runs, Config()]] == [32, 64, None]
 
 
 @pytest.mark.parametrize(

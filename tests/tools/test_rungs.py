@@ -4,19 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from loguru import logger
+from command_line import configs
 
-from codsworth.checkpoint.request import from_command_line
-from codsworth.config.compose import compose, to_yaml
-from codsworth.config.recipe import differing_keys, run_path
+from codsworth.api import compose
+from codsworth.checkpoint.locate import run_path
+from codsworth.config.keys import differing_keys
 from codsworth.config.stages import stages, total_tokens
+from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError
-from codsworth.tools.ladder.folder import folder_of
 from codsworth.tools.ladder.rungs import predicted_run, rungs
 
 
-def ladders(words, saved=None):
-    return from_command_line(["ladder"], words.replace("-m ", "").split(), "-m " in words, saved, Path("conf"))
+def ladders(words):
+    return configs(words, "ladder")
 
 
 @pytest.mark.parametrize("settings", ["train.seq_len=64 optim=adamw", "model=sized model.heads=2 model.tied=false"])
@@ -61,32 +61,20 @@ def test_a_saved_ladder_is_the_same_ladder():
     [ladder] = ladders("model.size=3e6 model.layers=3 train.tokens=3e7")
     assert (ladder.ladder.tokens_per_parameter, ladder.ladder.keep) == (pytest.approx(10, rel=0.02), ("layers",))
     Path("saved.yaml").write_text(to_yaml(ladder))
-    assert ladders("", Path("saved.yaml")) == [ladder]
+    assert ladders("--config saved.yaml") == [ladder]
 
 
-@pytest.mark.parametrize("where", ["", "run.dir=D"])
-def test_a_ladder_keeps_its_recipe_version_for_new_rungs_too(where):
-    [fresh], [begun] = ladders(f"ladder.predict=1e6 {where}"), ladders(f"ladder.predict=1e6 recipe=v1 {where}")
-    run_path(begun).mkdir(parents=True)
-    folder_of(begun).claim(begun)
-    [wider] = ladders(f"ladder.predict=4e6 {where}")
-    assert fresh.recipe != "v1" and run_path(wider) == run_path(begun)
-    assert {rung.recipe for rung in rungs(wider).values()} == {"v1"} and wider.optim == begun.optim
-
-
-def test_a_length_or_size_that_the_ladder_replaces_is_named():
-    lines = []
-    sink = logger.add(lambda line: lines.append(line.record["message"]), level="WARNING")
+def test_a_length_or_size_that_the_ladder_replaces_is_named(warned):
     ladders("ladder.predict=1e6 model.size=2e6 train.steps=50 optim.lr=0.01 train.stop_at=5000")
-    logger.remove(sink)
-    assert [line.split(" has no effect")[0] for line in lines] == ["model.size", "train.steps"]
+    assert [line.split(" has no effect")[0] for line in warned] == ["model.size", "train.steps"]
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("ladder.sizes=[2e4,4e4,4e4]", "3 different sizes"),
-        ("ladder.sizes=[0,2e4,4e4]", "least size"),
+        ("ladder.sizes=[0,2e4,4e4]", "greater than or equal to 1000"),
+        ("ladder.predict=10", "ladder.predict=10 must"),
         ("ladder.predict=2e4", "too small"),
         ("ladder.keep=[depth]", "no key of the model's shape"),
         ("ladder.predict=1e6 model=stock model.name=x", "sizes Codsworth's own model"),
