@@ -8,8 +8,8 @@ from pathlib import Path
 
 from loguru import logger
 
+from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
-from codsworth.config.validation import corpora
 from codsworth.data import lineage
 from codsworth.data.store import BOTH_SPLITS, Store, is_finished, read_origin
 from codsworth.data.templates import Template

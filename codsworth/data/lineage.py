@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
-from codsworth.config.validation import corpora
 from codsworth.data.chat import open_chat
 from codsworth.data.store import Store, is_finished, read_origin
 from codsworth.data.templates import DEFAULT, TEMPLATE_FILE, Template, read_template_file

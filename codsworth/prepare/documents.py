@@ -1,6 +1,7 @@
 """From a reader's records to clean documents, in pieces small enough to tokenize in constant memory."""
 
 import errno
+import itertools
 import re
 import tempfile
 from collections import Counter
@@ -34,7 +35,7 @@ class Document(NamedTuple):
 
 def documents(source: Input, data: DataConfig, end_id: int, skipped: Counter[str]) -> Iterator[Document]:
     """`skipped` counts what is left out, by cause."""
-    return _of_ids(_ids(source, data, end_id)) if source.format == "bin" else _of_text(source, data, skipped)
+    return _of_ids(source, data, end_id) if source.format == "bin" else _of_text(source, data, skipped)
 
 
 def read_records(source: Input, data: DataConfig) -> Iterator[Record]:
@@ -112,28 +113,19 @@ def undecoded_at(text: str) -> int | None:
     return None
 
 
-def _of_ids(stretches: Iterator[tuple[np.ndarray, bool]]) -> Iterator[Document]:
+def _of_ids(source: Input, data: DataConfig, end_id: int) -> Iterator[Document]:
     pending, long = None, False
-    for ids, closed in stretches:
-        ids = ids if pending is None else np.concatenate([pending, ids])
-        long = long or len(ids) > LONG
-        if long:
-            yield Document([ids[:-1]], False, True)
-            ids = ids[-1:]  # so that the stretch which closes the document is never empty
-        if closed and len(ids):
-            yield Document([ids], True, long)
-        pending, long = (None, False) if closed else (ids, long)
-
-
-def _ids(source: Input, data: DataConfig, end_id: int) -> Iterator[tuple[np.ndarray, bool]]:
-    """The ids between end-of-text ids, and whether they end a document."""
-    for _, ids, closed in read_records(source, data):
-        assert isinstance(ids, np.ndarray)
-        start = 0
-        for end in np.flatnonzero(ids == end_id).tolist():
-            yield ids[start:end], True
-            start = end + 1
-        yield ids[start:], closed
+    for _, block, ends_document in read_records(source, data):
+        assert isinstance(block, np.ndarray)
+        for before, stop in itertools.pairwise([-1, *np.flatnonzero(block == end_id).tolist(), len(block)]):
+            ids, closed = block[before + 1 : stop], stop < len(block) or ends_document
+            ids = ids if pending is None else np.concatenate([pending, ids])
+            if long := long or len(ids) > LONG:
+                yield Document([ids[:-1]], False, True)
+                ids = ids[-1:]  # so that the stretch which closes the document is never empty
+            if closed and len(ids):
+                yield Document([ids], True, long)
+            pending, long = (None, False) if closed else (ids, long)
 
 
 def _refusal(source: Input, line: int, problem: str) -> UserError:

@@ -15,7 +15,7 @@ from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import END, Tokenizer
 from codsworth.prepare import splits
 from codsworth.prepare.sources import Found
-from codsworth.prepare.streams import COMPRESSED, LFS_POINTER
+from codsworth.prepare.streams import LFS_POINTER, unpacked_name
 
 MOST_NAMED = 20
 _MARKER = "marker "  # begins the key under which an end marker is counted
@@ -86,7 +86,7 @@ def file_warnings(found: Mapping[str, Found], digests: Mapping[str, str]) -> Ite
     train, val = ({one.name: one.size for one in found[split].inputs if not one.plain} for split in ("train", "val"))
     if broken := [name for name in found["train"].skipped if os.path.islink(name) and not os.path.exists(name)]:
         yield f"These links lead nowhere, and were skipped: {some(broken)}. Fetch what they point to."
-    copies = [name for name in train if name.lower().endswith(COMPRESSED) and name.rpartition(".")[0] in train]
+    copies = [name for name in train if (plain := unpacked_name(name)) != name and plain in train]
     # Tiny files, such as a package's __init__.py, are often alike, and weigh nothing.
     first_with, tiny = dict[str, str](), sum(train.values()) / 1000
     hashed = [name for name in train if name in digests and train[name] > tiny]

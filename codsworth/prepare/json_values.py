@@ -1,7 +1,7 @@
 """JSON as a stream of values with their line numbers: one to a line, in an array, or spread over several lines.
 
-Python's json module does the parsing. Streaming parsers such as ijson refuse what it and pandas write and people
-keep: NaN, raw line breaks in strings, a comma after the last item.
+Python's json module does the parsing. ijson refuses what it and pandas write and people keep (NaN, raw line breaks in
+strings, a comma after the last item), and tells no line numbers.
 """
 
 import itertools

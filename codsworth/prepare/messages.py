@@ -16,12 +16,13 @@ from codsworth.prepare.documents import pass_over, read_records, undecoded_at
 from codsworth.prepare.records import Bad, Exchange, Record, match
 from codsworth.prepare.streams import Input
 
-ROLES = (
-    dict.fromkeys(("system", "developer"), "system")
-    | dict.fromkeys(("user", "human", "prompter"), "user")
-    | dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant")
-    | dict.fromkeys(("tool", "observation"), "tool")
-)
+_NAMES = {
+    "system": "system developer",
+    "user": "user human prompter",
+    "assistant": "assistant gpt chatgpt model bot",
+    "tool": "tool observation",
+}
+ROLES = {name: role for role in _NAMES for name in _NAMES[role].split()}
 RECORDS_TO_JUDGE_BY = 16
 _WITHOUT_FIELDS = ("text", "bin")
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{.{0,200}?["'](role|content|from|value)["']\s*:""", re.DOTALL)
@@ -127,7 +128,14 @@ def _message(turn: object, which: str) -> tuple[Message, bool]:
         raise _Malformed(f'has the role "{role[:40]}" in {which}. Make it system, user, assistant or tool')
     if _field(turn, "tool_calls", "function_call"):
         raise _Malformed(f"has a call of a tool in {which}, beside its content. Write the call into the content")
-    text = _text(_field(turn, "content", "value", "text"), which)
+    text = _field(turn, "content", "value", "text")
+    if isinstance(text, list):
+        parts = [_field(part, "text") if isinstance(part, dict) else part for part in text]
+        if not all(isinstance(part, str) for part in parts):
+            raise _Malformed(f"has a part that is not text, such as an image, in {which}. Remove that part")
+        text = "".join(map(str, parts))
+    if not isinstance(text, str):
+        raise _Malformed(f'has no text in {which}. Put it under "content"')
     if undecoded_at(text) is not None:
         raise _Malformed(f"has undecodable bytes in {which}. Set data.encoding (cp1252 is usual on Windows)")
     return {"role": ROLES[role], "content": text}, ROLES[role] == "assistant" and _field(turn, "weight") != 0
@@ -140,17 +148,6 @@ def _is_message(turn: object) -> bool:
 
 def _role(turn: object) -> str:
     return str(_field(turn, "role", "from") or "").strip().lower()
-
-
-def _text(content: object, which: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise _Malformed(f'has no text in {which}. Put it under "content"')
-    parts = [_field(part, "text") if isinstance(part, dict) else part for part in content]
-    if not all(isinstance(part, str) for part in parts):
-        raise _Malformed(f"has a part that is not text, such as an image, in {which}. Remove that part")
-    return "".join(map(str, parts))
 
 
 def _field(turn: object, *names: str) -> object:

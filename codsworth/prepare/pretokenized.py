@@ -5,8 +5,8 @@ Ids of the wrong width, or of another tokenizer, still decode to something. So w
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
 from codsworth.prepare import records
 from codsworth.prepare.records import Record
-from codsworth.prepare.streams import COMPRESSED, Input, open_bytes
+from codsworth.prepare.streams import Input, open_bytes, unpacked_name
 
 SIDE_FILES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", "meta.pkl")
 LLMC_HEADER, LLMC_TYPES = 1024, {20240520: "<u2", 20240801: "<u4"}
@@ -24,12 +24,11 @@ MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 OTHER_FILES = {b"\x93NUMPY": "a NumPy array", b"PK\x03\x04": "an archive or a model", b"LITPKDS": "litgpt's chunks"}
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     dtype: np.dtype
     header: int = 0  # bytes before the first id
-    count: int | None = None  # of the ids
-    ends: np.ndarray | None = None  # where each document stops; without this, only end-of-text ids tell
+    size: int | None = None  # in ids
+    ends: np.ndarray = np.empty(0, np.int64)  # where each document stops; without these, only end-of-text ids tell
     tokenizer: str | None = None  # the name that the metadata gives
     assumed: bool = False  # Nothing says how wide the ids are.
 
@@ -37,17 +36,16 @@ class Layout:
 def read_bin(source: Input, data: DataConfig) -> Iterator[Record]:
     with open_bytes(source) as stream:
         layout, position = _layout(source, stream.peek(12)[:12], data), 0
-        ends = np.empty(0, np.int64) if layout.ends is None else layout.ends
         stream.read(layout.header)
         while (block := stream.read(records.BLOCK)) and len(block) % layout.dtype.itemsize == 0:
             ids, start = np.frombuffer(block, layout.dtype), 0
-            first, last = np.searchsorted(ends, [position, position + len(ids)], "right")
-            for stop in (ends[first:last] - position).tolist():
+            first, last = layout.ends.searchsorted([position, position + len(ids)], "right")
+            for stop in (layout.ends[first:last] - position).tolist():
                 yield Record(1, ids[start:stop])
                 start = stop
             yield Record(1, ids[start:], closed=False)
             position += len(ids)
-    if block or layout.count not in (None, position):
+    if block or layout.size not in (None, position):
         raise UserError(f"{source.name} is truncated, or is not a file of token ids. Copy it again.")
     yield Record(1, np.empty(0, layout.dtype))
 
@@ -67,12 +65,8 @@ def check(source: Input, data: DataConfig, tokenizer: Tokenizer) -> None:
             f"{source.name} has no metadata, so its ids are taken as 16-bit, but {cause}. "
             "Set data.id_type=uint32, or whichever it was written with."
         )
-    if layout.ends is not None:
-        _check_ends(source, ids, layout.ends[: np.searchsorted(layout.ends, len(ids), "right")], layout, tokenizer)
-
-
-def _check_ends(source: Input, ids: np.ndarray, ends: np.ndarray, layout: Layout, tokenizer: Tokenizer) -> None:
-    """An id that ends every document, and stands nowhere else, is the end-of-text id of the file's tokenizer."""
+    # An id that ends every document, and stands nowhere else, is the end-of-text id of the file's tokenizer.
+    ends = layout.ends[: layout.ends.searchsorted(len(ids), "right")]
     ends = np.unique(ends[ends > 0])
     if len(ends) < 2 or (last := int(ids[ends[0] - 1])) == tokenizer.end_id:
         return
@@ -86,17 +80,12 @@ def _check_ends(source: Input, ids: np.ndarray, ends: np.ndarray, layout: Layout
         )
 
 
-def _index_beside(name: str) -> Path | None:
-    """The file that describes this one, if it lies beside it."""
-    path = Path(name)
-    path = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
-    beside = Path(f"{path}.index") if path.suffix.lower() == ".ds" else path.with_suffix(".idx")
-    return beside if beside.is_file() else None
-
-
 def _layout(source: Input, head: bytes, data: DataConfig) -> Layout:
-    if index := _index_beside(source.name):
-        return _megatron(index) if index.suffix == ".idx" else _nanotron(index, source)
+    path = Path(unpacked_name(source.name))
+    if path.suffix.lower() == ".ds" and (index := Path(f"{path}.index")).is_file():
+        return _nanotron(index, source)
+    if (index := path.with_suffix(".idx")).is_file():
+        return _megatron(index)
     magic, _, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if magic in LLMC_TYPES:
         return Layout(np.dtype(LLMC_TYPES[magic]), LLMC_HEADER, count)
@@ -109,8 +98,7 @@ def _layout(source: Input, head: bytes, data: DataConfig) -> Layout:
 
 def _megatron(index: Path) -> Layout:
     """After the header come each sequence's length, each one's offset in bytes, and each document's first sequence."""
-    with index.open("rb") as file:
-        header = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
+    header = np.fromfile(index, "u1", MEGATRON_HEADER.size).tobytes().ljust(MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, boundaries = MEGATRON_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in MEGATRON_TYPES:
         raise UserError(f"{index} is not Megatron's index of whole-number ids. Copy it again, or move it away.")
@@ -121,7 +109,7 @@ def _megatron(index: Path) -> Layout:
     if (lengths < 0).any() or (np.diff(firsts, prepend=0, append=sequences) < 0).any():
         raise UserError(f"{index} is damaged. Copy it again.")
     starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    return Layout(np.dtype(MEGATRON_TYPES[code]), count=int(starts[-1]), ends=starts[firsts])
+    return Layout(np.dtype(MEGATRON_TYPES[code]), size=int(starts[-1]), ends=starts[firsts])
 
 
 def _nanotron(index: Path, source: Input) -> Layout:
@@ -133,4 +121,4 @@ def _nanotron(index: Path, source: Input) -> Layout:
     width = width or str(source.size // count if count else 2)
     if width not in ("2", "4") or (np.diff(ends, prepend=0) < 0).any():
         raise UserError(f"{index} does not describe {source.name}. Copy both again, with the .metadata file.")
-    return Layout(np.dtype(f"<u{width}"), count=count, ends=ends, tokenizer=name or None)
+    return Layout(np.dtype(f"<u{width}"), size=count, ends=ends, tokenizer=name or None)

@@ -62,11 +62,7 @@ def content_in(value: object, data: DataConfig) -> Field | Exchange | Bad:
         if isinstance(part, Bad):
             return part
         if isinstance(part, list):
-            return (
-                Exchange(part, answer)
-                if len(parts) == 1
-                else Bad("has messages in a prompt of several fields. Name one")
-            )
+            return Bad("has messages in a prompt of several fields. Name one") if parts[1:] else Exchange(part, answer)
     return Exchange("\n\n".join(str(part) for part in parts if part), answer)
 
 
@@ -82,9 +78,9 @@ def _field(value: object, name: str, setting: str) -> Field | Bad:
     if key is None:
         likely = [key for key in value if isinstance(value[key], str) or _messages(value[key])]
         return Bad(missing(name, value, likely, setting))
-    if isinstance(value[key], str | None) or value[key] == []:
-        return None if value[key] == [] else value[key]
-    return _messages(value[key]) or Bad(f'has a field "{key}" that is not text. Set data.{setting} to one that is')
+    if isinstance(content := None if value[key] == [] else value[key], str | None):
+        return content
+    return _messages(content) or Bad(f'has a field "{key}" that is not text. Set data.{setting} to one that is')
 
 
 def _messages(value: object) -> list[object] | None:

@@ -12,7 +12,7 @@ from codsworth.prepare import remote, splits
 from codsworth.prepare.documents import reading
 from codsworth.prepare.pretokenized import SIDE_FILES
 from codsworth.prepare.readers import EXTENSIONS, READERS, format_by_content
-from codsworth.prepare.streams import COMPRESSED, Input
+from codsworth.prepare.streams import Input, unpacked_name
 from codsworth.prepare.walk import listing
 
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
@@ -55,9 +55,8 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
     for_validation = key == "data.val_source" and data.hub_split == splits.TRAIN
     wanted = splits.VALIDATION if for_validation else data.hub_split
     if not (listed := listing(path, wanted, or_else=data.hub_split)):
-        if not path.is_dir():
-            raise Missing(f"{key}={source} matches no file or folder. Check the path; it is relative to {Path.cwd()}.")
-        raise Missing(f"{key}={source} is an empty folder. Point it at one that has text.")
+        problem = "is an empty folder" if path.is_dir() else "matches no file or folder"
+        raise Missing(f"{key}={source} {problem}. Check the path; it is relative to {Path.cwd()}.")
     found = _choose(listed, data, wanted)
     if for_validation and source == data.source:  # Here, the files that name no split are for training.
         named = other_splits([*(Path(one.name) for one in found.inputs), *found.other_splits], data, splits.TRAIN)
@@ -73,16 +72,15 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
 def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
     formats = {path: kind for path, wanted in listed.items() if wanted and (kind := format_of(path.name, data))}
     holds_records = {path.parent for path, kind in formats.items() if kind != "text"}
+    side_files = SIDE_FILES if "bin" in formats.values() else ()
     for path in list(formats):
-        is_note = path.parent in holds_records and path.suffix.lower() in _NOTES
-        if is_note or (formats[path] == "bin" and path.name.endswith(SIDE_FILES)):
+        if (path.parent in holds_records and path.suffix.lower() in _NOTES) or path.name.endswith(side_files):
             del formats[path]
     others = other_splits(formats, data, split)
     first_names, repeats = dict[object, Path](), []
     for path in formats:
         if path not in others and first_names.setdefault(identity(path), path) != path:
             repeats.append(str(path))
-    side_files = SIDE_FILES if "bin" in formats.values() else ()
     skipped = [str(path) for path in sorted(listed) if path not in formats and not path.name.endswith(side_files)]
     return Found([Input.local(path, formats[path]) for path in first_names.values()], skipped, others, repeats)
 
@@ -112,8 +110,7 @@ def format_of(name: str, data: DataConfig) -> str | None:
 
 
 def _by_extension(name: str) -> str | None:
-    plain = Path(name.lower())
-    return _FORMAT_OF.get(Path(plain.stem).suffix if plain.suffix in COMPRESSED else plain.suffix)
+    return _FORMAT_OF.get(Path(unpacked_name(name)).suffix.lower())
 
 
 def _standard_library() -> list[Path]:

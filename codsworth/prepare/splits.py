@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
-_SPLIT_OF = (
-    dict.fromkeys(("train", "training"), TRAIN)
-    | dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), VALIDATION)
-    | dict.fromkeys(("test", "testing", "holdout", "heldout"), TEST)
-)
+from codsworth.prepare.streams import unpacked_name
+
+TRAIN, VALIDATION = "train", "validation"
+_WORDS = {
+    TRAIN: "train training",
+    VALIDATION: "val valid validation dev eval evaluation",
+    "test": "test testing holdout heldout",
+}
+_SPLIT_OF = {word: split for split in _WORDS for word in _WORDS[split].split()}
 _FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data"}
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
@@ -25,21 +28,19 @@ def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str
     A book may be called acid-test.txt and a program train.py. So a word within the name of plain text, and any name of
     a file of another kind, only counts if every file names a split.
     """
+    # In the hub's layout a split may have any name, such as train_sft.
     shards = {path: found[1] for path in kinds if (found := _HUB_SHARD.match(path.name))}
-    if wanted in shards.values():  # In the hub's layout a split may have any name, such as train_sft.
-        shards = {path: canonical(wanted) if name == wanted else _other(name, wanted) for path, name in shards.items()}
-    else:
+    if wanted not in shards.values():
         shards = {}
+    for path, name in shards.items():
+        if name == wanted or canonical(name) != canonical(wanted):
+            shards[path] = canonical(name)
     # What lies above all of the files, such as /home/test, tells none of them apart.
     shared = len(Path(os.path.commonpath([path.absolute().parent for path in kinds])).parts) if kinds else 0
     named = {path: split for path in kinds if (split := _split_in(path.absolute().parts[shared:]))}
     if len(named) < len(kinds):
         named = {path: found for path, found in named.items() if kinds[path] and (found[1] or kinds[path] != "text")}
     return {path: split for path, (split, _) in named.items()} | shards
-
-
-def _other(name: str, wanted: str) -> str:
-    return name if canonical(name) == canonical(wanted) else canonical(name)
 
 
 def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
@@ -57,5 +58,5 @@ def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
 
 def _without_extensions(name: str) -> str:
     """wiki.test.txt.gz is wiki.test, and so is wiki.test itself."""
-    stem = re.sub(r"\.(gz|gzip|zstd?|bz2|xz)$", "", name, flags=re.IGNORECASE)
+    stem = unpacked_name(name)
     return stem if Path(stem).suffix[1:].lower() in _SPLIT_OF else Path(stem).stem

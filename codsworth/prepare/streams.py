@@ -6,6 +6,7 @@ corpus.
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,6 @@ from typing import IO
 from codsworth.errors import UserError
 from codsworth.prepare import remote
 
-COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 LFS_POINTER = "version https://git-lfs.github.com/spec/"
 # What a clone has in place of a large file, and the command that fetches the file.
 _POINTERS = {LFS_POINTER: "git lfs pull", "/annex/objects/": "git annex get"}
@@ -42,6 +42,10 @@ class Input:
     @property
     def is_whole(self) -> bool:
         return not self.start and self.stop is None
+
+
+def unpacked_name(name: str) -> str:
+    return re.sub(r"(?i)\.(gz|gzip|zstd?|bz2|xz)$", "", name)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from codsworth.config.schema import DataConfig
 from codsworth.prepare import records
@@ -18,8 +18,7 @@ ROWS_TO_COMPARE = 20
 _NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     delimiter: str
     cells: list[str]
@@ -53,8 +52,8 @@ def _find_header(top: list[str], name: str) -> Header | None:
         header = next((wide for wide in found if len(wide.cells) > 1 and _heads_a_table(wide, top)), header)
     if above := _header_above(header, top):
         cells = _cells(top[above - 1], header.delimiter)
-        problem = missing(name, cells, cells)
-        raise Broken(above, f"{problem}. If the header is line {header.line}, set data.header_line={header.line}")
+        advice = f"If the header is line {header.line}, set data.header_line={header.line}"
+        raise Broken(above, f"{missing(name, cells, cells)}. {advice}")
     if header.cells.count(header.cells[header.column]) > 1:
         raise Broken(header.line, f'has two columns called "{name}". Rename one, and name the other in data.text_field')
     return header
@@ -91,8 +90,6 @@ def _header_above(header: Header, top: list[str]) -> int | None:
 
     above = top[: header.line - 1]
     first_row = next((number for number, line in enumerate(above, 1) if is_row(line)), None)
-    if not first_row:
-        return None
     set_apart = any(not line.strip(f"{header.delimiter} \n") for line in above[first_row:])
     return None if set_apart and not any(map(_NUMBER.fullmatch, header.cells)) else first_row
 
@@ -184,6 +181,6 @@ def _are_rows(written: list[str], header: Header) -> bool:
     if any(len(row) != len(header.cells) for row in rows):
         return False
     others = [cells for column, cells in enumerate(zip(*rows)) if column != header.column]
-    if header.delimiter == "\t":  # Text seldom has a tab in every line, except as indentation.
-        return any(all(re.fullmatch(r'[^"]*[^"\s][^"]*', cell) for cell in cells) for cells in others)
-    return any(all(re.fullmatch(r"[\w.-]*\d", cell) for cell in cells) for cells in others)  # a column of ids
+    # Text seldom has a tab in every line, except as indentation. Under other delimiters it takes a column of ids.
+    telling = re.compile(r'[^"]*[^"\s][^"]*' if header.delimiter == "\t" else r"[\w.-]*\d")
+    return any(all(map(telling.fullmatch, cells)) for cells in others)

@@ -10,15 +10,14 @@ from loguru import logger
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.metrics import METRICS, is_number, is_score, iter_metrics, read_history
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.recipe import value
 from codsworth.config.saved import describe_foreign
 from codsworth.console import table
 from codsworth.data.dataset import TrainData, read_tokens, read_trained
 from codsworth.data.store import Spans, Store, read_origin
 from codsworth.errors import UserError
 from codsworth.prepare.health import report
-from codsworth.tools.ladder.folder import LadderFolder
-from codsworth.tools.ladder.output import as_text
+from codsworth.tools.ladder.ladder_dir import LadderDir
+from codsworth.tools.ladder.summary import format_results
 
 
 def inspect(path: Path, step: int | None) -> None:
@@ -29,15 +28,15 @@ def inspect(path: Path, step: int | None) -> None:
         _inspect_run(RunDir.existing(path))
     elif step is not None:
         raise UserError(f"--step needs a run folder, and {path} is not one.")
-    elif LadderFolder(path).exists():
-        _inspect_ladder(LadderFolder(path))
+    elif LadderDir(path).exists():
+        _inspect_ladder(LadderDir(path))
     else:
         _inspect_store(Store(path))
 
 
-def _inspect_ladder(ladder: LadderFolder) -> None:
-    if findings := ladder.findings():
-        print(as_text(findings))
+def _inspect_ladder(ladder: LadderDir) -> None:
+    if results := ladder.results():
+        print(format_results(results))
         return
     print(f"{ladder.path} is a ladder that has not finished.")
     begun = ladder.begun()
@@ -50,8 +49,8 @@ def _inspect_store(store: Store) -> None:
     if damaged := store.damaged_files():
         raise store.damage(damaged[0])
     print("All checksums match.\n\nTraining documents by length in tokens:")
-    counts = sum(np.bincount(np.log2(lengths).astype(int), minlength=64) for lengths in store.lengths())
-    powers, bars = np.flatnonzero(counts), -(-40 * counts // np.max(counts))
+    counts = np.sum([np.bincount(np.log2(one).astype(int), minlength=64) for one in store.lengths()], 0)
+    powers, bars = np.flatnonzero(counts), -(-40 * counts // counts.max())
     rows = [
         (f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * bars[p])
         for p in range(powers[0], powers[-1] + 1)
@@ -66,7 +65,7 @@ def _inspect_store(store: Store) -> None:
 def _progress(run: RunDir) -> str:
     [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
     scores = "  ".join(f"{name} {x:.4f}" for name, x in last.items() if is_score(name, last) and is_number(x))
-    return f"{run.path}: step {last['step']} of {value(run.config(), 'train.steps')}  {scores}"
+    return f"{run.path}: step {last['step']} of {run.config().train.steps}  {scores}"
 
 
 def _inspect_run(run: RunDir) -> None:
@@ -89,8 +88,8 @@ def _inspect_step(run: RunDir, step: int) -> None:
     record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
     print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
     for place, (index, spans) in enumerate(data.dataset(step).locate(step)):
-        stretches = ", ".join(f"{start} to {stop}" for start, stop in spans)
-        print(f"\n--- sequence {place}: tokens {stretches} of {corpus.folders[index]}")
+        where = ", ".join(f"{start} to {stop}" for start, stop in spans)
+        print(f"\n--- sequence {place}: tokens {where} of {corpus.folders[index]}")
         print(_text(corpus.train[index], spans))
 
 
