@@ -10,7 +10,7 @@ from loguru import logger
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.metrics import METRICS, is_number, is_score, iter_metrics, read_history
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.saved import describe_foreign
+from codsworth.checkpoint.saved_config import describe_foreign
 from codsworth.console import table
 from codsworth.data.dataset import TrainData, read_tokens, read_trained
 from codsworth.data.store import Spans, Store, read_origin
@@ -76,14 +76,14 @@ def _inspect_run(run: RunDir) -> None:
 
 
 def _inspect_step(run: RunDir, step: int) -> None:
-    config = run.config()
-    if not 1 <= step <= config.train.steps:
-        raise UserError(f"{run.path} has no step {step}. Choose one from 1 to {config.train.steps}.")
+    cfg = run.config()
+    if not 1 <= step <= cfg.train.steps:
+        raise UserError(f"{run.path} has no step {step}. Choose one from 1 to {cfg.train.steps}.")
     provenance, corpus = run.provenance(), run.corpus()
     if step <= provenance["after_step"]:
-        raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {config.init.checkpoint}.")
-    data = TrainData(corpus, config, run.first_position(corpus))
-    if foreign := describe_foreign(config):
+        raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {cfg.init.checkpoint}.")
+    data = TrainData(corpus, cfg, run.first_position(corpus))
+    if foreign := describe_foreign(cfg):
         logger.warning(f"This Codsworth does not know {foreign}. If that changed the batches, this is not the run's.")
     record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
     print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))

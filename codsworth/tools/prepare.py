@@ -6,7 +6,7 @@ from pathlib import Path
 from loguru import logger
 
 from codsworth import hub
-from codsworth.checkpoint.parent import with_parent_located
+from codsworth.checkpoint.branch import with_parent_located
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
 from codsworth.data.corpus import open_corpus
@@ -19,12 +19,12 @@ from codsworth.prepare import health, remote
 from codsworth.prepare.build import prepared_folders
 
 
-def fetch(config: Config) -> None:
-    for name in filter(None, (config.model.name, config.eval.model)):
+def fetch(cfg: Config) -> None:
+    for name in filter(None, (cfg.model.name, cfg.eval.model)):
         logger.info(f"Model {name}: {hub.model_folder(name, 'weights')}")
-    for name, items in load_tasks(config.eval).items():
+    for name, items in load_tasks(cfg.eval).items():
         logger.info(f"Task {name}: {len(items):,} items")
-    for data in entries(config.data):
+    for data in entries(cfg.data):
         if data.tokenizer not in UNNAMED:
             logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")
         if data.chat_template != "auto":
@@ -37,12 +37,12 @@ def fetch(config: Config) -> None:
     logger.info("Everything that this config needs is now on disk.")
 
 
-def prepare(config: Config) -> None:
+def prepare(cfg: Config) -> None:
     with (
-        init_distributed(config.dist, Path("data"), device="cpu") as world,
-        requeue.on_interruption(world, config.cluster),
+        init_distributed(cfg.dist, Path("data"), device="cpu") as world,
+        requeue.on_interruption(world, cfg.cluster),
     ):
-        config = world.on_main(lambda: with_parent_located(config))
-        if folders := world.on_main(lambda: prepared_folders(config)):
+        cfg = world.on_main(lambda: with_parent_located(cfg))
+        if folders := world.on_main(lambda: prepared_folders(cfg)):
             logger.info("\n".join(["Already prepared.", *chain(*(health.report(Store(one)) for one in folders))]))
-        open_corpus(config, world, stage=False, folders=folders)
+        open_corpus(cfg, world, stage=False, folders=folders)

@@ -13,7 +13,7 @@ import transformers
 from harness import SMALL, column, command, flip_byte, read, run, stories, write_jsonl
 
 from codsworth import TokenStore, connect
-from codsworth.config.validation import build
+from codsworth.api import compose
 from codsworth.data.chat import Chat
 from codsworth.data.corpus import open_corpus
 from codsworth.data.dataset import Collator, read_sample
@@ -49,7 +49,7 @@ def write_chats(chats=None, name="chat.jsonl"):
 
 def opened(training=True, **sections):
     with connect(device="cpu") as world:
-        return open_corpus(build(sections), world, training=training)
+        return open_corpus(compose(sections), world, training=training)
 
 
 def save_like_llama(folder, template):

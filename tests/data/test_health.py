@@ -16,7 +16,7 @@ from codsworth.data.store import read_origin
 BYTES = ["prepare", "data.tokenizer=bytes"]
 
 
-def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens():
+def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens(prepare):
     tokenizer = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "Story": 2}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save("tokenizer.json")
@@ -30,7 +30,7 @@ def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens():
     }.items():
         write_jsonl(f"corpus/{name}.jsonl", texts)
     Path("corpus/train-4.jsonl").symlink_to("nowhere")
-    output = run(["prepare", "data.source=corpus", "data.tokenizer=tokenizer.json", "data.dir=store"]).ok().output
+    output = prepare("data.source=corpus", "data.tokenizer=tokenizer.json", "data.dir=store")
     again = run(["inspect", "store"]).ok().output
     for words in (
         "left out the test split (corpus/test.jsonl)",
@@ -49,28 +49,28 @@ def test_a_sound_store_has_no_warning(store):
     assert read_origin(store)["warnings"] == []
 
 
-def test_a_stated_encoding_that_garbles_utf_8_files_is_warned_of():
+def test_a_stated_encoding_that_garbles_utf_8_files_is_warned_of(prepare):
     Path("old.txt").write_bytes("it’s a café".encode("cp1252"))
     Path("new.txt").write_bytes("it’s a café".encode())
-    keys = [*BYTES, "data.val_source=old.txt", "data.encoding=cp1252"]
-    assert "garbled" not in run([*keys, "data.source=old.txt"]).ok().output
-    assert "1 texts look like UTF-8 that data.encoding has garbled" in run([*keys, "data.source=*.txt"]).ok().output
+    keys = ["data.val_source=old.txt", "data.encoding=cp1252"]
+    assert "garbled" not in prepare(*keys, "data.source=old.txt")
+    assert "1 texts look like UTF-8 that data.encoding has garbled" in prepare(*keys, "data.source=*.txt")
 
 
-def test_a_store_keeps_its_default_name_and_its_fingerprint():
+def test_a_store_keeps_its_default_name_and_its_fingerprint(prepare):
     """Both are as release 0.2.0 gave them. Another name would tokenize a user's corpus again."""
     os.utime(write_jsonl("a.jsonl", stories(60)), (1e9, 1e9))
-    run([*BYTES, "data.source=a.jsonl", "data.val_fraction=0.1"]).ok()
+    prepare("data.source=a.jsonl", "data.val_fraction=0.1")
     assert os.listdir("data") == ["a-35e50fef"] and TokenStore("data/a-35e50fef").fingerprint.startswith(
         "436d755fe4637296"
     )
 
 
-def test_a_store_inside_its_source_is_no_part_of_it():
+def test_a_store_inside_its_source_is_no_part_of_it(prepare):
     Path("corpus").mkdir()
     Path("corpus/a.py").write_text("print('the otter')")
     for _ in range(2):
-        run([*BYTES, "data.source=corpus", "data.format=text", "data.dir=corpus/store"]).ok()
+        prepare("data.source=corpus", "data.format=text", "data.dir=corpus/store")
     assert [name for name, *_ in read_origin(Path("corpus/store"))["inputs"]["train"]] == ["corpus/a.py"]
 
 
@@ -112,7 +112,7 @@ def test_a_full_disk_names_the_file_and_the_same_command_goes_on():
     assert not Path("store/.parts").exists()
 
 
-def test_a_cap_stops_inside_a_compressed_text():
+def test_a_cap_stops_inside_a_compressed_text(prepare):
     Path("a.txt.gz").write_bytes(gzip.compress(b"the otter hid. " * 1_000_000 + b"\xff never reached", 1))
-    run([*BYTES, "data.source=a.txt.gz", "data.max_tokens=1000", "data.dir=store"]).ok()
+    prepare("data.source=a.txt.gz", "data.max_tokens=1000", "data.dir=store")
     assert sum(split["bytes"] for split in read("store/store.json")["splits"].values()) == 1000

@@ -16,24 +16,39 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from codsworth import TokenStore
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
+from codsworth.prepare import documents, parts, shards
 
 TEXTS = stories(400)
+SHRUNK = [  # so that a small corpus has many parts, blocks and shards
+    (parts, "PART_BYTES", 9000),
+    (parts, "BLOCK_TOKENS", 1000),
+    (shards, "SHARD_TOKENS", 5000),
+    (documents, "LONG", 2000),
+    (documents, "PIECE", 100),
+]
 
 
-def prepare(*overrides, ranks=1, wait=True, small=True, delay=0.0):
-    """With every size shrunk, so that a small corpus has many parts, blocks and shards."""
+@pytest.fixture(autouse=True)
+def shrunk(monkeypatch):
+    for setting in SHRUNK:
+        monkeypatch.setattr(*setting)
+
+
+def launch(*overrides, ranks=1, before_each_part=lambda: None):
+    """In real processes."""
 
     def job():
-        from codsworth.prepare import documents, parts, shards
-
-        if small:
-            parts.PART_BYTES, parts.BLOCK_TOKENS, shards.SHARD_TOKENS = 9000, 1000, 5000
-            documents.LONG, documents.PIECE = 2000, 100
+        for setting in SHRUNK:
+            setattr(*setting)
         tokenize = parts.tokenize
-        parts.tokenize = lambda *args: time.sleep(delay) or tokenize(*args)
+        parts.tokenize = lambda *args: before_each_part() or tokenize(*args)
         command(["prepare", "data.tokenizer=bytes", *overrides])
 
-    return Job(job, ranks).wait() if wait else Job(job, ranks)
+    return Job(job, ranks)
+
+
+def refused(words):
+    return pytest.raises(UserError, match=words)
 
 
 def decoded(folder, split):
@@ -47,13 +62,13 @@ def stored(folder):
     return {name: data for name, data in contents(folder).items() if name != "origin.json"}
 
 
-def test_the_store_is_the_same_for_any_tasks_form_or_place():
+def test_the_store_is_the_same_for_any_tasks_form_or_place(prepare):
     write_jsonl("a.jsonl", TEXTS)
     Path("b.txt").write_bytes("\r\n\r\n".join(TEXTS).encode())
     pyarrow.parquet.write_table(pa.table({"text": TEXTS}), "c.parquet", row_group_size=30)
-    prepare("data.source=a.jsonl", "data.dir=1", "data.tokenizer=bpe").ok()
-    prepare("data.source=b.txt", "data.separator=\\n\\n", "data.dir=2", "data.tokenizer=bpe", ranks=2).ok()
-    prepare("data.source=c.parquet", "data.dir=3", "data.tokenizer=bpe", ranks=3).ok()
+    prepare("data.source=a.jsonl", "data.dir=1", "data.tokenizer=bpe")
+    launch("data.source=b.txt", "data.separator=\\n\\n", "data.dir=2", "data.tokenizer=bpe", ranks=2).wait().ok()
+    launch("data.source=c.parquet", "data.dir=3", "data.tokenizer=bpe", ranks=3).wait().ok()
     assert stored("1") == stored("2") == stored("3") and len(list(Path("1").glob("train-*.bin"))) > 1
     assert sorted(decoded("1", "train") + decoded("1", "val")) == sorted(TEXTS)
 
@@ -62,122 +77,123 @@ def test_one_long_text_is_split_without_changing_a_token():
     text = "\n\n".join(TEXTS) + "日本語" * 400
     Path("a.txt").write_text(text)
     Path("b.txt").write_text("held out")
-    prepare("data.source=a.txt", "data.val_source=b.txt", "data.dir=store", "data.tokenizer=bpe", ranks=2).ok()
+    launch("data.source=a.txt", "data.val_source=b.txt", "data.dir=store", "data.tokenizer=bpe", ranks=2).wait().ok()
     store = TokenStore("store")
     assert decoded("store", "train") == [text] and decoded("store", "val") == ["held out"]
     whole = load_tokenizer("store").encode(["\n\n".join(TEXTS)])[0]
     assert store[0][: len(whole) - 1].tolist() == whole[:-1].tolist()
 
 
-def test_a_few_long_documents_give_their_tails():
+def test_a_few_long_documents_give_their_tails(prepare):
     books = ["é" * 30_001, "日本" * 900, " ".join(TEXTS)]
     write_jsonl("a.jsonl", books)
-    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1").ok()
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1")
     heads, tails = decoded("store", "train"), decoded("store", "val")
     assert [head + tail for head, tail in zip(heads, tails)] == books
     assert all(len(tail) == pytest.approx(len(book) / 10, rel=0.05) for tail, book in zip(tails, books))
 
 
-def test_long_documents_give_their_tails_when_they_are_most_of_the_text():
+def test_long_documents_give_their_tails_when_they_are_most_of_the_text(prepare):
     write_jsonl("a.jsonl", [*TEXTS[:25], *(str(n) * 5000 for n in range(3))])
-    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1").ok()
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1")
     assert decoded("store", "val")[-3:] == [str(n) * 500 for n in range(3)]
     assert set(TEXTS[:25]) <= {*decoded("store", "train"), *decoded("store", "val")}
 
 
-def test_a_validation_file_inside_the_source_folder_is_not_trained_on():
+def test_a_validation_file_inside_the_source_folder_is_not_trained_on(prepare):
     write_jsonl("corpus/train.jsonl", TEXTS[:5])
     write_jsonl("corpus/val.jsonl", TEXTS[5:7])
-    prepare("data.source=corpus", "data.val_source=corpus/val.jsonl", "data.dir=store").ok()
+    prepare("data.source=corpus", "data.val_source=corpus/val.jsonl", "data.dir=store")
     assert (decoded("store", "train"), decoded("store", "val")) == (TEXTS[:5], TEXTS[5:7])
 
 
-def test_duplicates_never_straddle_the_split():
+def test_duplicates_never_straddle_the_split(prepare):
     write_jsonl("a.jsonl", TEXTS + TEXTS[::-1])
-    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.2").ok()
+    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.2")
     assert not set(decoded("store", "train")) & set(decoded("store", "val"))
     assert 120 < len(TokenStore("store", "val")) < 200
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
-def test_a_killed_job_redoes_only_unfinished_parts(stop):
+def test_a_killed_job_redoes_only_unfinished_parts(prepare, stop):
     write_jsonl("a.jsonl", TEXTS)
-    prepare("data.source=a.jsonl", "data.dir=whole").ok()
-    job = prepare("data.source=a.jsonl", "data.dir=broken", wait=False, delay=0.4)
+    prepare("data.source=a.jsonl", "data.dir=whole")
+    job = launch("data.source=a.jsonl", "data.dir=broken", before_each_part=lambda: time.sleep(0.4))
     until(Path("broken/.parts/0.json").exists)
     job.signal(stop)
     assert job.wait().codes != [0]
     with pytest.raises(UserError, match="not a finished token store"):
         TokenStore("broken")
     run(["train", "data.dir=broken"]).refused("half made", "data.source=a.jsonl")
-    assert "were done before" in prepare("data.source=a.jsonl", "data.dir=broken", ranks=2).ok().output
+    assert "were done before" in launch("data.source=a.jsonl", "data.dir=broken", ranks=2).wait().ok().output
     assert stored("broken") == stored("whole")
 
 
-def test_long_preparation_trips_no_timeout_and_a_second_job_waits():
+def test_long_preparation_trips_no_timeout_and_a_second_job_waits(prepare):
     write_jsonl("a.jsonl", TEXTS[:50])
-    first = prepare("data.source=a.jsonl", "data.dir=store", "dist.timeout=2", ranks=2, wait=False, delay=3)
+    first = launch(
+        "data.source=a.jsonl", "data.dir=store", "dist.timeout=2", ranks=2, before_each_part=lambda: time.sleep(3)
+    )
     until(Path("store/.parts").exists)
-    assert "Preparing" not in prepare("data.source=a.jsonl", "data.dir=store").ok().output
+    assert "Preparing" not in prepare("data.source=a.jsonl", "data.dir=store")
     first.wait().ok()
 
 
 def test_a_hung_worker_ends_preparation():
     write_jsonl("a.jsonl", TEXTS[:5])
     os.mkfifo("hung")
-
-    def job():
-        from codsworth.prepare import parts
-
-        parts.tokenize = lambda *args: Path("hung").read_bytes()
-        command(["prepare", "data.source=a.jsonl", "data.tokenizer=bytes", "dist.timeout=2"])
-
-    run(job).refused("worker stalled in tokenizing", code=1)
+    job = launch("data.source=a.jsonl", "dist.timeout=2", before_each_part=lambda: Path("hung").read_bytes())
+    job.wait().refused("worker stalled in tokenizing", code=1)
 
 
 def test_a_cap_stops_reading():
     write_jsonl("a.jsonl", [*TEXTS, {"broken": "never reached"}])
     for ranks in (1, 2):
-        prepare("data.source=a.jsonl", f"data.dir={ranks}", "data.max_tokens=12000", ranks=ranks).ok()
+        launch("data.source=a.jsonl", f"data.dir={ranks}", "data.max_tokens=12000", ranks=ranks).wait().ok()
     assert stored("1") == stored("2")
     assert 12000 <= sum(map(len, [*TokenStore("1"), *TokenStore("1", "val")])) < 12400
 
 
 def test_an_error_in_a_later_part_has_its_line_in_the_whole_file():
     write_jsonl("a.jsonl", [*TEXTS, {"body": "x"}])
-    prepare("data.source=a.jsonl", ranks=2).refused("a.jsonl:401", "data.text_field=body")
+    launch("data.source=a.jsonl", ranks=2).wait().refused("a.jsonl:401", "data.text_field=body")
 
 
-def test_a_stale_store_is_refused_and_a_moved_source_is_not():
+def test_a_stale_store_is_refused_and_a_moved_source_is_not(prepare):
     write_jsonl("a.jsonl", TEXTS)
-    prepare("data.source=a.jsonl", "data.dir=store").ok()
+    prepare("data.source=a.jsonl", "data.dir=store")
     shutil.copy("a.jsonl", "moved.jsonl")
-    assert "Already prepared" in prepare("data.source=moved.jsonl", "data.dir=store").ok().output
-    prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.5").refused("stale", "val_fraction")
+    assert "Already prepared" in prepare("data.source=moved.jsonl", "data.dir=store")
+    with refused(r"stale.*val_fraction"):
+        prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.5")
     flip_byte("a.jsonl")
-    prepare("data.source=a.jsonl", "data.dir=store").refused("stale", "a.jsonl")
+    with refused(r"stale.*a\.jsonl"):
+        prepare("data.source=a.jsonl", "data.dir=store")
 
 
-def test_a_folder_of_something_else_is_not_written_into():
+def test_a_folder_of_something_else_is_not_written_into(prepare):
     write_jsonl("mine/a.jsonl", TEXTS)
-    prepare("data.source=mine/a.jsonl", "data.dir=mine").refused("not a token store")
+    with refused(r"not a token store"):
+        prepare("data.source=mine/a.jsonl", "data.dir=mine")
     assert os.listdir("mine") == ["a.jsonl"]
 
 
-def test_large_ids_survive():
+def test_large_ids_survive(prepare):
     vocab = {f"w{index}": index for index in range(151_936)} | {"</s>": 151_936}
     tokenizer = Tokenizer(models.WordLevel(vocab, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save("tokenizer.json")
     Path("a.txt").write_text("w65535 w65536 w151935")
-    prepare("data.source=a.txt", "data.val_source=a.txt", "data.tokenizer=tokenizer.json", "data.dir=store").ok()
+    prepare("data.source=a.txt", "data.val_source=a.txt", "data.tokenizer=tokenizer.json", "data.dir=store")
     assert TokenStore("store")[-1].tolist() == [65535, 65536, 151935, 151936]
 
 
-def test_token_files_need_their_tokenizer():
+def test_token_files_need_their_tokenizer(prepare):
     np.array([104, 105, 256, 300], "<u2").tofile("a.bin")
-    prepare("data.source=a.bin", "data.tokenizer=bpe").refused("Set data.tokenizer")
-    prepare("data.source=a.bin").refused("holds the id 300")
+    with refused(r"Set data\.tokenizer"):
+        prepare("data.source=a.bin", "data.tokenizer=bpe")
+    with refused(r"holds the id 300"):
+        prepare("data.source=a.bin")
 
 
 def test_a_store_pickles_small_and_notices_damage(store):
@@ -200,7 +216,7 @@ def test_a_store_is_staged_once(small):
     assert len(metrics("run")) == 8
 
 
-def test_tokenizers_that_share_a_vocabulary_get_stores_of_their_own():
+def test_tokenizers_that_share_a_vocabulary_get_stores_of_their_own(prepare):
     write_jsonl("a.jsonl", TEXTS)
     for name in ("plain", "lower"):
         tokenizer = load_tokenizer("bytes")
@@ -208,5 +224,5 @@ def test_tokenizers_that_share_a_vocabulary_get_stores_of_their_own():
         Path(name).mkdir()
         tokenizer.save(Path(name))
     for name in ("plain", "lower", "plain", "lower"):
-        prepare("data.source=a.jsonl", f"data.tokenizer={name}", small=False).ok()
+        prepare("data.source=a.jsonl", f"data.tokenizer={name}")
     assert sorted(decoded(folder, "train")[0][:5] for folder in Path("data").iterdir()) == ["Story", "story"]

@@ -5,21 +5,21 @@ import random
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from codsworth import create_distributed_dataloader
-from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.compose import as_config
-from codsworth.config.recipe import changed
+from codsworth.checkpoint import checkpoints
+from codsworth.checkpoint.branch import continue_data
+from codsworth.config.keys import changed
+from codsworth.config.schema import Config
 from codsworth.config.stages import stages
-from codsworth.data.dataset import TrainData
+from codsworth.data.dataset import TrainData, initial_position
 from codsworth.data.packing import DocumentShuffle
 from codsworth.data.sampler import Position
 from codsworth.data.shuffle import Cursor
-from codsworth.training.first_position import first_position
-from codsworth.training.start import Start
 
 PACKINGS = ["packed", "padded", "whole"]
 
@@ -50,7 +50,7 @@ def mixture_of(stores):
 
 def config_for(stores, packing, seed=0, **train):
     entries = [{"dir": store.path, "name": store.path} for store in stores]
-    return as_config({"seed": seed, "data": {"mixture": entries, "packing": packing}, "train": train})
+    return changed(Config(seed=seed), data={"mixture": entries, "packing": packing}, train=train, init={"state": "all"})
 
 
 def random_stages(draw, corpora, steps, contexts):
@@ -68,8 +68,10 @@ def saved(position):
 
 def branch(config, stores, position, seq_len):
     state = {"step": position.step, "parts": {"data": saved(position) | {"seq_len": seq_len}}}
-    start = Start(Path("parent/checkpoints/step"), state)
-    return first_position(config, RunDir(Path("none")), start, mixture_of(stores))
+    corpus = mixture_of(stores)
+    with patch.object(checkpoints, "read_state", return_value=state):
+        fresh = initial_position(corpus, config, position.step)
+        return continue_data(fresh, Path("parent/checkpoints/step"), config, corpus)
 
 
 def targets_of(store, spans):
@@ -175,7 +177,6 @@ def test_a_branch_that_must_repeat_says_how_much(keys, words, warned):
     parent = TrainData(mixture_of(stores), config)
     config = config_for(stores, "packed", keys.get("seed", 0), steps=20, global_batch=200, seq_len=8)
     config = changed(config, **{section: values for section, values in keys.items() if section != "seed"})
-    config = changed(config, init={"state": "all"})
     child = TrainData(mixture_of(stores), config, branch(config, stores, parent.position(10), 8))
 
     def read(samples, steps):
@@ -193,7 +194,7 @@ def test_a_branch_remembers_a_corpus_that_it_leaves_out_and_warns_that_a_new_one
     web, other = [Numbered("web", [100] * 200)], [Numbered("other", [100] * 300)]
     config = config_for(web, "packed", steps=20, global_batch=5, seq_len=8)
     read = TrainData(mixture_of(web), config).position(10)
-    between = branch(changed(config, init={"state": "weights"}), other, read, 8)
+    between = branch(changed(config, init={"state": "weights", "continue_data": True}), other, read, 8)
     assert len(warned) == 1 and "up to about 400 tokens" in warned[0]
     back = branch(changed(config, init={"state": "weights", "continue_data": True}), web, between, 8)
     assert back.corpora == read.corpora

@@ -15,15 +15,15 @@ from codsworth.data.store import Store
 from codsworth.errors import UserError
 
 
-def prepared(texts, *overrides):
+def prepared(prepare, texts, *overrides):
     write_jsonl("a.jsonl", texts)
-    run(["prepare", "data.source=a.jsonl", "data.dir=store", *overrides]).ok()
+    prepare("data.source=a.jsonl", "data.dir=store", *overrides)
     return Store("store"), Store("store", "val")
 
 
-def test_text_bytes_are_exact_for_a_byte_level_tokenizer():
+def test_text_bytes_are_exact_for_a_byte_level_tokenizer(prepare):
     texts = stories(3)  # so few that each is cut in two, for its tail
-    train, val = prepared(texts, "data.vocab_size=300", "data.val_fraction=0.3")
+    train, val = prepared(prepare, texts, "data.tokenizer=bpe", "data.vocab_size=300", "data.val_fraction=0.3")
     whole = train.text_bytes([(0, train.tokens)]) + val.text_bytes([(0, val.tokens)])
     assert whole == len("".join(texts).encode())
     for start in range(train.tokens):
@@ -31,13 +31,13 @@ def test_text_bytes_are_exact_for_a_byte_level_tokenizer():
         assert train.text_bytes([(start, start + 20)]) == spelt
 
 
-def test_text_bytes_count_what_a_lossy_tokenizer_drops():
+def test_text_bytes_count_what_a_lossy_tokenizer_drops(prepare):
     tokenizer = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "hill": 2}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(["<unk>"])
     tokenizer.save("tokenizer.json")
     texts = ["山水" * 10 + "   hill", "天" * 7]
-    train, _ = prepared(texts, "data.tokenizer=tokenizer.json", "data.val_source=a.jsonl")
+    train, _ = prepared(prepare, texts, "data.tokenizer=tokenizer.json", "data.val_source=a.jsonl")
     assert train.read(0, 5).tolist() == [0, 2, 1, 0, 1]
     assert train.text_bytes([(0, 3)]) == 67 and train.text_bytes([(3, 5)]) == 21
     assert train.text_bytes([(0, 1), (1, 4), (4, 5)]) == pytest.approx(88)

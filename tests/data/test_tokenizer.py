@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from harness import run, stories, write_jsonl
+from harness import stories, write_jsonl
 from tokenizers import processors
 
 from codsworth import TokenStore
@@ -50,15 +50,15 @@ def test_the_marks_follow_the_tokenizer_or_the_keys_and_are_saved(template, sett
     assert saved.encode_prompts(["a"]) == [[marks[0], 97] if marks[0] else [97]]
 
 
-def test_a_models_store_has_its_marks_and_one_without_them_is_warned_of():
+def test_a_models_store_has_its_marks_and_one_without_them_is_warned_of(prepare):
     save_tokenizer("<s> $A", eos_token="<|im_end|>")
     write_jsonl("a.jsonl", stories(30))
-    for_model = ["prepare", "model=pretrained", "model.name=model"]
-    output = run([*for_model, "data.source=a.jsonl", "data.dir=store"]).ok().output
+    for_model = ["data.tokenizer=auto", "model=pretrained", "model.name=model"]
+    output = prepare(*for_model, "data.source=a.jsonl", "data.dir=store")
     assert f"the start token <s> and the end token {END}" in output and "wants" not in output
     assert {(document[0], document[-1], sum(document > 255)) for document in TokenStore("store")} == {(257, 256, 2)}
-    run([*for_model, "data.source=a.jsonl", "data.dir=bare", "data.start_token=none"]).ok()
-    assert "model wants the start token <s>" in run([*for_model, "data.dir=bare"]).ok().output
+    prepare(*for_model, "data.source=a.jsonl", "data.dir=bare", "data.start_token=none")
+    assert "model wants the start token <s>" in prepare(*for_model, "data.dir=bare")
 
 
 def test_a_token_that_is_not_there_and_a_missing_package_are_named(monkeypatch):
