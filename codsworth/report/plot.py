@@ -61,7 +61,8 @@ def draw(
         lines, ticks = over_key(curves, x) if is_swept else (over_training(curves), {})
         lines[0].label = label or lines[0].label
 
-        columns, rows, legend = min(len(names), 3), math.ceil(len(names) / 3), {}
+        columns, rows = min(len(names), 3), math.ceil(len(names) / 3)
+        legend: dict[str, Any] = {}
         for index, name in enumerate(names, 1):
             axes = figure.add_subplot(rows, columns, index, title=printable(TITLES.get(name, name)))
             axes.set_xlabel(printable(COSTS.get(x, x)))

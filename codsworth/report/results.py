@@ -36,11 +36,12 @@ class Result:
             self.add(record)
 
     def add(self, record: Record) -> None:
-        if record.keys() - self.kinds.keys():
+        if not record.keys() <= self.kinds.keys():
             for name in record:
                 self.kinds.setdefault(name, next((kind for kind in KINDS if KINDS[kind](name, record)), None))
         self.latest |= record
-        for name in ("step", "tokens", "flops"):
+        self.cost["step"] = record["step"]
+        for name in ("tokens", "flops"):
             if is_number(record.get(name)):
                 self.cost[name] = record[name]
         self.cost["seconds"] += sum(filter(is_number, map(record.get, ("data_s", "compute_s", "optimizer_s"))))

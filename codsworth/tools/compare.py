@@ -107,12 +107,13 @@ def _fingerprint(result: Result) -> str:
 def _differences(one: Result, other: Result) -> list[str]:
     keys = differing_keys([one.config, other.config])
     lines = [f"From {one.run.path} to {other.run.path}:"]
-    for title, pair in {
+    pairs: dict[str, list[dict]] = {
         "Recipe": [{key: value(result.config, key) for key in keys} for result in (one, other)],
         "Data": [{"fingerprint": _fingerprint(result)} for result in (one, other)],
         "Packages": [result.run.provenance()["versions"] for result in (one, other)],
         "Hardware": [result.run.provenance()["hardware"] for result in (one, other)],
-    }.items():
+    }
+    for title, pair in pairs.items():
         lines.append(f"{title}: {'; '.join(provenance.differences(*pair)) or 'the same'}")
     steps = first_differences(one.run, other.run)
     for title, name in (("Batches", "batch_hash"), ("Losses", "loss")):
@@ -120,7 +121,8 @@ def _differences(one: Result, other: Result) -> list[str]:
         lines.append(f"{title}: {f'first differ at step {step}' if step else 'the same at every shared step'}")
 
     sources = [provenance.source_files(result.run / "code/codsworth") for result in (one, other)]
-    changed, diff = provenance.changed_source(one.run, sources[1]), []
+    changed = provenance.changed_source(one.run, sources[1])
+    diff: list[str] = []
     for name in changed:
         old, new = (files.get(name, b"").decode(errors="replace").splitlines() for files in sources)
         diff += difflib.unified_diff(old, new, name, name, n=1, lineterm="")
@@ -134,7 +136,10 @@ def first_differences(one: RunDir, other: RunDir) -> dict[str, int]:
     steps: dict[str, int] = {}
     records = heapq.merge(iter_metrics(one.metrics), iter_metrics(other.metrics), key=lambda record: record["step"])
     for ours, theirs in itertools.pairwise(records):
-        for name in ("batch_hash", "loss", "grad_norm"):
-            if ours["step"] == theirs["step"] and ours.get(name) != theirs.get(name):
-                steps.setdefault(name, ours["step"])
+        if ours["step"] == theirs["step"]:
+            for name in ("batch_hash", "loss", "grad_norm"):
+                if ours.get(name) != theirs.get(name):
+                    steps.setdefault(name, ours["step"])
+            if len(steps) == 3:
+                break
     return steps

@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 from pathlib import Path
@@ -155,6 +156,19 @@ def test_a_kept_score_is_not_used_for_other_text(finished):
         call("eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json").ok()
         losses.append(read("val.json")["val"]["val_loss"])
     assert losses[1] < losses[0] - 0.2
+
+
+def test_a_checkpoint_that_is_deleted_before_it_is_read_is_skipped(finished, monkeypatch):
+    shutil.copytree(finished, "run", symlinks=True, ignore=shutil.ignore_patterns("code", "step_0000000[24]"))
+    load = storage.load
+
+    def delete_and_load(name, *arguments):
+        shutil.rmtree("run/checkpoints/step_00000006", ignore_errors=True)
+        return load(str(Path(name).resolve()), *arguments)
+
+    monkeypatch.setattr(storage, "load", delete_and_load)
+    assert "Skipping run/checkpoints/step_00000006" in call("eval", "eval.model=run").ok().output
+    assert [json.loads(line)["step"] for line in Path("run/evaluations.jsonl").read_text().splitlines()] == [8]
 
 
 def test_a_transformers_model_is_scored_at_the_context_that_it_was_trained_on(small):

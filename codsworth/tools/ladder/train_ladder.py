@@ -28,10 +28,10 @@ from codsworth.tuning import memory
 
 def ladder(config: Config) -> None:
     """Under any launcher, and only the rungs that have not finished. rungs.py has completed `config`."""
-    folder, device = LadderDir(run_path(config)), "cpu" if config.ladder.fit_only else None
+    folder, fit_only = LadderDir(run_path(config)), config.ladder.fit_only
     check_optimizer(config.optim)
     memory.steady_allocator()
-    with init_distributed(config.dist, folder.path, device=device) as world, ExitStack() as held:
+    with init_distributed(config.dist, folder.path, device="cpu" if fit_only else None) as world, ExitStack() as held:
         waiting = world.on_main(lambda: waiting_rungs(config))
         check_ranks(waiting.values(), world.world_size)
         world.on_main(lambda: held.enter_context(locked(folder.path, world)))
