@@ -10,7 +10,7 @@ from loguru import logger
 from codsworth.callbacks.interface import Run
 from codsworth.checkpoint.metrics import Record, iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.compose import to_dict
+from codsworth.config.keys import to_dict
 from codsworth.errors import first_line, require
 from codsworth.files import read_json, write_json
 

@@ -12,7 +12,7 @@ from loguru import logger
 
 from codsworth.checkpoint.metrics import BEFORE, Record, is_number, last_record
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.recipe import value
+from codsworth.config.keys import value
 from codsworth.config.stages import stages
 from codsworth.errors import UserError
 from codsworth.report.results import Result, Settings, differing_settings, group_seeds

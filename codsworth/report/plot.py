@@ -10,7 +10,7 @@ import numpy as np
 from loguru import logger
 
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.recipe import differing_keys
+from codsworth.config.keys import differing_keys
 from codsworth.console import printable
 from codsworth.errors import UserError, suggest
 from codsworth.report.curves import TITLES, Line, RunCurves, matches, over_key, over_training

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from codsworth.checkpoint import checkpoints, provenance
 from codsworth.checkpoint.metrics import Record, is_custom, is_item_count, is_number, is_score, read_history
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.recipe import differing_keys, value
+from codsworth.config.keys import differing_keys, value
 from codsworth.files import digest, read_json
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
@@ -73,7 +73,6 @@ class Result:
         return None
 
 
-read_result = Result  # SHIM: use Result
 R = TypeVar("R", bound=Result)
 
 

@@ -11,8 +11,8 @@ from loguru import logger
 from codsworth.checkpoint import provenance
 from codsworth.checkpoint.metrics import iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.recipe import differing_keys, value
-from codsworth.config.validation import corpora
+from codsworth.config.checks import corpora
+from codsworth.config.keys import differing_keys, value
 from codsworth.errors import UserError
 from codsworth.report.plot import draw
 from codsworth.report.results import Result, group_seeds

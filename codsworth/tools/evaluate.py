@@ -14,7 +14,7 @@ from codsworth.checkpoint.ancestry import run_of
 from codsworth.checkpoint.metrics import EVALUATIONS, append_metrics, iter_metrics, read_metrics
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.cluster import requeue
-from codsworth.config.recipe import changed
+from codsworth.config.keys import changed
 from codsworth.config.schema import Config, DataConfig, EvalConfig
 from codsworth.console import table
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
@@ -78,7 +78,9 @@ def _score_run(run: RunDir, config: Config, tasks: dict[str, list[Item]], world:
     try:
         while (step := world.on_main(lambda: next(upcoming, None))) is not None:
             path = checkpoints.path_of(run.checkpoints, step)
-            cached = world.on_main(lambda: {r.get("asked"): r.get("scores", {}) for r in iter_metrics(run / EVALUATIONS)})
+            cached = world.on_main(
+                lambda: {r.get("asked"): r.get("scores", {}) for r in iter_metrics(run / EVALUATIONS)}
+            )
             if not (state := _unless_deleted(path, partial(checkpoints.read_state, path, lambda file: False), world)):
                 continue
             if not text or run.config().train.stages:  # Only a stage changes it from one checkpoint to the next.

@@ -14,9 +14,9 @@ from loguru import logger
 
 from codsworth.checkpoint import checkpoints, provenance
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.compose import PACKAGE, to_yaml
-from codsworth.config.mixture import names
-from codsworth.config.recipe import changed
+from codsworth.config.keys import changed
+from codsworth.config.stages import corpus_names
+from codsworth.config.yaml_files import PACKAGE, to_yaml
 from codsworth.distributed.launch import detect
 from codsworth.errors import CodsworthError, UserError
 from codsworth.model.storage import WEIGHTS
@@ -56,7 +56,7 @@ def verify(run: Path, step: int | None) -> None:
     else:
         print(f"identical: steps {first + 1} to {last} repeat bit for bit.")
         return
-    causes += [f"code: {name} changed" for name in provenance.changed_source(folder)]
+    causes += _changed_code(folder)
     for part in ("versions", "hardware"):
         causes += [f"{part}: {change}" for change in provenance.differences(state[part], new_state[part])]
     if any(first < launch["after_step"] < last for launch in folder.provenance()["launches"]):
@@ -99,7 +99,7 @@ def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: dict[str
         train |= {name: state["plan"][name] for name in planned} | {"memory_limit": None}
     elif folder.plan.exists():  # Each stage has its own plan, which no key can say.
         shutil.copyfile(folder.plan, scratch.plan)
-    entries = zip(corpus.folders, corpus.weights, names(config.data))
+    entries = zip(corpus.folders, corpus.weights, corpus_names(config.data))
     mixture = tuple({"dir": str(store), "weight": weight, "name": name} for store, weight, name in entries)
     config = changed(
         config,
@@ -117,9 +117,15 @@ def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: dict[str
     command = [sys.executable, *launcher, *TRAIN, str(file)]
     done = subprocess.run(command, env=_environment(PACKAGE.parent), capture_output=True, text=True)
     if done.returncode:
-        lines, edited = done.stderr.splitlines(), ", ".join(provenance.changed_source(folder)) or "none"
+        lines = done.stderr.splitlines()
         errors = [line for line in lines if "error: " in line] or lines[-20:]
-        raise CodsworthError("\n  ".join([f"The replay could not run (changed code: {edited}):", *errors]))
+        raise CodsworthError("\n  ".join(["The replay could not run:", *errors, *_changed_code(folder)]))
+
+
+def _changed_code(folder: RunDir) -> list[str]:
+    """After an upgrade that is every file, so only the first few are named."""
+    causes = [f"code: {name} changed" for name in provenance.changed_source(folder)]
+    return [*causes[:8], f"code: {len(causes) - 8} more files changed"] if len(causes) > 9 else causes
 
 
 def _same_weights(one: Path, other: Path) -> bool:

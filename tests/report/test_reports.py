@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Job, column, free_port, metrics, read, run
+from harness import Job, column, free_port, metrics, read, run, write_jsonl
 from in_process import call
 from safetensors.torch import load_file
 
-from codsworth.checkpoint.metrics import rewrite_metrics
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.errors import UserError
 from codsworth.report.curves import MAX_POINTS, RunCurves, over_key, over_training
@@ -79,7 +78,7 @@ def test_seeds_are_one_line_with_a_band(sweep):
 def test_an_unfinished_run_is_no_point_of_a_sweeps_plot(sweep):
     shutil.copytree(sweep, "sweep", ignore=shutil.ignore_patterns("code", "checkpoints"))
     for folder in seeds_of(Path("sweep"), 0.003):
-        rewrite_metrics(folder / "metrics.jsonl", metrics(folder)[:2])
+        write_jsonl(folder / "metrics.jsonl", metrics(folder)[:2])
     runs = [RunCurves(RunDir(folder), "step", ()) for folder in Path("sweep").iterdir()]
     assert list(over_key(runs, "optim.lr")[1]) == [0.0001, 0.02]
 
@@ -142,7 +141,7 @@ def test_stages_count_at_their_own_context_and_a_branch_begins_at_its_parents_sc
 
 def test_a_long_curve_is_short_and_keeps_its_spike(finished):
     shutil.copytree(finished, "long", ignore=shutil.ignore_patterns("code", "checkpoints"))
-    rewrite_metrics(Path("long/metrics.jsonl"), ({"step": n, "loss": 99 if n == 777 else 1} for n in range(1, 20_002)))
+    write_jsonl(Path("long/metrics.jsonl"), ({"step": n, "loss": 99 if n == 777 else 1} for n in range(1, 20_002)))
     steps, means, low, high = RunCurves(RunDir(Path("long")), "step", ()).curves["loss"].columns()
     assert len(steps) <= MAX_POINTS and steps[-1] == 20_001 and means[-1] == low.max() == 1
     assert high.max() == 99 and steps[high.argmax()] == pytest.approx(777, abs=16)

@@ -12,7 +12,7 @@ import yaml
 from harness import ROOT, Job, assert_same_run, column, contents, metrics, read, run, stories, until, write_jsonl
 from in_process import call
 
-from codsworth.config.recipe import changed
+from codsworth.config.keys import changed
 from codsworth.errors import UserError
 from codsworth.tools.compare import compare, report
 from codsworth.tools.inspect import inspect

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from codsworth.config.validation import format_size
+from codsworth.config.checks import format_size
 from codsworth.errors import UserError
 from codsworth.files import write_json
 from codsworth.tools.export.atomic_output import atomic_output

@@ -1,6 +1,5 @@
 """README.md, in the form of a model card on the hub: the recipe, the data, the curves and the scores."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,9 @@ from typing import Any
 import yaml
 
 from codsworth.checkpoint.ancestry import averaged, run_of
-from codsworth.config.keys import by_section
-from codsworth.config.recipe import recipe_keys, value
+from codsworth.config.checks import corpora
+from codsworth.config.keys import flatten, nest, recipe_keys, to_dict
 from codsworth.config.schema import Config
-from codsworth.config.validation import corpora
 from codsworth.model import carried
 from codsworth.report.plot import draw
 from codsworth.report.results import Result
@@ -119,11 +117,12 @@ def _corpora(config: Config) -> str:
 
 def _recipe(config: Config, auto: dict[str, float]) -> str:
     """Only the keys that decide the result. The others describe the author's machines and accounts."""
-    values = {key: value(config, key) for key in recipe_keys(config)} | {f"optim.{key}": auto[key] for key in auto}
+    saved, defaults = flatten(to_dict(config)), flatten(to_dict(Config()))
+    values = {key: saved[key] for key in recipe_keys(config) if saved[key] not in (None, [])}
     if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
-        values = {key: x for key, x in values.items() if not key.startswith("model.") or x != value(Config(), key)}
-    given = json.loads(json.dumps({key: x for key, x in values.items() if x not in (None, ())}))
-    return yaml.safe_dump(by_section(_shareable(given)), sort_keys=False, allow_unicode=True)
+        values = {key: x for key, x in values.items() if not key.startswith("model.") or x != defaults.get(key)}
+    values |= {f"optim.{key}": x for key, x in auto.items()}
+    return yaml.safe_dump(nest(_shareable(values)), sort_keys=False, allow_unicode=True)
 
 
 def _shareable(node: Any) -> Any:

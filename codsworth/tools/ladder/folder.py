@@ -1,5 +1,5 @@
 # SHIM: use codsworth.tools.ladder.ladder_dir.LadderDir(run_path(config))
-from codsworth.config.recipe import run_path
+from codsworth.checkpoint.locate import run_path
 from codsworth.config.schema import Config
 from codsworth.tools.ladder.ladder_dir import LadderDir as LadderFolder
 

@@ -6,7 +6,7 @@ import numpy as np
 from loguru import logger
 
 from codsworth.checkpoint import provenance
-from codsworth.config.recipe import differing_keys, value
+from codsworth.config.keys import differing_keys, value
 from codsworth.config.sizing import SHAPE_KEYS
 from codsworth.errors import UserError
 from codsworth.report.table_formats import Column, number_column

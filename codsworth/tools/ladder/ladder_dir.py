@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.checkpoint.run_dir import LADDER, RunDir
-from codsworth.config.compose import read_config, to_yaml
-from codsworth.config.recipe import changed, differing_keys, value
+from codsworth.checkpoint.saved_config import read_config
+from codsworth.config.keys import changed, differing_keys, value
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import to_yaml
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json, write_text

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.metrics import is_number
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.recipe import differing_keys, run_path
+from codsworth.config.keys import differing_keys
 from codsworth.config.schema import Config
 from codsworth.config.sizing import size_of
 from codsworth.config.stages import stages, total_tokens
 from codsworth.data.corpus import Corpus
-from codsworth.data.samples import Samples
+from codsworth.data.dataset import TrainData
 from codsworth.errors import CodsworthError
 from codsworth.files import digest, read_json
 from codsworth.model.creation import padded_vocab
@@ -34,7 +35,7 @@ def plan_ladder(ladder: Config, corpus: Corpus) -> Results:
     for size, run in LadderDir(run_path(ladder)).begun().items():
         run.check_data(rung(ladder, size), corpus.fingerprint)
     # Of the corpus that is read most often. Asking for each rung could mean packing its documents again.
-    epochs = max(end for _, end in Samples(corpus, ladder).epochs())
+    epochs = max(end for _, end in TrainData(corpus, ladder).epochs())
     ratio, target_size = float(ladder.ladder.tokens_per_parameter), ladder.ladder.predict
     assert target_size
 

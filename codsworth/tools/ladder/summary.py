@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from loguru import logger
 
-from codsworth.config.compose import to_yaml
-from codsworth.config.recipe import run_path
+from codsworth.checkpoint.locate import run_path
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import to_yaml
 from codsworth.files import write_json, write_text
 from codsworth.report.plot import figure_saved_to
 from codsworth.report.table_formats import Column, as_markdown, as_plain, escape_markdown, number_column

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from loguru import logger
 
 from codsworth.checkpoint import provenance
+from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.cluster import requeue
-from codsworth.config.recipe import run_path
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
 from codsworth.data.corpus import open_corpus

@@ -1,1 +1,0 @@
-from codsworth.tools.export.export import export  # noqa: F401  # SHIM: use codsworth.tools.export.export
