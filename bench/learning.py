@@ -16,7 +16,7 @@ RECIPE = ["+experiment=shakespeare", "model.vocab_size=320", "train.precision=fp
 UNTIL_FIRST_STEP = (
     "import os, sys; from codsworth import cli; run = cli._run\n"
     "def leaving(*arguments):\n"
-    "    sys.modules['codsworth.training.trainer'].Trainer.step = lambda *_: os._exit(0)\n"
+    "    sys.modules['codsworth.training.trainer'].Trainer.train_step = lambda *_: os._exit(0)\n"
     "    return run(*arguments)\n"
     "cli._run = leaving; cli.main(sys.argv[1:])"
 )

@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.common import CODSWORTH, measure, scratch
 from codsworth import create_distributed_dataloader
 from codsworth.config.compose import compose
-from codsworth.data.batches import MicroBatch, RowCollator
+from codsworth.data.batches import MicroBatch, Collator
 from codsworth.data.corpus import Corpus
 from codsworth.data.manifest import fingerprint, shard_name
 from codsworth.data.samples import Samples
@@ -19,7 +19,7 @@ from codsworth.data.samples import Samples
 def batches(folder: str, step: int = 1) -> Iterator[list[MicroBatch]]:
     config = compose(["train.seq_len=2048", "train.global_batch=256", "train.steps=2e6"])
     samples = Samples(Corpus.open([Path(folder)], [1]), config).at(1)
-    loader = create_distributed_dataloader(samples, 16, global_batch=256, shuffle=False, collate_fn=RowCollator(256))
+    loader = create_distributed_dataloader(samples, 16, global_batch=256, shuffle=False, collate_fn=Collator(256))
     loader.load_state_dict({"epoch": 0, "batches": step - 1})
     return iter(loader)
 

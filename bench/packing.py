@@ -12,7 +12,7 @@ import numpy as np
 
 from bench.common import CODSWORTH, measure, scratch
 from bench.growth_data import padded_start
-from codsworth.config.compose import as_config
+from codsworth.config.compose import compose
 from codsworth.data.corpus import Corpus
 from codsworth.data.packing import Spans, cut_rows
 from codsworth.data.samples import Samples
@@ -57,7 +57,7 @@ def memory_of_first_batch(scale: int) -> None:
     corpus = Corpus.open([Path("store")], [1])
     tracemalloc.start()
     began = time.process_time()
-    samples = Samples(corpus, as_config({"data": {"packing": "whole"}})).at(1)
+    samples = Samples(corpus, compose({"data": {"packing": "whole"}})).at(1)
     samples.__getitems__(range(samples.stage.global_batch))
     seconds, peak = time.process_time() - began, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -24,7 +24,7 @@ def counting_rank() -> None:
     from codsworth.training.trainer import Trainer
     from codsworth.tuning.training_step import TrainingStep
 
-    step, probe, sent, predicted = Trainer.step, TrainingStep.measure, [], []
+    step, probe, sent, predicted = Trainer.train_step, TrainingStep.measure, [], []
 
     def probed(*arguments: object) -> object:
         footprint = probe(*arguments)
@@ -42,7 +42,7 @@ def counting_rank() -> None:
         Path(f"{trainer.world.rank}.json").write_text(json.dumps(figures | {"predicted_state": predicted[-1]}))
         return result
 
-    Trainer.step, TrainingStep.measure = counted, probed
+    Trainer.train_step, TrainingStep.measure = counted, probed
     main(sys.argv[1:])
 
 

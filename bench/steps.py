@@ -12,7 +12,7 @@ from codsworth.config.compose import compose
 from codsworth.data.batches import Batch, read_ahead
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.distributed.world import World
-from codsworth.tools.bench import RandomSamples
+from codsworth.tools.bench import RandomDataset
 from codsworth.training.assembly import make_trainer, make_tuned_model
 from codsworth.training.staging import make_loader
 from codsworth.training.start import Start
@@ -27,7 +27,7 @@ def trainer_and_batches(overrides: list[str], steps: int, world: World) -> tuple
     size, train = expected_tokenizer_size(config), config.train
     loaded, tuned = make_tuned_model(config, size, Start(), None, world)
     trainer = make_trainer(config, loaded, tuned, Start(), world)
-    samples = RandomSamples(steps * train.global_batch, train.seq_len, size)
+    samples = RandomDataset(steps * train.global_batch, train.seq_len, size)
     loader = make_loader(config, samples, 0, next(iter(tuned.stages)), tuned.first, world)
     with read_ahead(loader, range(steps), lambda _: train.global_batch * train.seq_len) as batches:
         return trainer, iter(list(batches))

@@ -53,9 +53,9 @@ def test_a_models_extra_loss_is_trained_on_however_the_batch_is_split(bare):
     run([*recipe, "+model.factory.penalty=50", "run.dir=1"]).ok()
 
     def with_filler_rows():  # as a compiled run has them
-        from codsworth.training import auto
+        from codsworth.tuning import mode
 
-        auto.compiler_problem = lambda device: None
+        mode.compiler_problem = lambda device: None
         command([*recipe, "+model.factory.penalty=50", "run.dir=2", "train.micro_batch=3", "train.compile=true"])
 
     run(with_filler_rows, ranks=2).ok()

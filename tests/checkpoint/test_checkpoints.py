@@ -54,6 +54,6 @@ def test_a_write_that_does_not_fit_ends_all_ranks_and_loses_nothing(small, finis
 def test_a_newer_format_is_refused(small, file):
     run([*small, "run.dir=run", "train.stop_at=2"]).ok()
     path = Path("run", file)
-    path.write_text(path.read_text().replace('"format": 2', '"format": 3'))
+    path.write_text(path.read_text().replace('"format": 3', '"format": 4'))
     run([*small, "run.dir=run"]).refused("Upgrade Codsworth")
     assert steps_in(Path("run/checkpoints")) == [2]

@@ -8,8 +8,10 @@ import pytest
 import yaml
 from harness import metrics, run
 
+from codsworth.api import compose
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.compose import as_config, compose, read_config, to_dict
+from codsworth.checkpoint.saved_config import read_config
+from codsworth.config.keys import to_dict
 from codsworth.errors import UserError
 from codsworth.tools.compare import compare, report
 from codsworth.tools.inspect import inspect
@@ -55,7 +57,7 @@ def test_a_foreign_run_is_not_trained_on(finished, ablation):
     saved = ablation / "config.yaml"
     for attempt in (
         lambda: compose([], saved),
-        lambda: as_config(read_config(saved)),
+        lambda: compose(read_config(saved)),
         lambda: RunDir(ablation).check_recipe(RunDir(finished).config()),
     ):
         with pytest.raises(UserError, match=r"model\.gate"):

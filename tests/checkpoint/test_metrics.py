@@ -3,8 +3,8 @@ import shutil
 import tracemalloc
 from pathlib import Path
 
-import pytest
 import torch
+from harness import write_jsonl
 
 from codsworth.checkpoint.metrics import (
     amend_last_record,
@@ -12,9 +12,7 @@ from codsworth.checkpoint.metrics import (
     copy_metrics,
     last_record,
     read_metrics,
-    rewrite_metrics,
 )
-from codsworth.report.curves import MOST_POINTS, Curve
 from codsworth.tools.compare import compare, report
 from codsworth.tools.inspect import inspect
 
@@ -36,7 +34,7 @@ def test_commands_read_a_run_with_damaged_metrics(finished, capsys):
     odd = json.dumps({"step": 3, "loss": "x", "val_loss": [1], "val_bpb": 10**400, "lr": {}, "t/n": "a"}).encode()
     (damaged / FILE).write_bytes(b"\n".join([*lines[:2], odd, *DAMAGE, *lines[3:], b""]))
     later = [{"step": 3}, {"step": 3, "scores": {"t": 1, "u": {}}}, {"step": 3, "scores": {"t": {"n": 2, "acc": 0.5}}}]
-    rewrite_metrics(damaged / "evaluations.jsonl", later)
+    write_jsonl(damaged / "evaluations.jsonl", later)
     compare([finished, damaged])
     report([damaged], Path("damaged.png"))
     inspect(damaged, 3)
@@ -51,7 +49,7 @@ def test_a_callback_may_record_a_tensor():
 
 
 def test_resuming_holds_little_of_the_file_in_memory():
-    rewrite_metrics(FILE, ({"step": step, "note": "x" * 1000} for step in range(1, 5001)))
+    write_jsonl(FILE, ({"step": step, "note": "x" * 1000} for step in range(1, 5001)))
     tracemalloc.start()
     copy_metrics(FILE, FILE, 4999)
     amend_last_record(FILE, {"val_loss": 1.0})
@@ -59,12 +57,3 @@ def test_resuming_holds_little_of_the_file_in_memory():
     tracemalloc.stop()
     assert (last["step"], last["val_loss"], len(read_metrics(FILE))) == (4999, 1.0, 4999)
     assert peak < FILE.stat().st_size / 5
-
-
-def test_a_long_curve_is_short_and_keeps_its_spike():
-    curve = Curve()
-    for step in range(1, 20_002):
-        curve.add(step, 99 if step == 777 else 1)
-    steps, means, lowest, highest = curve.columns()
-    assert len(steps) <= MOST_POINTS and steps[-1] == 20_001 and means[-1] == lowest.max() == 1
-    assert highest.max() == 99 and steps[highest.argmax()] == pytest.approx(777, abs=16)

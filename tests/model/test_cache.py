@@ -3,22 +3,22 @@
 import pytest
 import torch
 import transformers
+from models import fresh_model
 
 from codsworth.config.schema import ModelConfig
 from codsworth.evaluation.sampling import Sampling, draw_tokens
 from codsworth.model import storage, transformer
 from codsworth.model.cache import Predictor, lay_out_for_sampling
-from codsworth.model.creation import LoadedModel, create_model
+from codsworth.model.creation import LoadedModel
 from codsworth.model.pretrained import Pretrained
 
-OURS = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=64, tied=False, init_scale=2)
+OURS = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=64, tied=False, init_scale=2, init="plain")
 THEIRS = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 
 
 def ours(context=24):
-    torch.manual_seed(0)
-    loaded = create_model(OURS, 64, context)
+    loaded = fresh_model(OURS, 64, context)
     loaded.model.eval()
     return loaded
 

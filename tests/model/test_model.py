@@ -5,21 +5,27 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import column, edited_copy, metrics, read, run
+from models import fresh_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from codsworth.config.compose import compose
+from codsworth.api import compose
 from codsworth.config.schema import ModelConfig
-from codsworth.data.batches import RowCollator
-from codsworth.data.samples import as_sample
+from codsworth.data.dataset import Collator, as_sample
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.model import storage
 from codsworth.model.checks import has_plain_head
 from codsworth.model.identity import identify, qwen3_logits
 from codsworth.model.interface import parameter_count
 from codsworth.model.kernels import attend, document_mask, rms_norm
-from codsworth.model.logits import fusable_logit_gradient, fusable_target_losses, logit_gradient, target_losses
-from codsworth.model.loss import IGNORE, ModelWithLoss
+from codsworth.model.loss import (
+    IGNORE,
+    ModelWithLoss,
+    cross_entropy,
+    cross_entropy_grad,
+    fusable_cross_entropy,
+    fusable_cross_entropy_grad,
+)
 from codsworth.model.transformer import Transformer
 
 SHAPE = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=48)
@@ -65,22 +71,40 @@ def test_a_checkpoint_is_a_stock_qwen3(small, store, overrides):
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
 def test_the_chunked_loss_and_its_gradients_are_the_plain_ones_and_accumulate(chunk, tied):
     torch.manual_seed(0)
-    model, (inputs, targets) = Transformer(replace(SHAPE, tied=tied), 64), torch.randint(64, (2, 3, 11))
+    model, (inputs, targets) = fresh_model(replace(SHAPE, tied=tied)).model, torch.randint(64, (2, 3, 11))
     targets[0, 4:] = targets[2] = IGNORE
     plain = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
-    objective = ModelWithLoss(model, chunk=chunk)
-    losses = [objective.backward(objective(inputs, targets), targets, scale) for scale in (0.1, 0.2)]
-    assert objective.chunked
-    torch.testing.assert_close([*losses, objective.row_losses(inputs, targets).sum()], [plain] * 3)
+    module = ModelWithLoss(model, chunk=chunk)
+    losses = [module.backward(module(inputs, targets), targets, scale)[0] for scale in (0.1, 0.2)]
+    assert module.chunked
+    torch.testing.assert_close([*losses, module.sequence_losses(inputs, targets).sum()], [plain] * 3)
     grads = [parameter.grad for parameter in model.parameters()]
     torch.testing.assert_close(grads, torch.autograd.grad(plain * 0.3, list(model.parameters())))
 
 
+@pytest.mark.parametrize("chunked", [True, False])
+def test_an_auxiliary_loss_gets_its_gradient_from_autograd_and_skips_padding(monkeypatch, chunked):
+    monkeypatch.setattr("codsworth.model.loss.auxiliary_loss", lambda logits, *_: 0.1 * logits.logsumexp(-1).square())
+    torch.manual_seed(0)
+    model, (inputs, targets) = Transformer(replace(SHAPE, tied=False), 64), torch.randint(64, (2, 3, 11))
+    targets[0, 4:] = IGNORE
+    logits = model(inputs)[targets != IGNORE]
+    plain = (
+        F.cross_entropy(logits, targets[targets != IGNORE], reduction="sum"),
+        0.1 * logits.logsumexp(-1).square().sum(),
+    )
+    module = ModelWithLoss(model, chunk=7, config=SHAPE)
+    module.chunked = chunked
+    torch.testing.assert_close(module.backward(module(inputs, targets), targets, 0.3), torch.stack(plain))
+    grads = [parameter.grad for parameter in model.parameters()]
+    torch.testing.assert_close(grads, torch.autograd.grad(0.3 * sum(plain), list(model.parameters())))
+
+
 def test_a_batch_with_nothing_to_learn_stays_finite():
-    objective, inputs = ModelWithLoss(Transformer(SHAPE, 64)), torch.zeros(2, 5, dtype=torch.long)
+    module, inputs = ModelWithLoss(Transformer(SHAPE, 64)), torch.zeros(2, 5, dtype=torch.long)
     targets = torch.full_like(inputs, IGNORE)
-    assert objective.backward(objective(inputs, targets), targets, 1.0) == 0
-    assert not any(parameter.grad.any() for parameter in objective.parameters())
+    assert module.backward(module(inputs, targets), targets, 1.0).tolist() == [0, 0]
+    assert not any(parameter.grad.any() for parameter in module.parameters())
 
 
 def test_the_fast_kernels_equal_the_plain_ones():
@@ -88,9 +112,9 @@ def test_the_fast_kernels_equal_the_plain_ones():
     logits, targets = torch.randn(5, 9), torch.randint(9, (5, 1))
     logits[0] *= 1000  # so that probabilities underflow
     for some, scale in ((logits, None), (logits.bfloat16(), None), (logits.half(), torch.tensor(8.0))):
-        expected = fusable_logit_gradient(some, targets, scale)
-        torch.testing.assert_close(logit_gradient(some.clone(), targets, scale), expected)
-        for losses in (fusable_target_losses, target_losses):
+        expected = fusable_cross_entropy_grad(some, targets, scale)
+        torch.testing.assert_close(cross_entropy_grad(some.clone(), targets, scale), expected)
+        for losses in (fusable_cross_entropy, cross_entropy):
             torch.testing.assert_close(losses(some.clone(), targets[:, 0]), expected[0][:, 0])
     x, weight, push = torch.randn(2, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True), torch.randn(2, 3, 8)
     outputs = rms_norm(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
@@ -103,7 +127,7 @@ def test_short_attention_equals_torchs(kv_heads):
     inputs = [torch.randn(3, 7, heads, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
     causal, push = torch.ones(1, 1, 7, 7, dtype=torch.bool).tril(), torch.randn(3, 7, 4, 8)
     outputs = attend(*inputs, None, 0.0), attend(*inputs, causal, 0.0)
-    assert "ShortAttention" in outputs[0].grad_fn.name()
+    assert ["Flash" in str(out.grad_fn.next_functions) for out in outputs] == [False, True]
     torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, push)) for out in outputs))
 
 
@@ -111,7 +135,7 @@ def test_with_masking_a_document_ignores_its_neighbours():
     torch.manual_seed(0)
     model, document = Transformer(SHAPE, 64), [5, 6, 7, 8, 0]
     row = torch.tensor([9, 9, 9, 0, *document, 3, 3]).numpy()
-    inputs, _, positions, starts, *_ = RowCollator(end_id=0, mask_documents=True)([as_sample(row)] * 2)
+    inputs, _, positions, starts, *_ = Collator(end_id=0, mask_documents=True)([as_sample(row)] * 2)
     alone = model(torch.tensor([document]))[0]
     torch.testing.assert_close(model(inputs, positions, document_mask(positions))[1, 4:9], alone)
     assert not torch.allclose(model(inputs)[1, 4:9], alone, atol=1e-3)
@@ -158,7 +182,7 @@ def test_an_ablation_with_its_own_key_travels(small, tied):
     edited = edited_copy(
         ("config/schema.py", "    tied: bool", '    tilt: float = recipe(0.0, "Tilts the MLP")\n    tied: bool'),
         ("model/kernels.py", "return out.transpose(1, 2)", "return out.transpose(1, 2).tanh()"),
-        ("model/kernels.py", "SHORT_CONTEXT = 64", "SHORT_CONTEXT = 4"),
+        ("model/kernels.py", "torch.float32: 64", "torch.float32: 4"),
         ("model/transformer.py", "* self.up_proj(x))", "* self.up_proj(x) * self.slope)"),
         (
             "model/transformer.py",
@@ -179,6 +203,8 @@ def test_an_ablation_with_its_own_key_travels(small, tied):
         model, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
         padded = F.pad(ids, (3, 0))
         more = model.generate(padded, attention_mask=padded > 0, max_new_tokens=2, do_sample=False)[0, -2:]
+        states = model(ids, output_hidden_states=True).hidden_states
+        assert len(states) == 3 and torch.equal(model.net.lm_head(states[-1]), model(ids).logits)
         return report, model(ids).logits.detach(), more
 
     report, logits, more = run(in_transformers, env={"HF_HOME": Path("hub").resolve()}).ok().values[0]

@@ -7,7 +7,7 @@ import transformers
 from harness import assert_same_run, column, read, run, same_weights
 from safetensors.torch import load_file
 
-from codsworth.config.compose import compose
+from codsworth.api import compose
 from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
@@ -16,10 +16,9 @@ from codsworth.model.context import check_base_can_change, set_context
 from codsworth.model.creation import check_takes_masks, create_model
 from codsworth.model.kernels import document_mask
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
 from codsworth.model.pretrained import load_pretrained
-from codsworth.tuning.plan import OptimizerMemory
-from codsworth.tuning.training_step import TrainingStep
+from codsworth.tuning.footprint import Footprint, OptimizerMemory
+from codsworth.tuning.mode import ComputeMode
 
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"eos_token_id": 256, "bos_token_id": 256, "pad_token_id": None}
@@ -60,11 +59,11 @@ def bare(small):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_model_trains_on_its_authors_loss_and_is_saved_under_their_names(kind):
     loaded = create_model(ModelConfig(name=saved(kind)), 257, 16)
-    objective, ids = ModelWithLoss(loaded.model, chunk=5).train(), torch.randint(1, 256, (1, 13))
+    module, ids = ModelWithLoss(loaded.model, chunk=5).train(), torch.randint(1, 256, (1, 13))
     inputs, targets, routed = ids[:, :-1], ids[:, 1:].contiguous(), "num_experts_per_tok" in ARCHITECTURES[kind][0]
-    outputs = objective(inputs, targets)
-    loss = objective.backward(outputs, targets, 1 / 12) + (outputs.extra_loss if routed else 0)
-    assert objective.chunked == ARCHITECTURES[kind][1]
+    outputs = module(inputs, targets)
+    loss = module.backward(outputs, targets, 1 / 12).sum()
+    assert module.chunked == ARCHITECTURES[kind][1]
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained("base").eval()
     output = theirs(inputs, use_cache=False, **({"output_router_logits": True} if routed else {}))
@@ -152,7 +151,7 @@ def test_remote_code_does_not_run_unasked():
 @pytest.mark.slow
 def test_distilgpt2_starts_at_its_own_loss_and_lowers_it(store):
     from codsworth.checkpoint.run_dir import RunDir
-    from codsworth.data.samples import Samples
+    from codsworth.data.dataset import TrainData
 
     name = "distilbert/distilgpt2"
     shape = ["train.steps=4", "train.seq_len=32", "train.global_batch=2", "schedule.warmup=0", "eval.max_tokens=200"]
@@ -168,7 +167,7 @@ def test_distilgpt2_starts_at_its_own_loss_and_lowers_it(store):
         ]
     ).ok()
     folder = RunDir(Path("run"))
-    rows = Samples(folder.corpus(), folder.config()).at(1).rows(1)
+    rows = TrainData(folder.corpus(), folder.config()).dataset(1).locate(1)
     ids = torch.tensor([folder.corpus().train[0].read(*span).tolist() for _, [span] in rows])
     expected = transformers.AutoModelForCausalLM.from_pretrained(name)(ids, labels=ids).loss.item()
     assert column("run", "loss")[0] == pytest.approx(expected, abs=1e-4)
@@ -180,8 +179,8 @@ def test_the_tuner_sees_the_activations_of_experts_that_are_never_cast():
     config, rows = compose(["train.seq_len=16"]), []
     for precision in ("fp32", "bf16"):
         mode = ComputeMode(torch.device("cpu"), precision)
-        step = TrainingStep(ModelWithLoss(loaded.model, mode.dtype), 320, OptimizerMemory(0, 0, 0), mode, config)
-        rows.append(step.measure(16, 1).block_row)
+        module = ModelWithLoss(loaded.model, mode.dtype)
+        rows.append(Footprint(module, 320, OptimizerMemory(0, 0, 0), mode, config, 1, 16).block)
     assert rows[1] > rows[0] / 2 > 0
 
 

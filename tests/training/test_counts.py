@@ -10,18 +10,17 @@ import torch.distributed as dist
 from harness import SMALL, assert_same_run, column, command, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from codsworth.config.compose import compose
+from codsworth.api import compose
 from codsworth.config.stages import stage_at
-from codsworth.data.batches import read_ahead
+from codsworth.data.dataset import Batch, load_micro_batches
 from codsworth.model.creation import create_model
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
-from codsworth.tools.bench import RandomSamples
-from codsworth.training import parallel as parallelizing
-from codsworth.training.optim import create_optimizers
-from codsworth.training.rules import Scale
-from codsworth.training.staging import make_loader
+from codsworth.tools.bench import RandomDataset
+from codsworth.training import parallel
+from codsworth.training.bitwise import BitwiseParallel
+from codsworth.training.optim import build_optimizer
 from codsworth.training.trainer import Trainer
+from codsworth.tuning.mode import ComputeMode
 from codsworth.tuning.plan import Plan
 from codsworth.tuning.probe import count_activations
 
@@ -58,38 +57,37 @@ def as_on_a_gpu(ranks, *overrides, compiled=False, log=None):
 
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     torch.Tensor.new_empty = torch.Tensor.new_zeros  # The fake ranks send nothing into it.
-    parallelizing.DistributedDataParallel = OverFakeRanks
+    parallel.DistributedDataParallel = OverFakeRanks
     config = compose([*SMALL, f"train.global_batch={4 * ranks}", *overrides])
-    world = SimpleNamespace(rank=0, world_size=ranks, device=CPU, note_collective=int, progress=int)
+    world = SimpleNamespace(rank=0, world_size=ranks, device=CPU, progress=int)
     world.sum = lambda numbers: (log and log.events.append("control"), [int(number) for number in numbers])[1]
     mode, plan = ComputeMode(CPU, "bf16", compiled, gpu=True), Plan(2, 2, 0, 32)
-    model = create_model(config.model, 320, config.train.seq_len).model
-    objective = ModelWithLoss(model, mode.dtype)
-    optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), mode.dtype, world)
-    gradients = parallelizing.parallelize(objective, mode, plan, config.train, world)
-    samples, tuned = RandomSamples(40 * ranks, config.train.seq_len, 320), SimpleNamespace(mode=mode, plan=plan)
-    loader = make_loader(config, samples, 0, stage_at(config, 1), tuned, world)
-    with read_ahead(loader, range(9), lambda _: 128 * ranks) as batches:
-        return Trainer(objective, gradients, optimizers, mode, config, world), iter(list(batches))
+    loaded = create_model(config.model, 320, config.train.seq_len)
+    model = (BitwiseParallel if config.train.bitwise else parallel.DataParallel)(
+        loaded, mode, plan, config.train, world
+    )
+    trainer = Trainer(model, build_optimizer(loaded, config, mode.dtype, world), None, config, world)
+    dataset = RandomDataset(8 * ranks, config.train.seq_len, 320)
+    loader = load_micro_batches(dataset, stage_at(config, 1), 0, config, plan.micro_batch, compiled, world)
+    return trainer, [Batch(micro_batches, 128 * ranks) for micro_batches in loader]
 
 
 def events_of_a_step(ranks, *overrides):
     log, tolist = Log(), torch.Tensor.tolist
     trainer, batches = as_on_a_gpu(ranks, *overrides, log=log)
-    trainer.step(1, batches, 0.1)
-    log.events.clear()
+    trainer.train_step(1, batches[0], 0.1)
     torch.Tensor.tolist = lambda tensor: (log.events.append("wait"), tolist(tensor))[1]  # On CPU it is no operation.
     with log:
-        trainer.step(2, batches, 0.1, lambda: {"stop": False, "save": False})
-    return log.events, len(trainer.optimizers.optimizers[0].stacks)
+        trainer.finish_step(batches[1], trainer.train_step(2, batches[1], 0.1), 0, [False, False])
+    return log.events, len(trainer.optimizer.optimizers[0].stacks)
 
 
 def counting_graphs():
     """Makes the compiler note each graph and run it as it is. The probe's own backend is left alone."""
-    from codsworth.training import auto
+    from codsworth.tuning import mode
 
     graphs, compile = [], torch.compile
-    auto.compiler_problem = lambda device: None
+    mode.compiler_problem = lambda device: None
 
     def note(graph, _inputs):
         graphs.append(str(graph.graph))
@@ -134,7 +132,7 @@ def test_under_ddp_all_blocks_share_one_whole_graph(ranks):
         wide = ["model.width=1024", "model.ffn=3072", "train.seq_len=4", "optim=adamw"]
         trainer, batches = as_on_a_gpu(ranks, *wide, compiled=True)
         for step in (1, 2):
-            trainer.step(step, batches, 0.1)
+            trainer.train_step(step, batches[step - 1], 0.1)
         return ["softmax" if "log_softmax" in graph else graph.count("_nn.linear") for graph in graphs]
 
     assert run(counted).ok().values == [[7, "softmax"]]
@@ -167,9 +165,9 @@ def test_every_run_of_a_sweep_is_compiled(small):
     assert run(counted).ok().values == [2]
 
 
-def saved_by_blocks(objective, length):
+def saved_by_blocks(module, length):
     """The activations that the blocks keep for one row, by storage."""
-    weights = {p.untyped_storage().data_ptr() for p in objective.parameters()}
+    weights = {p.untyped_storage().data_ptr() for p in module.parameters()}
     kept, inside, ids = {}, [], torch.zeros(1, length, dtype=torch.long)
 
     def pack(tensor):
@@ -177,16 +175,16 @@ def saved_by_blocks(objective, length):
             kept[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
-    objective.model.model.layers[0].register_forward_pre_hook(lambda *_: inside.append(True))
-    objective.model.model.norm.register_forward_pre_hook(lambda *_: inside.clear())
+    module.model.model.layers[0].register_forward_pre_hook(lambda *_: inside.append(True))
+    module.model.model.norm.register_forward_pre_hook(lambda *_: inside.clear())
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor), torch.autocast("cpu"):
-        objective(ids, ids)
+        module(ids, ids)
     return list(kept.values())
 
 
 def test_in_bf16_no_activation_of_a_streams_size_is_kept_in_fp32():
-    objective = ModelWithLoss(create_model(compose(SMALL).model, 320, 256).model, torch.bfloat16)
-    large = [tensor for tensor in saved_by_blocks(objective, 256) if tensor.numel() >= 256 * 16]
+    module = ModelWithLoss(create_model(compose(SMALL).model, 320, 256).model, torch.bfloat16)
+    large = [tensor for tensor in saved_by_blocks(module, 256) if tensor.numel() >= 256 * 16]
     assert len(large) > 20 and {tensor.dtype for tensor in large} == {torch.bfloat16}
 
 
@@ -194,10 +192,10 @@ def test_in_bf16_no_activation_of_a_streams_size_is_kept_in_fp32():
 def test_the_plan_counts_what_really_compiled_blocks_keep():
     def counted():
         shape = compose(["model=30m", "model.layers=1", "model.ffn=1152"]).model
-        objective, mode = ModelWithLoss(create_model(shape, 320, 2048).model), ComputeMode(CPU, "bf16", True, gpu=True)
-        planned = count_activations(objective, mode, 2048, masked=False)
-        objective.model.model.layers[0].forward = torch.compile(objective.model.model.layers[0].forward)
-        return planned, sum(tensor.untyped_storage().nbytes() for tensor in saved_by_blocks(objective, 2048))
+        module, mode = ModelWithLoss(create_model(shape, 320, 2048).model), ComputeMode(CPU, "bf16", True, gpu=True)
+        planned = count_activations(module, mode, 2048, masked=False)
+        module.model.model.layers[0].forward = torch.compile(module.model.model.layers[0].forward)
+        return planned, sum(tensor.untyped_storage().nbytes() for tensor in saved_by_blocks(module, 2048))
 
     planned, kept = run(counted).ok().values[0]
     assert planned.blocks == pytest.approx(kept, rel=0.05) and kept < 0.95 * planned.eager_blocks

@@ -100,7 +100,7 @@ def test_the_host_waits_once_in_a_step(small):
 
         from codsworth.training.trainer import Trainer
 
-        step, waits = Trainer.step, []
+        step, waits = Trainer.train_step, []
 
         def counting(*arguments):
             with warnings.catch_warnings(record=True) as caught:
@@ -111,7 +111,7 @@ def test_the_host_waits_once_in_a_step(small):
             waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
             return result
 
-        Trainer.step = counting
+        Trainer.train_step = counting
         command([*small, HALF, "train.micro_batch=4", "train.compile=false"])
         return waits
 
@@ -145,7 +145,7 @@ def test_memory_that_shrinks_in_mid_run_leads_to_a_smaller_plan(small):
     def shrinking():
         from codsworth.training.trainer import Trainer
 
-        step, held = Trainer.step, []
+        step, held = Trainer.train_step, []
 
         def squeezed(trainer, number, *args):
             if number == 3:
@@ -153,7 +153,7 @@ def test_memory_that_shrinks_in_mid_run_leads_to_a_smaller_plan(small):
                 held.append(hog(256 << 20))
             return step(trainer, number, *args)
 
-        Trainer.step = squeezed
+        Trainer.train_step = squeezed
         command(recipe)
 
     run(shrinking).refused("smaller plan", code=3)

@@ -104,7 +104,7 @@ def test_a_second_ctrl_c_stops_at_once(small):
     def stuck():
         from codsworth.training.trainer import Trainer
 
-        Trainer.step = lambda *_: (Path("stuck").touch(), time.sleep(600))
+        Trainer.train_step = lambda *_: (Path("stuck").touch(), time.sleep(600))
         command(small)
 
     job = Job(stuck)
@@ -119,8 +119,8 @@ def test_an_evaluation_cut_short_by_a_signal_is_done_on_resume(small, finished):
     def interrupted():
         from codsworth.model.loss import ModelWithLoss
 
-        score = ModelWithLoss.row_losses
-        ModelWithLoss.row_losses = lambda *args: (signal.raise_signal(signal.SIGTERM), score(*args))[1]
+        score = ModelWithLoss.sequence_losses
+        ModelWithLoss.sequence_losses = lambda *args: (signal.raise_signal(signal.SIGTERM), score(*args))[1]
         command([*small, "run.dir=run"])
 
     run(interrupted).ok()
@@ -190,7 +190,7 @@ def test_a_mixture_trains_and_logs_its_epochs(small, store):
     corpora = read("2/checkpoints/latest/state.json")["parts"]["data"]["corpora"]
     assert [corpus["rows"] for corpus in corpora] == [84, 28]
     shown = run(["inspect", "1", "--step", "2"]).ok().output
-    assert shown.count("--- row") == 14 and shown.count("of " + str(store)) in (10, 11)
+    assert shown.count("--- sequence") == 14 and shown.count("of " + str(store)) in (10, 11)
 
 
 def test_train_is_callable_from_python_twice(small, finished):

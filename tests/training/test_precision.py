@@ -1,17 +1,19 @@
 import functools
+from types import SimpleNamespace
 
 import pytest
 from harness import assert_same_run, column, command, read, run, same_weights
 
 from codsworth.config.schema import TrainConfig
-from codsworth.training.auto import choose_precision
-from codsworth.training.stability import GROWTH_STEPS, LossScale
+from codsworth.training.fp16 import GROWTH_INTERVAL, Fp16Trainer
+from codsworth.training.trainer import Trainer
 from codsworth.tuning import hardware as chips
+from codsworth.tuning.mode import choose_precision
 
 
 def test_auto_goes_by_what_the_hardware_has():
     cards = {"P100": (6, 0), "V100": (7, 0), "T4": (7, 5), "A100": (8, 0), "RTX5090": (12, 0)}
-    assert [chips.card_precision(one) for one in cards.values()] == ["fp32", "fp16", "fp16", "bf16", "bf16"]
+    assert [chips.gpu_precision(one) for one in cards.values()] == ["fp32", "fp16", "fp16", "bf16", "bf16"]
     cpus = [("GenuineIntel", True, False), ("GenuineIntel", True, True), ("AuthenticAMD", True, False)]
     cpus += [("AuthenticAMD", False, False), (None, False, False)]
     assert [chips.cpu_precision(*one) for one in cpus] == ["fp32", "bf16", "bf16", "fp32", "fp32"]
@@ -37,9 +39,7 @@ def test_a_resumed_run_keeps_the_precision_that_it_began_with(small):
 
 def test_fp16_follows_fp32_drops_no_batch_and_resumes_its_scale(small, finished):
     def from_too_large_a_scale(*overrides):
-        from codsworth.training import trainer as step
-
-        step.LossScale = functools.partial(LossScale, value=2.0**30)
+        Fp16Trainer.loss_scale = 2.0**30
         command([*small, "train.precision=fp16", *overrides])
 
     for keys in (["run.dir=whole"], ["run.dir=broken", "train.stop_at=3"], ["run.dir=broken"]):
@@ -52,11 +52,19 @@ def test_fp16_follows_fp32_drops_no_batch_and_resumes_its_scale(small, finished)
     assert same_weights("whole", "broken") and states[0] == states[1] and states[0]["loss_scale"]
 
 
-def test_the_loss_scale_falls_at_once_and_grows_slowly():
-    scale = LossScale(32.0)
-    assert scale.attempts() == [32, 8, 2, 1]
-    for _ in range(GROWTH_STEPS):
-        scale.worked(8.0)
-    assert scale.value == 8
-    scale.worked(8.0)
-    assert scale.value == 16
+def test_the_loss_scale_falls_at_once_and_grows_slowly(monkeypatch):
+    trainer, tried, bearable = object.__new__(Fp16Trainer), [], 0
+    trainer.model, trainer.loss_scale = SimpleNamespace(), 32.0
+
+    def attempt(*_):
+        tried.append(trainer.model.loss_scale)
+        return SimpleNamespace(skipped="non-finite" if tried[-1] > bearable else None)
+
+    monkeypatch.setattr(Trainer, "train_step", attempt)
+    assert trainer.train_step(1, None, 1).skipped and tried == [32, 8, 2, 1] and trainer.loss_scale == 32
+    bearable = 16
+    for step in range(GROWTH_INTERVAL):
+        trainer.train_step(step, None, 1)
+    assert trainer.loss_scale == 8
+    trainer.train_step(1, None, 1)
+    assert trainer.loss_scale == 16

@@ -4,7 +4,6 @@ import os
 import signal
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,13 +23,8 @@ from harness import (
 )
 
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.compose import as_config
-from codsworth.config.stages import stages
-from codsworth.data.samples import Samples, read_sample
+from codsworth.data.dataset import TrainData, read_sample
 from codsworth.data.tokenizer import load_tokenizer
-from codsworth.errors import UserError
-from codsworth.tuning.sharding import Groups
-from codsworth.tuning.stages import choose_for_stages
 
 STAGES = "train.stages=[{from_step:3,global_batch:6,weights:[1,2]},{from_share:0.5,seq_len:64,rope_theta:30}]"
 
@@ -56,7 +50,7 @@ def loss_by_transformers(folder, step):
     """Of a step's batch, under the weights and the config.json that the step before has left."""
     folder = RunDir(Path(folder))
     corpus, model = folder.corpus(), transformers.AutoModelForCausalLM.from_pretrained(at(folder.path, step - 1))
-    rows = Samples(corpus, folder.config(), folder.first_position(corpus)).at(step).rows(step)
+    rows = TrainData(corpus, folder.config(), folder.first_position(corpus)).dataset(step).locate(step)
     samples = [read_sample(corpus.train[index], spans) for index, spans in rows]
     logits = torch.cat([model(torch.tensor(sample["input_ids"])[None]).logits[0] for sample in samples])
     labels = torch.cat([torch.tensor(sample["labels"]) for sample in samples])
@@ -76,7 +70,7 @@ def test_each_stage_has_its_own_shape_base_and_blend(staged):
     assert first["val_loss"] == pytest.approx(first["val_loss/web"]) != first["val_loss/chat"]
     assert last["val_loss"] == pytest.approx((last["val_loss/web"] + 2 * last["val_loss/chat"]) / 3)
     shown = run(["inspect", staged, "--step", "8"]).ok().output
-    assert shown.count("--- row") == 6 and "⟦" in shown and "⟦A story?" not in shown
+    assert shown.count("--- sequence") == 6 and "⟦" in shown and "⟦A story?" not in shown
 
 
 def test_eval_scores_each_checkpoint_as_its_stage_did(staged):
@@ -92,8 +86,10 @@ def test_kills_at_the_boundaries_change_no_bit(mixed, staged):
     def killed_in(fatal):
         from codsworth.training.trainer import Trainer
 
-        take = Trainer.step
-        Trainer.step = lambda self, step, *rest: os.kill(os.getpid(), 9) if step == fatal else take(self, step, *rest)
+        take = Trainer.train_step
+        Trainer.train_step = lambda self, step, *rest: (
+            os.kill(os.getpid(), 9) if step == fatal else take(self, step, *rest)
+        )
         command(recipe)
 
     for step in (3, 5, 6):  # The checkpoint of the step before may or may not be complete.
@@ -195,30 +191,14 @@ def test_a_stage_that_runs_out_of_memory_gets_a_smaller_plan_and_the_others_keep
     def failing():
         from codsworth.training.trainer import Trainer
 
-        take = Trainer.step
-        Trainer.step = lambda self, step, *rest: torch.empty(2**60) if step == 6 else take(self, step, *rest)
+        take = Trainer.train_step
+        Trainer.train_step = lambda self, step, *rest: torch.empty(2**60) if step == 6 else take(self, step, *rest)
         command(recipe)
 
     run(failing).refused("smaller plan", code=3)
     plans = [plan["micro_batch"] for plan in read("run/plan.json")["stages"]]
     run([*recipe, "train.stop_at=5"]).ok()
     assert plans == [plan["micro_batch"] for plan in read("run/plan.json")["stages"]] == [14, 6, 1]
-
-
-def test_all_stages_take_the_widest_sharding_that_any_needs():
-    def choose(stage, groups):
-        needs = 4 if stage.seq_len > 128 else 1
-        if stage.seq_len > 512:
-            raise UserError("Nothing fits.")
-        return SimpleNamespace(plan=SimpleNamespace(shard=min(size for size in groups.sizes if size >= needs))), None
-
-    def shards(context):
-        planned = stages(as_config({"train": {"stages": [{"from_step": 9, "seq_len": context}]}}))
-        return [choice.plan.shard for choice, _ in choose_for_stages(planned, Groups((1, 2, 4)), choose).values()]
-
-    assert shards(64) == [1, 1] and shards(512) == [4, 4]
-    with pytest.raises(UserError, match=r"steps 9 to 300, .*seq_len 1024: Nothing fits"):
-        shards(1024)
 
 
 def test_plan_and_bench_count_every_stage():

@@ -12,14 +12,18 @@ import torch
 from harness import assert_same_run, column, command, metrics, read, run, spawn
 
 from codsworth import connect, tune_batch_size
-from codsworth.config.schema import TrainConfig
+from codsworth.api import compose
 from codsworth.distributed import cgroups
-from codsworth.tuning import memory
-from codsworth.tuning.estimate import Estimate, choose
-from codsworth.tuning.plan import Footprint, Sharded, candidates, memory_by_part, peak
-from codsworth.tuning.sharding import possible_groups
+from codsworth.errors import UserError
+from codsworth.model.creation import create_model
+from codsworth.tuning import footprint, memory
+from codsworth.tuning.footprint import OptimizerMemory
+from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.plan import shard_sizes
+from codsworth.tuning.probe import Activations
+from codsworth.tuning.tuner import Cluster, tune_memory
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 # Rows that are heavy in memory and light in arithmetic.
 WIDE = ["model.ffn=8192", "model.width=8", "train.seq_len=128", "train.global_batch=16", "train.steps=4", "optim=adamw"]
 
@@ -28,24 +32,42 @@ def limit_data(extra):
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + extra, resource.RLIM_INFINITY))
 
 
+@pytest.fixture
+def tune(monkeypatch):
+    """The tuner on a model of 16 blocks, with made-up sizes for its optimizer's state and a block's activations."""
+    base = compose(["model.layers=16", "model.width=8", "model.ffn=8"])
+    loaded = create_model(base.model, 64, 8)
+
+    def tuned(gpu, ranks, rooms, state, block_per_token, **train):
+        def activations(module, mode, length, masked):
+            return Activations(16 * block_per_token * length, 16 * block_per_token * length, 0)
+
+        def gather(estimate):
+            return [replace(estimate, budget=memory.Budget(room, "a limit")) for room in rooms]
+
+        monkeypatch.setattr(footprint, "count_activations", activations)
+        cluster = Cluster(ranks, 8, lambda: memory.Budget(0, ""), gather)
+        cfg, mode = replace(base, train=replace(base.train, **train)), ComputeMode(torch.device("cpu"), gpu=gpu)
+        return tune_memory(loaded, mode, OptimizerMemory(state, state, 0), cfg, cluster)
+
+    return tuned
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(seed):
+def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(tune, seed):
     draw = random.Random(seed)
-    footprint = Footprint(
-        draw.choice(["cpu", "cuda"]), 12, {"weights": 500 * MIB}, 0, 30 * MIB, 12 * MIB, MIB, MIB, 200_000, 0, 0
-    )
-    train, world = TrainConfig(global_batch=draw.randint(13, 300), seq_len=512), draw.choice([1, 2, 7, 13])
-    plans = list(candidates(footprint, train, world))
-    needs = {plan: memory_by_part(footprint, plan, 512) for plan in plans}
-    least = min(peak(footprint, plan, 512) for plan in plans)
-    rooms = [int(least * draw.uniform(1, 3)) for _ in range(2)]
-    plan = choose([Estimate(needs, memory.Budget(room, "a limit"), "") for room in rooms]).plan
-    assert peak(footprint, plan, 512) <= min(rooms)
-    assert 0 <= plan.micro_batch * plan.accumulation - -(-train.global_batch // world) < plan.micro_batch
-    assert all(peak(footprint, faster, 512) > min(rooms) for faster in plans[: plans.index(plan)])
+    gpu, ranks, batch = draw.random() < 0.5, draw.choice([1, 2, 7, 13]), draw.randint(13, 300)
+    sizes, keys = (500 * MIB, 60 * 2**10), {"global_batch": batch, "seq_len": 512, "shard": False}
+    roomy = tune(gpu, ranks, [2**50], *sizes, **keys).at(1)
+    plans, total = list(roomy.estimate.needs), roomy.estimate.total
+    rooms = [int(min(map(total, plans)) * draw.uniform(1, 3)) for _ in range(2)]
+    plan = tune(gpu, ranks, rooms, *sizes, **keys).at(1).plan
+    assert total(plan) <= min(rooms)
+    assert 0 <= plan.micro_batch * plan.accumulation - -(-batch // ranks) < plan.micro_batch
+    assert all(total(faster) > min(rooms) for faster in plans[: plans.index(plan)])
     if plan.activation_checkpointing:  # One block fewer does not fit, whether or not it was among the candidates.
         fewer = replace(plan, activation_checkpointing=plan.activation_checkpointing - 1)
-        assert peak(footprint, fewer, 512) > min(rooms)
+        assert sum(roomy.footprint.by_part(fewer).values()) > min(rooms)
 
 
 @pytest.mark.parametrize(
@@ -59,15 +81,27 @@ def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(seed):
         ("cpu", 60, 8, False),
     ],
 )
-def test_sharding_comes_in_where_ddp_fits_badly_and_stays_inside_a_node(device, room, shard, recomputed):
-    train, gib = TrainConfig(global_batch=64, seq_len=4096), 2**30
-    groups = possible_groups(train, 16, 8, last_resort=device == "cpu")
-    sharded = {size: Sharded({"state": 64 * gib // size}, gib, 0, 0, 0) for size in groups.sizes}
-    footprint = Footprint(device, 16, {"state": 64 * gib}, 0, gib, 0, 2 * MIB, 0, 0, 0, 0, True, groups, sharded)
-    needs = {plan: memory_by_part(footprint, plan, 4096) for plan in candidates(footprint, train, 16)}
-    plan = choose([Estimate(needs, memory.Budget(room * gib, "a limit"), "")]).plan
-    assert groups.sizes == (1, 8, 16) and (plan.shard, plan.activation_checkpointing > 0) == (shard, recomputed)
-    assert possible_groups(replace(train, bitwise=True), 16, 8).sizes == (1,)
+def test_sharding_comes_in_where_ddp_fits_badly_and_stays_inside_a_node(tune, device, room, shard, recomputed):
+    plan = tune(device == "cuda", 16, [room * GIB], 64 * GIB, GIB // 4096, global_batch=64, seq_len=4096).at(1).plan
+    assert (plan.shard, plan.activation_checkpointing > 0) == (shard, recomputed)
+
+
+def test_auto_offers_whole_nodes_and_bitwise_mode_none():
+    train = compose([]).train
+    assert shard_sizes(train, 16, 8).sizes == (1, 8, 16) and shard_sizes(replace(train, bitwise=True), 16, 8).sizes == (
+        1,
+    )
+
+
+def test_all_stages_take_the_widest_sharding_that_any_needs(tune):
+    def shards(seq_len):
+        stages = ({"from_step": 9, "seq_len": seq_len},)
+        plans = tune(False, 8, [66 * GIB], 64 * GIB, 2**16, global_batch=8, stages=stages)
+        return [tuned.plan.shard for tuned in plans.tuned.values()]
+
+    assert shards(64) == [1, 1] and shards(2**16) == [8, 8]
+    with pytest.raises(UserError, match=r"steps 9 to 300, .*seq_len 2097152: Nothing fits"):
+        shards(2**21)
 
 
 @pytest.mark.parametrize(
@@ -126,14 +160,14 @@ def test_memory_that_shrinks_in_mid_run_ends_all_ranks_and_the_rerun_fits(small)
     def shrinking():
         from codsworth.training.trainer import Trainer
 
-        step = Trainer.step
+        step = Trainer.train_step
 
         def squeezed(trainer, number, *args):
             if number == 3 and trainer.world.rank == 1:
                 limit_data(40 * MIB)
             return step(trainer, number, *args)
 
-        Trainer.step = squeezed
+        Trainer.train_step = squeezed
         command([*recipe, "run.dir=run"])
 
     run(shrinking, ranks=2).refused("[rank 1]", "smaller plan", code=3)

@@ -1,17 +1,14 @@
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from harness import SMALL, command, run, same_weights
+from models import model_and_optimizer
 
-from codsworth.config.compose import compose
+from codsworth.api import compose
 from codsworth.model.transformer import Transformer
 from codsworth.training.muon import Muon, orthogonalize, orthogonalize_evenly
-from codsworth.training.optim import create_optimizers, head_sizes
-from codsworth.training.rules import Scale
-
-ALONE = SimpleNamespace(rank=0, world_size=1)
+from codsworth.training.optim import head_sizes
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 16), (2, 16, 64), (2, 64, 16), (1, 24, 16)])
@@ -87,12 +84,17 @@ def test_a_balanced_update_treats_loud_and_quiet_neurons_alike(shape):
 
 def settings_by_name(*overrides):
     """Each parameter's optimizer, rate and decay, after a step at half the peak rate."""
-    config = compose([*SMALL, "model.width=16", "recipe=v1", *overrides])
-    model = Transformer(config.model, 64)
-    optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), torch.float32, ALONE)
+    shape = [
+        "model.width=16",
+        "model.layers=4",
+        "train.seq_len=128",
+        "train.global_batch=16",
+    ]  # the demo's but for width
+    model, optimizers = model_and_optimizer(compose([*SMALL, *shape, *overrides]))
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
-    optimizers.step(0.5)
+    optimizers.set_lr(0.5)
+    optimizers.step()
     found = {
         parameter: (type(optimizer).__name__, 2 * group["lr"], group["weight_decay"])
         for optimizer in optimizers.optimizers
@@ -107,15 +109,15 @@ def settings_by_name(*overrides):
 
 
 def test_each_parameter_gets_its_roles_optimizer_rate_and_decay():
-    gains, head = ("AdamW", 0.01, 0), ("AdamW", 2 / 16, 0)
-    assert settings_by_name() == {"embed": head, "proj": ("Muon", 0.02, 0.025), "norm": gains}
+    gains, head = ("AdamW", 0.014, 0), ("AdamW", 1.4 / 16, 0)
+    assert settings_by_name() == {"embed": head, "proj": ("Muon", pytest.approx(0.017 / 8**0.5), 0.04), "norm": gains}
     untied = settings_by_name("model.tied=false", "optim=adamw")
-    assert untied == {"embed": ("AdamW", 1.5 / 4, 0), "proj": ("AdamW", 0.02 / 4, 0.1), "norm": gains, "head": head}
+    assert untied == {"embed": ("AdamW", 0.3 / 4, 0), "proj": ("AdamW", 0.014 / 4, 0.1), "norm": gains, "head": head}
 
 
 def test_a_factorys_own_rate_and_decay_act():
     factory = "+optim.factory._target_=torch.optim.SGD"
-    assert settings_by_name(factory)["proj"] == ("SGD", 0.02 / 4, 0.025)
+    assert settings_by_name(factory)["proj"] == ("SGD", 0.014 / 4, 0.1)
     own = settings_by_name(factory, "+optim.factory.lr=0.5", "+optim.factory.weight_decay=0.25", "optim.gain_lr=0.1")
     assert own == {"embed": ("SGD", 0.5, 0.25), "proj": ("SGD", 0.5, 0.25), "norm": ("SGD", 0.1, 0.25)}
 

@@ -14,31 +14,26 @@ import torch
 import torch.distributed as dist
 import transformers
 from harness import Job, assert_same_run, column, command, metrics, read, run, until, weights_of, write_jsonl
-from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from codsworth import connect
-from codsworth.config.compose import compose
+from codsworth.api import compose
 from codsworth.config.schema import ModelConfig
-from codsworth.data.batches import Batch, MicroBatch
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
-from codsworth.model import transformer
-from codsworth.model.creation import LoadedModel, build_model, build_own_rows, create_model, with_weights
+from codsworth.model import pretrained, transformer
+from codsworth.model.converted import stored_weights
+from codsworth.model.creation import LoadedModel, construct, create_model
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.mode import ComputeMode
-from codsworth.model.shards import Share
-from codsworth.model.wrapped import Wrapped
-from codsworth.training import fsdp as sharding
-from codsworth.training.optim import create_optimizers
-from codsworth.training.parallel import parallelize
-from codsworth.training.rules import Scale
-from codsworth.training.trainer import Trainer
+from codsworth.model.tensor_files import TensorFiles
+from codsworth.training import fsdp
+from codsworth.training.optim import build_optimizer
+from codsworth.tuning.footprint import Footprint
+from codsworth.tuning.mode import ComputeMode
 from codsworth.tuning.plan import Plan
-from codsworth.tuning.training_step import TrainingStep
 
 ALL = pytest.mark.exhaustive
 # On three ranks the shares take unequal numbers of micro-batches. A run that stops early draws no samples or curves.
@@ -147,42 +142,30 @@ def test_other_precisions_and_parts_of_ones_own_train_sharded(small):
     torch.testing.assert_close(weights_of("own-2"), weights_of("replicated"), atol=1e-3, rtol=0)  # with its buffers
 
 
+def bytes_held(model):
+    return sum({p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in model.parameters()}.values())
+
+
+def block_bytes(loaded):
+    return sum(p.nbytes for p in loaded.model.get_blocks()[0].parameters())
+
+
 @pytest.mark.parametrize("kind", ["ours", "fresh", "trained"])
-def test_each_rank_builds_its_rows_of_the_same_weights_and_never_holds_two_matrices(kind, monkeypatch):
-    config = ModelConfig(layers=3, width=32, ffn=40, tied=False)
+def test_until_it_is_sharded_a_model_holds_the_matrices_of_one_block(kind):
+    config = ModelConfig(layers=8, width=32, ffn=40, tied=False)
     if kind != "ours":
-        config = ModelConfig(name=theirs("llama", num_hidden_layers=3).partition("=")[2], weights=kind)
-    torch.manual_seed(1)
-    whole = create_model(config, 257, 16).state_dict()
-    made, most, register = [], [], nn.Module.register_parameter
-
-    def watched(module, name, parameter):
-        register(module, name, parameter)
-        made.extend([parameter] if parameter is not None and parameter.ndim == 2 and len(parameter) < 257 else [])
-        most.append(sum(not one.is_meta and one.untyped_storage().nbytes() > 0 for one in made))
-
-    for share in (Share(0, 3), Share(2, 3)):
-        stand_in = create_model(config, 257, 16, stand_in=True)
-        torch.manual_seed(1)
-        with monkeypatch.context() as patch:
-            patch.setattr(nn.Module, "register_parameter", watched)
-            loaded = with_weights(stand_in, 257, share)
-        assert len(loaded.own_rows) == 21 and max(most) == 1
-        for name, tensor in loaded.state_dict().items():
-            expected = whole[name][share.rows(len(tensor))] if name in loaded.own_rows else whole[name]
-            assert torch.equal(loaded.own_rows.get(name, tensor), expected), name
-        made.clear()
+        config = ModelConfig(name=theirs("llama", num_hidden_layers=8).partition("=")[2], weights=kind)
+    loaded = create_model(config, 257, 16, may_shard=True)
+    whole = sum(p.nbytes for p in loaded.model.parameters())
+    assert bytes_held(loaded.model) < whole - 7 * block_bytes(loaded)
 
 
-def test_an_init_that_needs_another_ranks_rows_is_refused():
-    def build():
-        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-        model.blocks = nn.ModuleList(model)
-        model[0].weight.data /= model[0].weight.data.norm()
-        return Wrapped(model, 4)
-
-    with pytest.raises(UserError, match=r"0\.weight .* train\.shard=false"):
-        build_own_rows(build, LoadedModel(build(), ModelConfig(), 4, 4), Share(0, 2))
+def test_experts_are_read_a_tensor_at_a_time(monkeypatch):
+    config = ModelConfig(name=theirs("mixtral", num_local_experts=2, num_experts_per_tok=1).partition("=")[2])
+    whole, loaded = create_model(config, 257, 16).state_dict(), create_model(config, 257, 16, may_shard=True)
+    monkeypatch.setattr(pretrained, "_explaining", None)  # so that transformers' loader, which reads all, would fail
+    stored, _ = stored_weights(loaded, Path("mixtral"), TensorFiles(Path("mixtral"), "model"))
+    torch.testing.assert_close(dict(stored), whole, atol=0, rtol=0)
 
 
 def test_what_cannot_be_sharded_is_refused_in_one_line(small):
@@ -194,32 +177,32 @@ def test_what_cannot_be_sharded_is_refused_in_one_line(small):
     run([*own, "+model.factory.skip=0.3"], ranks=2).refused("the same blocks in every pass")
 
 
-def test_a_model_with_a_buffer_made_from_a_matrix_gets_no_stand_in(monkeypatch):
+def test_a_model_with_a_buffer_made_from_a_matrix_is_built_whole(monkeypatch):
     make = transformer.MLP.__init__
 
     def with_a_mask(self, config):
         make(self, config)
         self.register_buffer("mask", torch.ones_like(self.down_proj.weight))
 
-    assert create_model(ModelConfig(), 257, 16, stand_in=True).is_stand_in
     monkeypatch.setattr(transformer.MLP, "__init__", with_a_mask)
-    assert not create_model(ModelConfig(), 257, 16, stand_in=True).is_stand_in
+    model = create_model(ModelConfig(), 257, 16).model
+    assert model.model.layers[0].mlp.mask.all() and bytes_held(model) == sum(p.nbytes for p in model.parameters())
 
 
 def test_a_warning_a_kill_in_mid_save_and_a_full_disk_lose_nothing(small, finished):
     recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2"]
 
     def with_a_mishap(mishap):
-        from codsworth.training import sharded_saving
+        from codsworth.checkpoint import sharded
 
-        write = sharded_saving.write_shard
+        write = sharded.write_shard
 
         def writing(folder, *arguments):
             if os.environ["RANK"] == "1" and (found := mishap.get(int(folder.name.split(".")[1][5:]))):
                 found()
             return write(folder, *arguments)
 
-        sharded_saving.write_shard = writing
+        sharded.write_shard = writing
         command(recipe)
 
     def full_disk():
@@ -314,22 +297,23 @@ def traced_step(keys, ranks, shard):
             return operation(*args, **(kwargs or {}))
 
     with fake_world(ranks) as world:
-        mesh = sharding._mesh(shard, world)  # It needs real tensors.
-        sharding._mesh = lambda *_: mesh
+        mesh = fsdp._mesh(shard, world)  # It needs real tensors.
+        fsdp._mesh = lambda *_: mesh
         mode, plan = ComputeMode(world.device, "bf16", gpu=True), Plan(2, 2, 0, 8192, shard)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            model, vocab_size = build_model(config.model, 50304, 4096)
-            objective = ModelWithLoss(model, mode.dtype)
-
-            def optimizers():
-                return create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), mode.dtype, world)
-
-            planned = TrainingStep(objective, vocab_size, optimizers().memory(), mode, config).traffic(plan, ranks)
-            gradient_sum = parallelize(objective, mode, plan, config.train, world)
-            trainer = Trainer(objective, gradient_sum, optimizers(), mode, config, world)
-            rows = [MicroBatch(*torch.zeros(2, 2, 4096, dtype=torch.long), None, None, place, 0) for place in (0, 2)]
-            with Traffic():
-                trainer.backward(1, Batch(rows, 256 * 4096), 1.0)
-                gradient_sum.norm(trainer._grads())
-                trainer.optimizers.step(1.0)
+            model, vocab_size = construct(config.model, 50304, 4096, read_weights=False)
+            loaded = LoadedModel(model, config.model, vocab_size, 4096)
+            memory = build_optimizer(loaded, config, mode.dtype, world).memory()
+            planned = Footprint(ModelWithLoss(model), vocab_size, memory, mode, config, ranks, 8).traffic(plan)
+            sharded = fsdp.FullySharded(loaded, mode, plan, config.train, world)
+            optimizer = build_optimizer(loaded, config, mode.dtype, world)
+            with Traffic():  # train_step, but for reading the norm's value
+                sharded.zero_grad()
+                for ids in torch.zeros(2, 2, 4096, dtype=torch.long):
+                    with mode.autocast():
+                        outputs = sharded(ids, ids)
+                    sharded.backward(outputs, ids, 1.0)
+                sharded.finish_grad_sync()
+                sharded.grad_norm()
+                optimizer.step()
     return sent | {"planned": planned}

@@ -7,14 +7,14 @@ from harness import assert_same_run, column, command, metrics, read, run, same_w
 from safetensors.torch import load_file
 
 from codsworth.config.schema import ScheduleConfig
-from codsworth.training.schedule import rate_share
+from codsworth.training.schedule import lr_multiplier
 
 
 def test_schedules():
     wsd, cosine = ScheduleConfig(warmup=2, decay=0.3), ScheduleConfig("cosine", warmup=1, floor=0.1)
-    assert [rate_share(wsd, 10, step) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
-    assert [rate_share(cosine, 4, step) for step in (1, 3)] == pytest.approx([1, 0.55])
-    assert all(0 < rate_share(one, 1, 1) <= 1 for one in (wsd, cosine, ScheduleConfig()))
+    assert [lr_multiplier(wsd, 10, step) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [lr_multiplier(cosine, 4, step) for step in (1, 3)] == pytest.approx([1, 0.55])
+    assert all(0 < lr_multiplier(one, 1, 1) <= 1 for one in (wsd, cosine, ScheduleConfig()))
 
 
 def test_an_untied_head_is_reduced_though_autograd_never_sees_its_gradient(small):
@@ -43,7 +43,7 @@ def test_mfu_is_the_models_flops_over_all_ranks_peak(small):
     def on_a_known_chip():
         from codsworth.tuning import hardware as chips
 
-        chips.peak_flops = lambda device, dtype: (1e9, "a made-up peak")
+        chips.known_peak_flops = lambda device: (1e9, "a made-up peak")
         command([*small, "run.dir=run"])
 
     run(on_a_known_chip, ranks=2).ok()
@@ -82,18 +82,18 @@ def poisoned(argv, steps, factor):
     def job():
         from codsworth.training.trainer import Trainer
 
-        backward = Trainer.backward
+        train_step = Trainer.train_step
 
         def poisoning(trainer, step, *rest):
             bad = step in steps and trainer.world.rank == trainer.world.world_size - 1
-            hook = trainer.objective.model.model.norm.register_full_backward_hook(
+            hook = trainer.model.loaded.model.model.norm.register_full_backward_hook(
                 lambda _module, grads, _: (grads[0] * (factor if bad else 1),)
             )
-            losses = backward(trainer, step, *rest)
+            result = train_step(trainer, step, *rest)
             hook.remove()
-            return losses
+            return result
 
-        Trainer.backward = poisoning
+        Trainer.train_step = poisoning
         command(argv)
 
     return job

@@ -1,38 +1,15 @@
-"""Recipe v2's rules: against published optima, at other widths, and in branches."""
+"""The optimizer's `auto` settings: at other widths and lengths, and in runs that outlive their rule."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import metrics, run
+from harness import column, metrics, run, same_weights
+from models import model_and_optimizer
 
-from codsworth.config.compose import compose
-from codsworth.model.transformer import Transformer
-from codsworth.training.optim import create_optimizers
-from codsworth.training.rules import Length, Scale, resolved
-
-# Marin's tuned Muon runs, from 130M to 1.2B parameters: layers, width, steps, tokens a step, and the best settings.
-MARIN = [
-    (6, 512, 4959, 2**19, {"lr": 0.016, "adam_lr": 0.0032, "momentum": 0.95}),
-    (12, 768, 11444, 2**19, {"lr": 0.008, "adam_lr": 0.0024, "momentum": 0.98}),
-    (24, 1024, 19836, 2**19, {"lr": 0.008, "adam_lr": 0.0024, "momentum": 0.98}),
-    (16, 2048, 22888, 2**20, {"lr": 0.004, "adam_lr": 0.0012, "momentum": 0.98}),
-]
-
-
-@pytest.mark.parametrize(("layers", "width", "steps", "batch", "best"), MARIN)
-def test_the_rules_come_within_a_factor_of_two_of_marins_optima(layers, width, steps, batch, best):
-    ours = resolved(compose([]).optim, Scale(width, layers, Length(steps, batch), "v2"))
-    ratios = {
-        "lr": ours.lr / best["lr"],
-        "head_lr": ours.head_lr / best["adam_lr"],
-        "embed_lr": ours.embed_lr / best["adam_lr"],
-        "weight_decay": ours.weight_decay / 0.1,
-        "momentum": (1 - ours.momentum) / (1 - best["momentum"]),
-    }
-    assert not {key: ratio for key, ratio in ratios.items() if not 0.5 < ratio < 2}
+from codsworth.api import compose, train
+from codsworth.training import optim
 
 
 def coordinates(width, *overrides):
@@ -40,9 +17,7 @@ def coordinates(width, *overrides):
     shape = [f"model.width={width}", f"model.ffn={width}", f"model.heads={width // 32}", "model.layers=1"]
     config = compose([*shape, f"model.kv_heads={width // 32}", *overrides])
     torch.manual_seed(0)
-    model, ids = Transformer(config.model, 64), torch.randint(64, (4, 17))
-    alone = SimpleNamespace(rank=0, world_size=1)
-    optimizers = create_optimizers(model, model.roles(), config.optim, Scale.of(config, model), torch.float32, alone)
+    (model, optimizers), ids = model_and_optimizer(config), torch.randint(64, (4, 17))
     outputs = {}
     for name, module in model.named_modules():
         if name.endswith(("layers.0", "q_proj", "self_attn", "mlp", "lm_head")):
@@ -50,7 +25,7 @@ def coordinates(width, *overrides):
     for _ in range(2):
         model.zero_grad()
         F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
-        optimizers.step(1.0)
+        optimizers.step()
     model(ids[:, :-1])
     found = {name: seen[-1] for name, seen in outputs.items()}
     found |= {f"change of {name}": seen[-1] - seen[0] for name, seen in outputs.items()}
@@ -75,6 +50,15 @@ def test_activations_and_updates_keep_their_size_from_width_64_to_1024(tied):
 
 def test_that_check_fails_a_rate_which_ignores_the_width():
     assert max(growth("optim=adamw", "optim.lr=0.003").values()) > 0.5
+
+
+def test_a_run_keeps_its_values_when_the_rule_changes(small, finished, monkeypatch):
+    train([*small[1:], "run.dir=run", "train.stop_at=3"])
+    rule = optim.auto_settings
+    monkeypatch.setattr(optim, "auto_settings", lambda *args: {key: value / 2 for key, value in rule(*args).items()})
+    train([*small[1:], "run.dir=run"])
+    train([*small[1:], "run.dir=new", "train.stop_at=1"])
+    assert same_weights("run", finished) and column("new", "lr")[0] == column(finished, "lr")[0] / 2
 
 
 def test_a_longer_run_gets_a_lower_rate_but_a_branch_keeps_its_parents(small):
