@@ -1,1 +1,1 @@
-"""Ranks: finding them under any launcher, their collectives, signals, and the lock on a folder."""
+"""Ranks: finding each other under any launcher, collectives, hangs, signals, and the lock on a folder."""

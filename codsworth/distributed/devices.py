@@ -1,78 +1,83 @@
-"""Which device and cores this rank may use."""
+"""Which device and cores each rank gets. Every rank reports what it sees, and all work out the same roster."""
 
+import itertools
+import math
 import os
 import socket
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from loguru import logger
 
-from codsworth.distributed import cgroups
-from codsworth.distributed.launch import Launch
-from codsworth.distributed.roster import Arrival
+from codsworth.distributed.launch import LOOPBACK, Launch, cpu_quota, gpus_granted
 from codsworth.errors import UserError, first_line
 
 DEVICE_FILES = Path("/dev")
 OR_THE_CPU = "To use the CPU, set dist.device=cpu, or hide the GPU with CUDA_VISIBLE_DEVICES=-1."
 
 
-def describe_rank(launch: Launch, device: str) -> Arrival:
-    """A problem goes into the description, so that all ranks hear of it and none is left waiting."""
+@dataclass
+class RankInfo:
+    """What a rank tells the others at the rendezvous."""
+
+    node: str  # equal for the ranks of one node
+    host: str
+    local_rank: int | None = None
+    cpus: Sequence[int] = ()  # its CPU affinity
+    device_type: str = "cpu"
+    gpus: Sequence[str] = ()  # the UUIDs of the GPUs that it sees
+    problem: str | None = None  # why it cannot use its device. All ranks hear of it, so none is left waiting.
+    address: str = LOOPBACK  # its end of the route to rank 0
+    master_address: str = LOOPBACK  # the other end
+
+
+@dataclass(frozen=True)
+class Member:
+    rank: int
+    node_rank: int
+    local_rank: int
+    host: str
+    address: str
+    device: str
+
+
+def describe_rank(launch: Launch, device: str) -> RankInfo:
     host = socket.gethostname()
-    on_cpu = Arrival(launch.node, host, launch.local_rank, allowed_cpus())
-    if device == "cpu":
-        return on_cpu
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    info = RankInfo(launch.node or host, host, launch.local_rank, list(cpus))
     if device == "mps":
-        return replace(on_cpu, device_type="mps", problem=_mps_problem(launch))
-    if torch.cuda.is_available():
-        gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
-        return replace(on_cpu, device_type="cuda", gpus=gpus)
-    if problem := _cuda_problem(launch, host):
-        return replace(on_cpu, problem=problem)
-    if launch.gpus == "granted" and launch.rank == 0:
-        logger.warning("This job was granted GPUs, but this torch has no CUDA and uses the CPU. Install a CUDA build.")
-    return on_cpu
+        info.device_type = "mps"
+        if launch.world_size > 1:
+            info.problem = f"The device mps serves one rank, and {launch.world_size} were started. Start only one."
+        elif not torch.mps.is_available():
+            info.problem = "torch finds no mps device, which takes Apple silicon. Ask for the device auto or cpu."
+    elif device == "auto" and torch.cuda.is_available():
+        info.gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    elif device == "auto":
+        info.problem = _unusable_gpu(host)
+    return info
 
 
-def select(device: torch.device) -> None:
-    """Make `device` the current one, and run a kernel on it: torch also lists GPUs that its build has no code for."""
-    if device.type == "cpu":
-        return
-    try:
-        if device.index is not None:
-            torch.accelerator.set_device_index(device)
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        raise UserError(
-            f"torch {torch.__version__} cannot use {device} on {socket.gethostname()}: {first_line(error)}. "
-            f"Check that the GPU is free and that this torch is built for it. {OR_THE_CPU}"
-        ) from error
-
-
-def _mps_problem(launch: Launch) -> str | None:
-    if launch.world_size > 1:
-        return f"The device mps serves one rank, and {launch.world_size} were started. Start a single process."
-    if not torch.mps.is_available():
-        return "torch finds no mps device, which takes a Mac with Apple silicon. Ask for the device auto or cpu."
-    return None
-
-
-def _cuda_problem(launch: Launch, host: str) -> str | None:
-    """Why it would be a mistake to go on with the CPU, now that torch has found no GPU."""
-    if launch.gpus == "withheld":
+def _unusable_gpu(host: str) -> str | None:
+    """Why falling back to the CPU would be a mistake, now that torch has found no GPU."""
+    granted = gpus_granted()
+    if granted is False:
         return None
-    if torch.version.cuda and (launch.gpus == "granted" or _has_nvidia_gpu()):
-        subject = f"This job was granted GPUs on {host}" if launch.gpus == "granted" else f"{host} has GPUs"
+    if torch.version.cuda and (granted or _has_nvidia_gpu()):
+        subject = f"This job was granted GPUs on {host}" if granted else f"{host} has GPUs"
         return (
             f"{subject}, but torch (built for CUDA {torch.version.cuda}) cannot use them. "
             f"Check the driver with nvidia-smi, and install a torch that matches it. {OR_THE_CPU}"
         )
     if not torch.version.cuda and _has_nvidia_gpu():
         return f"{host} has GPUs, but torch {torch.__version__} has no CUDA. Install a CUDA build. {OR_THE_CPU}"
+    if granted:
+        logger.warning("This job was granted GPUs, but this torch has no CUDA and uses the CPU. Install a CUDA build.")
     return None
 
 
@@ -85,18 +90,61 @@ def _has_nvidia_gpu() -> bool:
     return False
 
 
-def allowed_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+def make_roster(infos: list[RankInfo]) -> list[Member]:
+    roster = []
+    nodes: dict[tuple[str, int], int] = {}
+    seen: Counter[object] = Counter()
+
+    def earlier(*key: object) -> int:
+        """How many ranks before this one had the same key."""
+        seen[key] += 1
+        return seen[key] - 1
+
+    for rank, info in enumerate(infos):
+        if info.problem:
+            raise UserError(info.problem)
+        local_rank = earlier("node", info.node) if info.local_rank is None else info.local_rank
+        # A local rank that comes again belongs to another node of the same name, as containers may have.
+        node_rank = nodes.setdefault((info.node, earlier("slot", info.node, local_rank)), len(nodes))
+        device = info.device_type
+        if info.gpus:
+            # Slurm may show each task only its own GPUs, so count among the ranks that see the same ones.
+            index = earlier(*info.gpus)
+            if index >= len(info.gpus):
+                raise UserError(f"{info.host} has more ranks than its {len(info.gpus)} GPUs. Start one rank per GPU.")
+            device = f"cuda:{index}"
+        roster.append(Member(rank, node_rank, local_rank, info.host, info.address, device))
+    on_cpu = [member for member in roster if member.device == "cpu"]
+    if 0 < len(on_cpu) < len(roster):
+        raise UserError(f"rank {on_cpu[0].rank} on {on_cpu[0].host} sees no GPU, and others do. Check its driver.")
+    return roster
 
 
-def core_share(launch: Launch, arrivals: Sequence[Arrival]) -> int:
+def cores_for(launch: Launch, infos: list[RankInfo]) -> int:
     """The cores that this rank may use, divided among the ranks that may use them too."""
-    own = arrivals[launch.rank]
-    neighbours = [arrival for arrival in arrivals if arrival.host == own.host]
-    rivals = sum(not set(own.cpus).isdisjoint(neighbour.cpus) for neighbour in neighbours)
-    shares = [len(own.cpus) // rivals]
+    own = infos[launch.rank]
+    on_host = [info for info in infos if info.host == own.host]
+    limits = [len(own.cpus) // sum(not set(own.cpus).isdisjoint(info.cpus) for info in on_host)]
     if launch.cpus:
-        shares.append(launch.cpus // launch.cpu_sharers)
-    if quota := cgroups.cpu_quota():
-        shares.append(int(quota) // len(neighbours))
-    return max(1, min(shares))
+        limits.append(launch.cpus // launch.cpu_sharers)
+    if quota := cpu_quota():
+        limits.append(int(quota) // len(on_host))
+    return max(1, min(limits))
+
+
+def set_device(device: torch.device) -> None:
+    """Make `device` the current one, and run a kernel on it: torch also lists GPUs that its build has no code for."""
+    try:
+        if device.index is not None:
+            torch.accelerator.set_device_index(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise UserError(
+            f"torch {torch.__version__} cannot use {device} on {socket.gethostname()}: {first_line(error)}. "
+            f"Check that the GPU is free and that this torch is built for it. {OR_THE_CPU}"
+        ) from error
+
+
+def neighbours_on_a_node(roster: Sequence[Member]) -> int:
+    """The largest n such that every n consecutive ranks, counted from rank 0, are on one node."""
+    return math.gcd(*(len(list(run)) for _, run in itertools.groupby(member.node_rank for member in roster)))

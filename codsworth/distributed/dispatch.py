@@ -5,73 +5,63 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from queue import Queue
-from typing import Generic, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from codsworth.distributed.ranks import Ranks
+if TYPE_CHECKING:
+    from codsworth.distributed.world import World
 
 
-class Signal(enum.Enum):
+class Stop(enum.Enum):
     STOP = "stop"  # An enum member is still itself after pickling.
 
 
-STOP = Signal.STOP
-Id = TypeVar("Id")
-Item = TypeVar("Item")
-Value = TypeVar("Value")
-Task = tuple[Id, Iterable[Item]] | Signal
-Tasks = Iterable[Task[Id, Item]] | Queue[Task[Id, Item]]
-Counter = Callable[[int], int]  # Adds to a number that all ranks share, and returns its value before.
+STOP = Stop.STOP
+T = TypeVar("T")
+Task = tuple[Any, Iterable[Any]] | Stop  # an id, and the items
+Tasks = Iterable[Task] | Queue[Task]
 
 
 @dataclass(frozen=True)
-class Result(Generic[Id, Value]):
-    id: Id
+class Result(Generic[T]):
+    id: Any
     status: Literal["done", "failed"]
-    value: list[Value] | None = None  # what work returned for each item, in the items' order
+    value: list[T] | None = None  # what work returned for each item, in the items' order
     error: str | None = None  # the failing rank and its traceback
 
 
 def serve(
-    ranks: Ranks,
-    new_counter: Callable[[], Counter],
-    work: Callable[[Id, Item], Value],
-    tasks: Tasks[Id, Item] | None,
-    results: Queue[Result[Id, Value]] | None,
-    main_works: bool,
-) -> list[Result[Id, Value]]:
+    world: "World", work: Callable[[Any, Any], T], tasks: Tasks, results: Queue[Result[T]] | None, main_works: bool
+) -> list[Result[T]]:
     feed = _feed(tasks)
-    finished: list[Result[Id, Value]] = []
-    works = main_works or not ranks.is_main or ranks.world_size == 1
-    while task := ranks.on_main(lambda: next(feed, None)):
+    finished: list[Result[T]] = []
+    works = main_works or not world.is_main or world.world_size == 1
+    while task := world.on_main(lambda: next(feed, None)):
         task_id, items = task
-        take, values, error = new_counter(), {}, None
+        taken, values, error = f"taken/{next(world.task_numbers)}", {}, None  # `taken` names a counter in the store.
         try:
-            while works and (index := take(1)) < len(items):
+            while works and (index := world.store.add(taken, 1) - 1) < len(items):
                 values[index] = work(task_id, items[index])
-                ranks.progress()
+                world.progress()
         except Exception:
-            error = f"rank {ranks.rank}: {traceback.format_exc()}"
-            take(len(items))  # Leaves the others nothing to take.
-        shares = ranks.gather((values, error))
-        if not ranks.is_main:
+            error = f"rank {world.rank}: {traceback.format_exc()}"
+            world.store.add(taken, len(items))  # Leaves the others nothing to take.
+        all_values, errors = zip(*world.gather((values, error)))
+        if not world.is_main:
             continue
-        if errors := [error for _, error in shares if error]:
-            finished.append(Result(task_id, "failed", error=errors[0]))
+        if any(errors):
+            finished.append(Result(task_id, "failed", error=next(filter(None, errors))))
         else:
-            merged = {index: value for share, _ in shares for index, value in share.items()}
+            merged = {index: value for values in all_values for index, value in values.items()}
             finished.append(Result(task_id, "done", [merged[index] for index in range(len(items))]))
         if results is not None:
             results.put(finished[-1])
     return finished
 
 
-def _feed(tasks: Tasks[Id, Item] | None) -> Iterator[tuple[Id, list[Item]]]:
-    if tasks is None:
-        return
+def _feed(tasks: Any) -> Iterator[tuple[Any, list[Any]]]:
     # Any queue will do, and multiprocessing's is no Queue.
-    source = iter(cast(Queue, tasks).get, STOP) if hasattr(tasks, "put") else tasks
-    for task in source:
-        if isinstance(task, Signal):
+    for task in iter(tasks.get, STOP) if hasattr(tasks, "put") else tasks:
+        if task is STOP:
             return
         task_id, items = task
         yield task_id, list(items)

@@ -1,16 +1,22 @@
-"""Who am I? The one place that reads a launcher's variables."""
+"""What the launcher gave this process: its rank, and its limits on cores and memory.
+
+This is the one place that reads a launcher's variables. It does not import torch, so `--help` stays quick.
+"""
 
 import os
 import re
-import socket
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from codsworth.errors import UserError
 
 LOOPBACK = "127.0.0.1"
-GpuGrant = Literal["granted", "withheld", "unsaid"]
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+Env = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -18,83 +24,78 @@ class Launch:
     launcher: str = "python"
     rank: int = 0
     world_size: int = 1
-    local_rank: int | None = None  # None where only the roster can tell
-    node: str = field(default_factory=socket.gethostname)  # equal for the ranks of one node
-    id: str = ""  # equal for the ranks of one launch, and different from any other launch, where that is known
+    local_rank: int | None = None  # None where the launcher doesn't say
+    local_world_size: int | None = None  # likewise
+    node: str | None = None  # equal for the ranks of one node; None where the hostname must do
+    id: str = ""  # differs from one launch to the next, where the launcher tells them apart
     address: str | None = None  # rank 0's
     port: int | None = None
-    agent_store: bool = False  # torchrun's agent already listens on that port
-    cpus: int | None = None  # granted to this process and the others started by the same task
-    cpu_sharers: int = 1
-    gpus: GpuGrant = "unsaid"  # by Slurm or by the user
+    agent_store: bool = False  # torchrun's agent already serves a TCPStore on that port
+    cpus: int | None = None  # granted to this Slurm task
+    cpu_sharers: int = 1  # the ranks that the task started
+
+    @property
+    def is_local(self) -> bool:
+        """Whether all ranks are known to be on this machine."""
+        return self.local_world_size == self.world_size or self.address in (LOOPBACK, "localhost")
 
 
-def detect(env: Mapping[str, str] = os.environ) -> Launch:
-    """Launchers nest, so the innermost wins: under torchrun or mpirun, Slurm's variables describe the agent."""
+def detect(env: Env = os.environ) -> Launch:
     try:
         launch = _innermost(env)
-        port = int(env["MASTER_PORT"]) if env.get("MASTER_PORT") else None
+        address = env.get("MASTER_ADDR") or launch.address
+        if not address and launch.id and launch.is_local:
+            address = LOOPBACK
+        return replace(launch, address=address, port=_int(env, "MASTER_PORT"), cpus=_int(env, "SLURM_CPUS_PER_TASK"))
     except (KeyError, ValueError) as error:
         raise UserError(
             f"The launcher's variables are incomplete ({error}). Set RANK and WORLD_SIZE, or neither."
         ) from error
-    return replace(launch, address=env.get("MASTER_ADDR") or launch.address, port=port, gpus=_gpu_grant(env))
 
 
-def _gpu_grant(env: Mapping[str, str]) -> GpuGrant:
-    if "CUDA_VISIBLE_DEVICES" in env:
-        return "withheld" if env["CUDA_VISIBLE_DEVICES"] in ("", "-1", "NoDevFiles") else "granted"
-    if env.get("SLURM_JOB_GPUS") or env.get("SLURM_STEP_GPUS"):
-        return "granted"
-    return "withheld" if "SLURM_JOB_ID" in env else "unsaid"  # A job for CPUs may land on a node with GPUs.
+def _innermost(env: Env) -> Launch:
+    """Launchers nest: under torchrun or mpirun, Slurm's variables describe the launcher and not the rank."""
 
+    def read(launcher: str, variables: list[str], **known: Any) -> Launch:
+        rank, size, local_rank, local_size = variables
+        return Launch(launcher, int(env[rank]), int(env[size]), _int(env, local_rank), _int(env, local_size), **known)
 
-def _innermost(env: Mapping[str, str]) -> Launch:
-    node = socket.gethostname()  # mpirun passes the first node's SLURMD_NODENAME to every rank
-    cpus = int(env["SLURM_CPUS_PER_TASK"]) if "SLURM_CPUS_PER_TASK" in env else None
     if "RANK" in env:
-        return Launch(
+        return read(
             "torchrun" if "TORCHELASTIC_RUN_ID" in env else "environment",
-            int(env["RANK"]),
-            int(env["WORLD_SIZE"]),
-            int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None,
-            node=env.get("GROUP_RANK") or env.get("NODE_RANK") or node,
-            id=f"{env.get('TORCHELASTIC_RUN_ID', '')}.{env.get('MASTER_PORT', '')}",
+            ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
+            node=env.get("GROUP_RANK") or env.get("NODE_RANK"),
+            id=env.get("TORCHELASTIC_RUN_ID", "") + env.get("MASTER_PORT", ""),
             agent_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-            cpus=cpus,
-            cpu_sharers=int(env.get("LOCAL_WORLD_SIZE", 1)),
+            cpu_sharers=_int(env, "LOCAL_WORLD_SIZE") or 1,
         )
     if "OMPI_COMM_WORLD_RANK" in env:
-        rank, size, local, local_size = (
-            int(env[f"OMPI_COMM_WORLD_{name}"]) if f"OMPI_COMM_WORLD_{name}" in env else None
-            for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
-        )
+        names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
         token = env.get("OMPI_MCA_orte_precondition_transports", "") + env.get("PMIX_NAMESPACE", "")
-        address = LOOPBACK if token and local_size == size else None
-        return Launch("mpirun", rank or 0, size or 1, local, node, token, address, cpus=cpus)
+        return read("mpirun", names, id=token)
+    # The batch shell has SLURM_PROCID too, but a process started there is alone. Its step's id is a reserved one.
     in_step = "SLURM_STEP_ID" in env and "SLURM_PROCID" in env and int(env["SLURM_STEP_ID"]) < 0xFFFFFFF0
     if "PMI_RANK" in env and ("MPI_LOCALRANKID" in env or not in_step):
-        local = int(env["MPI_LOCALRANKID"]) if "MPI_LOCALRANKID" in env else None
-        # The ranks of one node are children of one proxy, which therefore identifies a one-node launch.
-        one_node = env.get("MPI_LOCALNRANKS") == env["PMI_SIZE"]
-        token, address = (f"proxy{os.getppid()}", LOOPBACK) if one_node else ("", None)
-        return Launch("mpirun", int(env["PMI_RANK"]), int(env["PMI_SIZE"]), local, node, token, address, cpus=cpus)
+        launch = read("mpirun", ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"])
+        # MPICH's ranks on one node are children of one proxy, which therefore identifies a one-node launch.
+        return replace(launch, id=str(os.getppid())) if launch.is_local else launch
     if "SUBMITIT_LOCAL_GLOBALID" in env:
-        rank, size = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["SUBMITIT_LOCAL_NTASKS"])
-        return Launch("submitit", rank, size, rank, id=env["SUBMITIT_LOCAL_JOB_ID"], address=LOOPBACK)
-    if in_step:  # The batch shell has SLURM_PROCID too, but a process started there is alone.
-        nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST")
-        return Launch(
+        names = [f"SUBMITIT_LOCAL_{name}" for name in ("GLOBALID", "NTASKS", "GLOBALID", "NTASKS")]
+        return read("submitit", names, id=env["SUBMITIT_LOCAL_JOB_ID"])
+    if in_step:
+        size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
+        return read(
             "srun",
-            int(env["SLURM_PROCID"]),
-            int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"]),
-            int(env["SLURM_LOCALID"]) if "SLURM_LOCALID" in env else None,
-            node=env.get("SLURM_NODEID", node),
-            id=f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}.{env.get('SLURM_RESTART_COUNT', 0)}",
-            address=first_host(nodes) if nodes else None,
-            cpus=cpus,
+            ["SLURM_PROCID", size, "SLURM_LOCALID", size if env.get("SLURM_STEP_NUM_NODES") == "1" else ""],
+            node=env.get("SLURM_NODEID"),
+            id=f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}.{env.get('SLURM_RESTART_COUNT')}",
+            address=first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")),
         )
-    return Launch(cpus=cpus)
+    return Launch()
+
+
+def _int(env: Env, name: str) -> int | None:
+    return int(env[name]) if env.get(name) else None
 
 
 def first_host(nodelist: str) -> str:
@@ -102,22 +103,62 @@ def first_host(nodelist: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]
 
 
-def slurm_job(env: Mapping[str, str] = os.environ) -> tuple[str, int] | None:
-    """This Slurm job's id and how often it has restarted."""
-    if "SLURM_JOB_ID" not in env:
-        return None
+def slurm_job(env: Env = os.environ) -> tuple[str, int] | None:
+    """This Slurm job's id, and how often it has restarted."""
+    job = env.get("SLURM_JOB_ID")
     # One task of an array has the whole array's id, and requeueing that would requeue them all.
-    task = "SLURM_ARRAY_TASK_ID" in env and f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return task or env["SLURM_JOB_ID"], int(env.get("SLURM_RESTART_COUNT", 0))
+    if "SLURM_ARRAY_TASK_ID" in env:
+        job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return (job, int(env.get("SLURM_RESTART_COUNT", 0))) if job else None
 
 
-def slurm_memory(env: Mapping[str, str] = os.environ) -> int | None:
+def slurm_memory(env: Env = os.environ) -> int | None:
     """The bytes that Slurm granted on this node. A grant of 0 means all of it."""
     per_cpu = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 0))
     return (int(env.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * 2**20 or None
 
 
-def requested_threads(env: Mapping[str, str] = os.environ) -> int | None:
+def gpus_granted(env: Env = os.environ) -> bool | None:
+    """Whether Slurm or the user gave this process GPUs. None if neither said."""
+    if "CUDA_VISIBLE_DEVICES" in env:
+        return env["CUDA_VISIBLE_DEVICES"] not in ("", "-1", "NoDevFiles")
+    if env.get("SLURM_JOB_GPUS") or env.get("SLURM_STEP_GPUS"):
+        return True
+    return False if "SLURM_JOB_ID" in env else None  # A job for CPUs may land on a node with GPUs.
+
+
+def requested_threads(env: Env = os.environ) -> int | None:
     """OMP_NUM_THREADS, unless it is the 1 that torchrun sets on everybody's behalf."""
     threads = env.get("OMP_NUM_THREADS", "")
     return int(threads) if threads.isdigit() and not (threads == "1" and "TORCHELASTIC_RUN_ID" in env) else None
+
+
+def cpu_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float | None:
+    """The cores that the tightest cgroup allows."""
+    quotas = []
+    for folder in _cgroups("cpu", root, membership):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas.append(quota / period)
+    return min((quota for quota in quotas if quota > 0), default=None)
+
+
+def memory_room(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int | None:
+    """Bytes left in the tightest cgroup. Cached files don't count as used, because the kernel drops them first."""
+    rooms = []
+    for folder in _cgroups("memory", root, membership):
+        for name, keys in (("memory.max", ("anon", "shmem")), ("memory.limit_in_bytes", ("total_rss", "total_shmem"))):
+            with suppress(OSError, ValueError):
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                rooms.append(int((folder / name).read_text()) - sum(int(stat.get(key, 0)) for key in keys))
+    return min(rooms, default=None)
+
+
+def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, since a limit on any of them binds."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / controllers / folder for folder in (group, *group.parents))

@@ -1,195 +1,136 @@
-"""How ranks find each other. Rank 0 listens; the others learn where, call, and hear who else has arrived.
+"""How several ranks find rank 0's TCPStore, on which torch's own rendezvous then runs.
 
-The listener's address comes from the launcher, from torchrun's store, or from a file. Whatever was read is only a
-hint: a caller must be answered by a live rank 0 of its own launch, and reads again until it is. That is why a file or
-a store entry left by an earlier launch is harmless, and why no file locking is needed.
+Rank 0 serves that store on a free port, so nobody has to choose one, and announces where: in torchrun's store, in a
+short-lived store on MASTER_PORT, or in a file. An announcement may be left over from an earlier launch. So a rank
+accepts a store only if it holds this launch's token, and otherwise reads the announcement again.
 
-torch's TCPStore takes over once rank 0 is found. It cannot try a hint: its client waits for ever on a port where
-something listens and does not answer, and prints C++ stack traces for a port where nothing does.
+torch's FileStore would not do: it needs flock, and fails on a leftover file.
 """
 
 import itertools
 import json
 import math
-import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, replace
-from datetime import timedelta
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 import torch.distributed as dist
 
 from codsworth.distributed import signals
+from codsworth.distributed.devices import RankInfo
+from codsworth.distributed.heartbeat import name_ranks, within
 from codsworth.distributed.launch import LOOPBACK, Launch
-from codsworth.distributed.link import Link
-from codsworth.distributed.roster import Arrival, name_ranks
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import digest, write_json
 
-Address = tuple[str, int]
-ARRIVAL_GRACE_SECONDS = 20
-_meetings = itertools.count()  # A sweep meets once for each run.
+TERM_GRACE_SECONDS = 20  # After a TERM the others may still arrive: only together can the ranks requeue their job.
+_count = itertools.count()  # A sweep has a rendezvous for each run.
 
 
-class Meeting:
-    def __init__(self, launch: Launch, file: Path | None, timeout: float, on_beat: Callable[[], None] | None) -> None:
-        """`on_beat` is called again and again while this rank waits for the others."""
-        self._launch, self._timeout, self._on_beat = launch, timeout, on_beat
-        self._token = digest([launch.id, launch.world_size, next(_meetings)])[:16]
-        self._file = file.with_name(f"{file.name}.{self._token}") if file else None
-        self._key = f"codsworth/{self._token}"  # in torchrun's store
+class Rendezvous:
+    def __init__(self, launch: Launch, file: Path | None, timeout: float) -> None:
+        self.launch, self.timeout, self.began = launch, timeout, time.monotonic()
+        self.token = digest([launch.id, launch.world_size, next(_count)])[:16]
+        self.file = file and file.with_name(f"{file.name}.{self.token}")
+        self.master = LOOPBACK if launch.is_local and not launch.agent_store else str(launch.address)
+        # With no MASTER_PORT, every rank derives the same few, below the range that the system hands out.
+        self.ports = [launch.port] if launch.port else [20000 + byte * 35 for byte in bytes.fromhex(self.token)[:4]]
 
-    def attend(self, own: Arrival) -> tuple[list[Arrival], dict[int, Link]]:
-        """Every rank's arrival in rank order, each with its address, and the open links by rank."""
-        if self._launch.rank:
-            return self._call(own)
-        with self._listen() as listener:
-            return self._host(listener, own)
+    def join(self, own: RankInfo) -> tuple[dist.TCPStore, list[RankInfo]]:
+        """The store, and every rank's info in rank order."""
+        ranks = range(self.launch.world_size)
+        with ExitStack() as announcement:
+            store = self._find_store(own) if self.launch.rank else self._serve_store(announcement)
+            store.set(f"info/{self.launch.rank}", json.dumps(asdict(own)))
+            store.append("arrived", f" {self.launch.rank}")
+            missing = set(ranks)
+            with suppress(dist.DistError):  # Rank 0 has given up.
+                for _ in self._attempts():
+                    missing -= set(map(int, store.get("arrived").split()))
+                    if not missing:
+                        break
+        if missing:
+            raise CodsworthError(
+                f"Gave up waiting: {name_ranks(missing)} never arrived. "
+                f"Check that every rank started and can reach rank 0, or raise dist.timeout ({self.timeout:g} s)."
+            )
+        infos = [RankInfo(**json.loads(info)) for info in store.multi_get([f"info/{rank}" for rank in ranks])]
+        # The ranks on rank 0's host came over loopback. Other hosts know them by the address that they called.
+        called = [info.master_address for info in infos if not info.master_address.startswith("127.")]
+        for info in infos:
+            if info.address.startswith("127."):
+                info.address = called[0] if called else LOOPBACK
+        return store, infos
 
-    @contextmanager
-    def _listen(self) -> Iterator[socket.socket]:
-        ports = [0] if self._file or self._launch.agent_store else self._ports()
+    def _serve_store(self, announcement: ExitStack) -> dist.TCPStore:
+        store = self._listen([0])
+        store.set(self.token, "")
+        where = {"hosts": list(interfaces()), "port": store.port}
+        if self.file:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            announcement.callback(self.file.unlink, missing_ok=True)
+            write_json(self.file, where)
+        else:
+            board = dist.TCPStore(self.master, self.ports[0]) if self.launch.agent_store else self._listen(self.ports)
+            board.set(self.token, json.dumps(where))
+            announcement.callback(board.delete_key, self.token)  # This also keeps it alive until then.
+        return store
+
+    def _listen(self, ports: list[int]) -> dist.TCPStore:
+        """Left to itself, a TCPStore listens on every interface, whatever host it is given."""
         for port in ports:
             with suppress(OSError):
-                listener = socket.create_server(("", port), backlog=4096)
-                break
-        else:
-            raise UserError(f"Port {ports[0]} is in use. Choose another MASTER_PORT, or set dist.rendezvous=file.")
-        with closing(listener), ExitStack() as cleanup:
-            hint = {"format": 1, "addresses": _own_addresses(), "port": listener.getsockname()[1]}
-            if self._file:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                cleanup.callback(self._file.unlink, missing_ok=True)
-                write_json(self._file, hint)
-            elif self._launch.agent_store:
-                self._agent_store.set(self._key, json.dumps(hint))
-            yield listener
+                listener = socket.create_server((LOOPBACK if self.launch.is_local else "", port))
+                bound = listener.getsockname()[1]
+                return dist.TCPStore(LOOPBACK, bound, is_master=True, master_listen_fd=listener.detach())
+        raise UserError(f"Port {ports[0]} is in use. Choose another MASTER_PORT, or set dist.rendezvous=file.")
 
-    def _host(self, listener: socket.socket, own: Arrival) -> tuple[list[Arrival], dict[int, Link]]:
-        world_size, deadline = self._launch.world_size, time.monotonic() + self._timeout
-        arrived, links = {0: own}, dict[int, Link]()
-        with selectors.DefaultSelector() as selector:
-            selector.register(listener, selectors.EVENT_READ)
-            while len(arrived) < world_size and time.monotonic() < deadline:
-                self._while_waiting()
-                if not selector.select(0.2):
-                    continue
-                link = Link(listener.accept()[0])
-                with suppress(OSError, ValueError, KeyError, TypeError):  # Something else may have called.
-                    hello = link.next(5, self._while_waiting)
-                    if hello["token"] == self._token and hello["rank"] not in arrived:
-                        arrival = replace(Arrival(**hello["arrival"]), address=link.socket.getpeername()[0])
-                        link.send({"token": self._token})
-                        arrived[hello["rank"]], links[hello["rank"]] = arrival, link
-                        continue
-                link.socket.close()
-        if missing := sorted(set(range(world_size)) - arrived.keys()):
-            problem = (
-                f"Gave up after {self._timeout:g} s: {name_ranks(missing)} never arrived. "
-                "Check that every rank started and can reach rank 0, or raise dist.timeout."
-            )
-            _tell_all(links, {"error": problem})
-            raise CodsworthError(problem)
-        # Ranks on this host called over loopback. The others know this host by the address that they called.
-        called = [link.socket.getsockname()[0] for link in links.values()]
-        outward = next((address for address in called if not _is_loopback(address)), LOOPBACK)
-        arrivals = [arrived[rank] for rank in range(world_size)]
-        arrivals = [replace(one, address=outward) if _is_loopback(one.address) else one for one in arrivals]
-        _tell_all(links, {"arrivals": [asdict(arrival) for arrival in arrivals]})
-        return arrivals, links
+    def _find_store(self, own: RankInfo) -> dist.TCPStore:
+        for _ in self._attempts():
+            with suppress(OSError, ValueError, KeyError, dist.DistError):
+                if self.file:
+                    where = json.loads(self.file.read_bytes())
+                else:
+                    where = json.loads(self._connect([self.master], self.ports, own).get(self.token))
+                hosts = [host for host in where["hosts"] if host != LOOPBACK]
+                if self.launch.is_local or where["hosts"] == list(interfaces()):
+                    hosts.insert(0, LOOPBACK)
+                elif not self.file:
+                    hosts.insert(0, self.master)  # the route that the user chose
+                return self._connect(hosts, [where["port"]], own)
+        raise CodsworthError(
+            f"Gave up waiting: rank 0 never answered at {self.file or self.master}. "
+            f"Check that it started and that this node can reach it, or raise dist.timeout ({self.timeout:g} s)."
+        )
 
-    def _call(self, own: Arrival) -> tuple[list[Arrival], dict[int, Link]]:
-        deadline = time.monotonic() + self._timeout
-        while not (link := self._try_hints(own)):
-            if time.monotonic() > deadline:
-                raise CodsworthError(
-                    f"Gave up after {self._timeout:g} s: rank 0 never answered at "
-                    f"{self._file or self._launch.address}. "
-                    "Check that it started and that this node can reach it, or raise dist.timeout."
-                )
-            self._while_waiting()
-            time.sleep(0.1)
-        try:
-            reply = link.next(self._timeout + 5, self._while_waiting)
-        except OSError as error:
-            raise CodsworthError("Lost rank 0 while waiting for the other ranks. See its log.") from error
-        if "error" in reply:
-            raise CodsworthError(reply["error"])
-        return [Arrival(**fields) for fields in reply["arrivals"]], {0: link}
+    def _connect(self, hosts: list[str], ports: list[int], own: RankInfo) -> dist.TCPStore:
+        """The first store there that has the token. Notes the route to it in `own`."""
+        for address in itertools.product(hosts, ports):
+            # TCPStore prints C++ stack traces for a closed port, and waits for ever on one that does not answer.
+            with suppress(OSError, dist.DistError), socket.socket() as probe:
+                probe.settimeout(2)
+                probe.connect(address)
+                own.address, own.master_address = probe.getsockname()[0], probe.getpeername()[0]
+                store = within(2 + time.monotonic() - self.began, dist.TCPStore, own.master_address, address[1])
+                if store.check([self.token]):
+                    return store
+        raise ConnectionError
 
-    def _try_hints(self, own: Arrival) -> Link | None:
-        try:
-            addresses = self._read_hints()
-        except (OSError, ValueError, KeyError):
-            return None
-        for address in addresses:
-            self._while_waiting()
-            with suppress(OSError, ValueError), ExitStack() as failure:
-                connection = failure.enter_context(socket.socket(socket.AF_INET))
-                connection.settimeout(2)
-                connection.connect(address)
-                link = Link(connection)
-                link.send({"token": self._token, "rank": self._launch.rank, "arrival": asdict(own)})
-                if link.next(10, self._while_waiting) == {"token": self._token}:
-                    failure.pop_all()
-                    return link
-        return None
-
-    def _read_hints(self) -> list[Address]:
-        if self._file:
-            hint = json.loads(self._file.read_bytes())
-        elif not self._launch.agent_store:
-            return [(str(self._launch.address), port) for port in self._ports()]
-        elif self._agent_store.check([self._key]):
-            hint = json.loads(self._agent_store.get(self._key))
-        else:
-            return []
-        hosts = [LOOPBACK] if hint["addresses"] == _own_addresses() else []
-        if not self._file:
-            hosts.append(str(self._launch.address))  # nearly always rank 0's node, by the route that the user chose
-        return [(host, hint["port"]) for host in (*hosts, *hint["addresses"])]
-
-    def _ports(self) -> list[int]:
-        """The given port, or a few below the ephemeral range that every rank derives from the launch."""
-        if self._launch.port:
-            return [self._launch.port]
-        return [20000 + int(self._token[start : start + 4], 16) % 9000 for start in range(0, 16, 4)]
-
-    @cached_property
-    def _agent_store(self) -> dist.Store:
-        assert self._launch.address and self._launch.port
-        return dist.TCPStore(self._launch.address, self._launch.port, timeout=timedelta(seconds=self._timeout))
-
-    def _while_waiting(self) -> None:
-        if self._on_beat:
-            self._on_beat()
-        # After a TERM the others get a moment to arrive, because only together can the ranks requeue their job.
-        since_term = time.monotonic() - signals.received.get(signal.SIGTERM, math.inf)
-        if signal.SIGINT in signals.received or since_term > ARRIVAL_GRACE_SECONDS:
-            raise CodsworthError("Stopped on a signal, before all ranks had arrived.")
+    def _attempts(self) -> Iterator[None]:
+        while (now := time.monotonic()) < self.began + self.timeout:
+            since_term = now - signals.received.get(signal.SIGTERM, math.inf)
+            if signal.SIGINT in signals.received or since_term > TERM_GRACE_SECONDS:
+                raise CodsworthError("Stopped on a signal, before all ranks had arrived.")
+            yield
+            time.sleep(0.05)
 
 
 def interfaces() -> dict[str, str]:
     """This host's IPv4 addresses, each with the name of its interface."""
     found = psutil.net_if_addrs().items()
     return {entry.address: name for name, entries in found for entry in entries if entry.family == socket.AF_INET}
-
-
-def _own_addresses() -> list[str]:
-    return [address for address in interfaces() if not _is_loopback(address)]
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.")
-
-
-def _tell_all(links: dict[int, Link], message: dict[str, object]) -> None:
-    for link in links.values():
-        with suppress(OSError):  # The watchdog names a rank that has died since.
-            link.send(message)

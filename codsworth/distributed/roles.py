@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from socket import socket as Socket
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch.distributed as dist
 
-from codsworth.distributed.ranks import Ranks
+if TYPE_CHECKING:
+    from codsworth.distributed.world import World
 
-# The watchdog ends a stuck job and can name the cause, so torch's own timeouts must never fire first.
-FOREVER = timedelta(days=20)
+FOREVER = timedelta(days=20)  # SHIM: use world.timeout
 
 
 @dataclass(frozen=True)
@@ -34,28 +34,26 @@ class Endpoint:
     socket: Socket | None = field(default=None, compare=False)
 
 
-def split(ranks: Ranks) -> Role:
-    if ranks.world_size == 1:
+def split(world: "World") -> Role:
+    if world.world_size == 1:
         return Role("scheduler", 0, 1, None)
-    ranks.barrier()
-    scheduler = dist.new_group([0], FOREVER)
-    workers = dist.new_group(list(range(1, ranks.world_size)), FOREVER)
-    if ranks.is_main:
+    world.barrier()
+    scheduler = dist.new_group([0], world.timeout)
+    workers = dist.new_group(list(range(1, world.world_size)), world.timeout)
+    if world.is_main:
         return Role("scheduler", 0, 1, scheduler)
-    return Role("worker", ranks.rank - 1, ranks.world_size - 1, workers)
+    return Role("worker", world.rank - 1, world.world_size - 1, workers)
 
 
-def reserve(ranks: Ranks, counts: dict[str, int]) -> dict[str, list[Endpoint]]:
-    own, sockets = [], {}
+def reserve_ports(world: "World", counts: dict[str, int]) -> dict[str, list[Endpoint]]:
+    sockets = {}
     for name, count in counts.items():
         for _ in range(count):
-            held = Socket()
+            held = world.on_exit.enter_context(Socket())
             held.bind(("", 0))
-            endpoint = Endpoint(ranks.rank, ranks.roster[ranks.rank].address, held.getsockname()[1])
-            own.append((name, endpoint))
-            sockets[endpoint] = held
+            sockets[name, Endpoint(world.rank, world.roster[world.rank].address, held.getsockname()[1])] = held
     endpoints: dict[str, list[Endpoint]] = {}
-    for share in ranks.gather(own):
-        for name, endpoint in share:
-            endpoints.setdefault(name, []).append(replace(endpoint, socket=sockets.get(endpoint)))
+    for of_one_rank in world.gather(list(sockets)):
+        for name, endpoint in of_one_rank:
+            endpoints.setdefault(name, []).append(replace(endpoint, socket=sockets.get((name, endpoint))))
     return endpoints

@@ -6,13 +6,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from codsworth.errors import CodsworthError
+
+if TYPE_CHECKING:
+    from codsworth.distributed.world import World
 
 WARNINGS = {signal.SIGUSR1, signal.SIGUSR2}
 STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *WARNINGS}
@@ -30,12 +33,7 @@ class Interrupted(CodsworthError):
         self.folder, self.progress, stopped = folder, progress, True
 
 
-class Summing(Protocol):
-    def sum(self, numbers: Sequence[int]) -> list[int]:
-        """Over all ranks."""
-
-
-def agreed(world: Summing) -> bool:
+def agreed(world: "World") -> bool:
     """Whether any rank has had a signal. Every rank must call this."""
     return bool(world.sum([bool(received)])[0])
 
