@@ -47,24 +47,25 @@ def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Coll
     """`progress` is any count that grows while work gets done; `folder` remembers it from one requeue to the next."""
     if not (job := slurm_job()):
         return False
+    job_id = job[0]
     try:
-        if not wants_requeue(dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", "job", job[0]))), received):
+        if not wants_requeue(_show(job_id), received):
             return False
         if not settings.requeue:
             logger.info("Not requeueing, because cluster.requeue=false.")
             return False
         record = folder / "requeues.json"
         last = read_json(record) if record.exists() else {}
-        fruitless = last["count"] if (last.get("job"), last.get("progress")) == (job[0], progress) else 0
+        fruitless = last["count"] if (last.get("job"), last.get("progress")) == (job_id, progress) else 0
         if fruitless >= settings.max_requeues:
             logger.error(f"Not requeueing: {fruitless} requeues made no progress. Raise the job's time limit.")
             return False
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(record, {"format": 1, "job": job[0], "progress": progress, "count": fruitless + 1})
-        logger.info(f"Requeueing job {job[0]}, which then goes on by itself.")
-        _scontrol("requeue", job[0])
+        write_json(record, {"format": 1, "job": job_id, "progress": progress, "count": fruitless + 1})
+        logger.info(f"Requeueing job {job_id}, which then goes on by itself.")
+        _scontrol("requeue", job_id)
     except (OSError, subprocess.SubprocessError) as error:
-        logger.warning(f"Cannot requeue job {job[0]}: {getattr(error, 'stderr', None) or error}. Submit it again.")
+        logger.warning(f"Cannot requeue job {job_id}: {getattr(error, 'stderr', None) or error}. Submit it again.")
         return False
     return True
 
@@ -72,11 +73,13 @@ def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Coll
 def is_queued(job: str) -> bool:
     """Whether Slurm runs that job, or is going to."""
     try:
-        return bool(
-            re.search(r"JobState=(PENDING|RUNNING|REQUEUED|SUSPENDED|COMPLETING)", _scontrol("show", "job", job))
-        )
+        return _show(job).get("JobState") in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED", "COMPLETING")
     except (OSError, subprocess.SubprocessError):
         return False
+
+
+def _show(job: str) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)=(\S*)", _scontrol("show", "job", job)))
 
 
 def _scontrol(*arguments: str) -> str:

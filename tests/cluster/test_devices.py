@@ -6,7 +6,7 @@ import torch
 from harness import command, run
 
 from codsworth import connect
-from codsworth.distributed import devices as hardware
+from codsworth.distributed import devices
 from codsworth.errors import UserError
 from codsworth.tuning import memory
 
@@ -52,7 +52,7 @@ def test_a_gpu_that_is_hidden_not_granted_or_not_wanted_is_left_alone(gpu, monke
 
 def test_a_broken_driver_is_known_by_its_device_files(stand_in, monkeypatch):
     stand_in("nvidia-smi", "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
-    monkeypatch.setattr(hardware, "DEVICE_FILES", Path())
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
     no_usable_gpu(monkeypatch, "13.0", {})
     with connect() as world:
         assert world.device.type == "cpu"
@@ -74,15 +74,12 @@ def test_one_rank_with_a_broken_gpu_ends_all_with_one_message(gpu, small):
     run(launched, ranks=2).refused("cannot use them")
 
 
-def test_granted_gpus_that_are_not_there_get_a_warning_from_a_cpu_build(stand_in, small):
+def test_granted_gpus_that_are_not_there_get_a_warning_from_a_cpu_build(stand_in, monkeypatch, warned):
     stand_in("nvidia-smi", "exit 6")
-
-    def on_a_cpu_build():
-        no_usable_gpu(pytest.MonkeyPatch(), None, {"SLURM_JOB_GPUS": "0"})
-        hardware.DEVICE_FILES = Path()
-        command(small)
-
-    assert "granted GPUs" in run(on_a_cpu_build).ok().output
+    no_usable_gpu(monkeypatch, None, {"SLURM_JOB_GPUS": "0"})
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
+    with connect():
+        assert "granted GPUs" in warned[0]
 
 
 def test_a_gpu_that_the_build_has_no_kernels_for_is_an_error(monkeypatch):
@@ -92,7 +89,7 @@ def test_a_gpu_that_the_build_has_no_kernels_for_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
     monkeypatch.setattr(torch, "ones", launch_kernel)
     with pytest.raises(UserError, match=r"cannot use cuda:0 .* no kernel image .* built for it"):
-        hardware.select(torch.device("cuda:0"))
+        devices.set_device(torch.device("cuda:0"))
 
 
 def test_mps_is_refused_where_there_is_none_and_for_several_ranks(small):
@@ -105,7 +102,7 @@ def test_mps_is_refused_where_there_is_none_and_for_several_ranks(small):
 
 
 def test_mps_is_used_only_when_asked_for_and_has_a_budget(monkeypatch):
-    monkeypatch.setattr(hardware, "select", lambda _: None)
+    monkeypatch.setattr(devices, "set_device", lambda _: None)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: None)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: GIB // 2)

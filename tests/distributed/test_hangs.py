@@ -9,24 +9,19 @@ import subprocess
 import sys
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import torch
 from harness import Job, command, run, until
 
 from codsworth import connect
 from codsworth.config.schema import DistConfig
-from codsworth.distributed.activity import Activity
 from codsworth.distributed.lock import locked
-from codsworth.distributed.session import init_distributed
+from codsworth.distributed.world import init_distributed
 from codsworth.files import sha256
-from codsworth.prepare.pool import share_out
 
-TIMEOUT = 2
+TIMEOUT = 1
 SLOW = 1.5 * TIMEOUT
 
 
@@ -60,20 +55,12 @@ def assert_stalled(job, *words):
     assert all(word in done.output for word in ("stalled", "dist.timeout", *words)), done.output
 
 
-@dataclass
-class Unit:
-    name: str
-
-    def summary(self, work):
-        return work / f"{self.name}.json"
-
-
 def test_a_first_collective_that_spins_for_ever_ends_the_job(small):
     def broken_network():
         from torch.nn.parallel import DistributedDataParallel
 
         DistributedDataParallel.__init__ = lambda *_, **__: spin()
-        command([*small, "dist.timeout=4"])
+        command([*small, "dist.timeout=2"])
 
     assert_stalled(Job(broken_network, ranks=2), "rank 0, rank 1")
 
@@ -85,11 +72,11 @@ def test_a_single_rank_whose_device_spins_is_ended():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_hung_filesystem_under_rank_0_ends_all(ranks):
     job = in_a_command(lambda world: world.on_main(lambda: sha256(Path("hung"))), ranks)
-    assert_stalled(job, "rank 0 stalled", "codsworth.files.sha256")
+    assert_stalled(job, "rank 0 stalled", "in sha256")
 
 
 def test_a_hung_filesystem_in_loading_ends_the_run(small):
-    recipe = [*small, "run.dir=run", "dist.timeout=4"]
+    recipe = [*small, "run.dir=run", "dist.timeout=2"]
     run([*recipe, "train.stop_at=2"]).ok()
     os.replace("hung", "run/checkpoints/latest/state.json")
     assert_stalled(Job(recipe))
@@ -105,31 +92,18 @@ def test_a_hung_filesystem_in_saving_ends_the_run(small):
             fsync(descriptor)
 
         os.fsync = hanging
-        command([*small, "run.dir=run", "checkpoint.every=2", "dist.timeout=4"])
+        command([*small, "run.dir=run", "checkpoint.every=2", "dist.timeout=2"])
 
     assert_stalled(Job(cannot_save))
 
 
-def test_a_hung_writer_thread_ends_the_job_though_training_goes_on():
-    def train(world):
-        ThreadPoolExecutor(1).submit(sha256, Path("hung"))
-        while True:
-            world.barrier()
-            time.sleep(0.05)
-
-    assert_stalled(in_a_command(train, ranks=2), "background thread", "codsworth.files.sha256")
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_hung_worker_ends_preparation(ranks):
-    def prepare(world):
-        share_out("Tokenizing", [Unit("hung")], lambda unit: Path(unit.name).read_bytes(), Path(), world)
-
-    assert_stalled(in_a_command(prepare, ranks), "rank 0", "worker stalled in tokenizing")
-
-
 def test_a_call_that_hangs_with_the_interpreter_lock_held_is_ended():
-    assert_stalled(in_a_command(lambda world: ctypes.PyDLL(None).open(b"hung", os.O_RDONLY)), "in one call")
+    def stuck_here(world):
+        time.sleep(TIMEOUT / 4)  # until the first beat
+        ctypes.PyDLL(None).open(b"hung", os.O_RDONLY)
+
+    done = in_a_command(stuck_here).wait(45)
+    assert done.codes == [1] and "Timeout" in done.output and "in stuck_here" in done.output
 
 
 def test_a_rendezvous_file_on_a_hung_filesystem_is_given_up(small):
@@ -159,10 +133,6 @@ def tokenize_on_main(world):
     world.on_main(lambda: spin(SLOW))
 
 
-def tokenize_in_a_worker(world):
-    share_out("Tokenizing", [Unit("long")], lambda unit: spin(SLOW), Path(), world)
-
-
 def read_a_slow_file(world):
     def trickle():
         with open("hung", "wb", buffering=0) as file:
@@ -171,11 +141,23 @@ def read_a_slow_file(world):
                 time.sleep(SLOW / 10)
 
     threading.Thread(target=trickle, daemon=True).start()
-    Path("hung").read_bytes()
+    world.on_main(Path("hung").read_bytes)
 
 
-def wait_for_a_slow_writer(world):
-    ThreadPoolExecutor(1).submit(read_a_slow_file, world).result()
+def wait_for_a_slow_download(world):
+    def download():
+        for _ in range(10):
+            Path("file").write_bytes(bytes(100_000))
+            time.sleep(SLOW / 10)
+
+    ThreadPoolExecutor(1).submit(download).result()
+
+
+def trace_in_python(world):
+    """As dynamo does, with no call to progress()."""
+    for _ in range(5):
+        time.sleep(SLOW / 10)
+        time.sleep(SLOW / 10)
 
 
 def poll_for_another_job(world):
@@ -187,9 +169,9 @@ def poll_for_another_job(world):
     [
         compile_in_a_subprocess,
         tokenize_on_main,
-        tokenize_in_a_worker,
         read_a_slow_file,
-        wait_for_a_slow_writer,
+        trace_in_python,
+        wait_for_a_slow_download,
         poll_for_another_job,
     ],
 )
@@ -229,32 +211,17 @@ def test_a_users_program_may_wait_for_as_long_as_it_was_promised(ranks):
 
 def test_watching_a_busy_thread_survives_garbage_collections_that_let_it_run():
     def watch():
-        activity, depths = Activity(TIMEOUT), random.Random(0)
+        depths = random.Random(0)
 
         def descend(depth):
             return descend(depth - 1) + 0.5 if depth else time.sleep(0) or 0.0
 
         gc.callbacks.append(lambda *_: time.sleep(0))  # as a finalizer does that closes a file or frees a tensor
-        gc.set_threshold(1)
-        with ThreadPoolExecutor(1) as pool:
-            looks = pool.submit(lambda: [activity.moved(alone=True) for _ in range(300)])
+        with ThreadPoolExecutor(1) as pool, init_distributed(DistConfig(), Path()) as world:
+            gc.set_threshold(1)
+            looks = pool.submit(lambda: [world.heartbeat._made_progress(0) for _ in range(300)])
             while not looks.done():
                 descend(depths.randrange(200))
         return any(looks.result())
 
     assert run(watch).ok().values == [True]
-
-
-def test_a_look_at_a_thread_keeps_none_of_its_tensors_alive():
-    def work(activity, pool):
-        tensor = torch.zeros(1)
-        pool.submit(activity.moved, True).result()
-        pool.submit(activity.blocked_worker, 0, 1).result()
-        return weakref.ref(tensor)
-
-    gc.disable()
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            assert work(Activity(TIMEOUT), pool)() is None
-    finally:
-        gc.enable()

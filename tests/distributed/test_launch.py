@@ -3,9 +3,9 @@ import signal
 import pytest
 
 from codsworth.cluster.requeue import wants_requeue
-from codsworth.distributed import devices as hardware
+from codsworth.distributed import devices
+from codsworth.distributed.devices import RankInfo, make_roster
 from codsworth.distributed.launch import Launch, detect, first_host, slurm_job
-from codsworth.distributed.roster import Arrival, make_roster
 from codsworth.errors import UserError
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
@@ -29,6 +29,21 @@ def test_the_innermost_launcher_wins(env, expected):
     assert (launch.launcher, launch.rank, launch.world_size) == expected
 
 
+@pytest.mark.parametrize(
+    ("env", "is_local"),
+    [
+        (STEP, False),
+        (STEP | {"SLURM_STEP_NUM_NODES": "1"}, True),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "gpu03", "LOCAL_WORLD_SIZE": "1"}, False),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "gpu03", "LOCAL_WORLD_SIZE": "2"}, True),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, True),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, False),
+    ],
+)
+def test_ranks_are_taken_to_be_on_one_machine_only_where_the_launcher_says_so(env, is_local):
+    assert detect(env).is_local == is_local
+
+
 def test_a_task_of_an_array_is_named_apart_from_the_array():
     assert slurm_job(BATCH) == ("7", 0)
     assert slurm_job(BATCH | {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}) == ("7_2", 0)
@@ -40,8 +55,8 @@ def test_the_first_host_of_a_list():
 
 def test_devices_when_tasks_see_all_gpus_or_only_their_own():
     def roster(*ranks):
-        arrivals = [Arrival(node, host=node, gpus=gpus) for node, gpus in ranks]
-        return [(member.node_rank, member.local_rank, member.device) for member in make_roster(arrivals)]
+        infos = [RankInfo(node, host=node, gpus=gpus) for node, gpus in ranks]
+        return [(member.node_rank, member.local_rank, member.device) for member in make_roster(infos)]
 
     assert roster(("a", "AB"), ("b", "CD"), ("a", "AB")) == [(0, 0, "cuda:0"), (1, 0, "cuda:0"), (0, 1, "cuda:1")]
     assert roster(("a", "A"), ("a", "B")) == [(0, 0, "cuda:0"), (0, 1, "cuda:0")]
@@ -51,10 +66,10 @@ def test_devices_when_tasks_see_all_gpus_or_only_their_own():
 
 def test_cores_are_shared_among_the_ranks_that_may_use_them(monkeypatch):
     ranks = [("a", range(16)), ("a", range(16)), ("a", [16, 17]), ("b", range(16))]
-    arrivals = [Arrival(host, host, cpus=cpus) for host, cpus in ranks]
-    monkeypatch.setattr(hardware.cgroups, "cpu_quota", lambda: None)
-    assert [hardware.core_share(Launch(rank=rank), arrivals) for rank in range(4)] == [8, 8, 2, 16]
-    assert hardware.core_share(Launch(cpus=6, cpu_sharers=2), arrivals) == 3
+    infos = [RankInfo(host, host, cpus=cpus) for host, cpus in ranks]
+    monkeypatch.setattr(devices, "cpu_quota", lambda: None)
+    assert [devices.cores_for(Launch(rank=rank), infos) for rank in range(4)] == [8, 8, 2, 16]
+    assert devices.cores_for(Launch(cpus=6, cpu_sharers=2), infos) == 3
 
 
 @pytest.mark.parametrize(

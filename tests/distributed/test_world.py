@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ from codsworth.distributed import lock
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_broadcast_and_gather(ranks):
     def talk():
-        from codsworth.distributed import ranks as module
+        from codsworth.distributed import world as module
 
         module.CHUNK_BYTES = 1000
         with connect() as world:
@@ -66,9 +67,9 @@ def test_ranks_idle_past_the_timeout_and_a_slow_one_holds_nobody_up():
                 until(lambda: len(list(Path().glob("item*"))) == 10)  # only if the other takes all the rest
             return world.rank
 
-        with connect(timeout=3) as world:
+        with connect(timeout=1.5) as world:
             tasks, results = queue.Queue(), queue.Queue()
-            threading.Timer(4, lambda: [tasks.put(task) for task in (("late", range(10)), world.STOP)]).start()
+            threading.Timer(2, lambda: [tasks.put(task) for task in (("late", range(10)), world.STOP)]).start()
             world.dispatch(work, tasks, results)
             return world.is_main and results.get_nowait().value
 
@@ -108,6 +109,42 @@ def test_explicit_ranks(how):
     assert not list(Path().glob("meet/*"))
 
 
+def test_ranks_on_one_machine_listen_on_loopback_only():
+    def listening():
+        with connect():
+            return {one.laddr.ip for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN}
+
+    assert run(listening, 2).ok().values == [{"127.0.0.1"}] * 2
+
+
+def test_ranks_meet_again_and_again_on_one_port_and_say_nothing():
+    def sweep():
+        for _ in range(4):
+            with connect() as world:
+                assert world.sum([1]) == [2]
+
+    assert not run(sweep, 2).ok().output
+
+
+def test_a_stale_file_that_names_a_port_where_something_else_listens_does_no_harm():
+    def meet():
+        with connect(rendezvous="file", timeout=60) as world:
+            return world.gather(world.rank)
+
+    def variables(rank):
+        return {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+
+    killed = Job(meet, 2, variables, only=[0])
+    (file,) = until(lambda: list(Path().glob(".rendezvous*")))
+    killed.signal(signal.SIGKILL)
+    killed.wait()
+    with socket.create_server(("127.0.0.1", read(file)["port"])) as mute:  # TCPStore would wait on it for ever.
+        early = Job(meet, 2, variables, only=[1])
+        mute.settimeout(60)
+        with mute.accept()[0]:
+            assert Job(meet, 2, variables, only=[0]).wait().ok().values == early.wait().ok().values == [[0, 1]]
+
+
 @pytest.mark.parametrize("how", ["tcp", "file"])
 def test_mpich_variables_and_a_stale_rendezvous(small, finished, how):
     def mpich(rank):
@@ -120,7 +157,7 @@ def test_mpich_variables_and_a_stale_rendezvous(small, finished, how):
         killed.signal(signal.SIGKILL)
         killed.wait()
     late = Job(recipe, 2, mpich, only=[1])
-    time.sleep(1)
+    time.sleep(0.3)
     Job(recipe, 2, mpich, only=[0]).wait().ok()
     late.wait().ok()
     assert_same_run("run", finished)
@@ -166,7 +203,7 @@ def test_ctrl_c_while_waiting_for_ranks_leaves_no_file(small):
     ("number", "message"), [(signal.SIGKILL, "rank {} (on"), (signal.SIGSTOP, "No heartbeat from rank {}")]
 )
 def test_a_dead_or_frozen_rank_is_named_and_the_others_exit(small, victim, number, message):
-    job = Job([*small, "train.steps=100000", "run.dir=run", "dist.timeout=4"], ranks=3)
+    job = Job([*small, "train.steps=100000", "run.dir=run", "dist.timeout=3"], ranks=3)
     until(lambda: metrics("run"))
     job.signal(number, victim)
     done = job.wait(30, ranks=sorted({0, 1, 2} - {victim}))
@@ -174,24 +211,36 @@ def test_a_dead_or_frozen_rank_is_named_and_the_others_exit(small, victim, numbe
     assert "Traceback" not in done.output
 
 
+def test_a_rank_that_dies_is_named_long_before_the_timeout():
+    def die():
+        with connect() as world:
+            if world.rank:
+                os._exit(9)
+            world.barrier()
+
+    done = Job(die, 2).wait(20)
+    assert done.codes == [1, 9] and "No heartbeat from rank 1" in done.output and "Traceback" not in done.output
+
+
 @pytest.mark.parametrize("trouble", ["stall", "raise"])
 def test_trouble_inside_one_rank_ends_all(small, trouble):
     def troubled():
-        from codsworth.training.trainer import Trainer
+        backward = torch.Tensor.backward
 
-        step = Trainer.step
-
-        def stuck_here(trainer, number, *args):
-            if number == 3 and trainer.world.rank == 1:
+        def stuck_here(*args, **keywords):
+            if dist.get_rank() == 1 and len(metrics("run")) > 1:
                 time.sleep(600 if trouble == "stall" else -1)
-            return step(trainer, number, *args)
+            return backward(*args, **keywords)
 
-        Trainer.step = stuck_here
-        command([*small, "run.dir=run", "dist.timeout=4"])
+        torch.Tensor.backward = stuck_here
+        command([*small, "run.dir=run", "dist.timeout=3"])
 
     done = run(troubled, ranks=3)
     assert done.codes == [1, 1, 1] and "stuck_here" in Path("run/logs/rank1.log").read_text()
-    assert "rank 1 stalled" in done.outputs[0] if trouble == "stall" else done.output.count("[rank 1] Traceback") == 1
+    if trouble == "stall":
+        assert "ERROR rank 1 stalled" in done.outputs[0]
+    else:
+        assert done.output.count("[rank 1] Traceback") == 1
     assert done.output.count("Traceback") == (trouble == "raise") and not Path("run/lock").exists()
 
 
