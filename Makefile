@@ -74,8 +74,7 @@ sweep: .venv/.dev
 
 # Rewrites the table of keys at the end of the page.
 docs: .venv/.runtime
-	sed -i.old '/^| Key | Default | Kind/,$$d' docs/configuration.md && rm docs/configuration.md.old
-	$(BIN)/python -c 'from codsworth.config.reference import markdown_table as t; print(t(), end="")' >>docs/configuration.md
+	$(BIN)/python tests/config/key_list.py
 
 .venv/.runtime: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -90,7 +89,7 @@ docs: .venv/.runtime
 	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
 	cat requirements*.txt | grep == | grep -v ^torch== >.venv-oldest/pins.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/pins.txt \
-	  torch==2.11.0 transformers psutil hydra-core loguru pytest cloudpickle accelerate
+	  torch==2.11.0 transformers psutil hydra-core loguru pydantic pytest cloudpickle accelerate
 	touch $@
 
 # These are laid over that environment and not put in it, so that it stays as bare as a GPU image.

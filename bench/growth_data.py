@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.common import CODSWORTH, scratch
-from codsworth.data.manifest import fingerprint
+from codsworth.data.store import fingerprint
 from codsworth.files import read_json, sha256, write_json
 
 PREPARE = [*CODSWORTH, "prepare", "data.dir=store"]

@@ -7,13 +7,14 @@ import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 
+from codsworth.data.samples import Samples
+
 from bench.common import CODSWORTH, measure, scratch
 from codsworth import create_distributed_dataloader
-from codsworth.config.compose import compose
-from codsworth.data.batches import MicroBatch, Collator
+from codsworth.api import compose
 from codsworth.data.corpus import Corpus
-from codsworth.data.manifest import fingerprint, shard_name
-from codsworth.data.samples import Samples
+from codsworth.data.dataset import Collator, MicroBatch
+from codsworth.data.store import fingerprint, shard_name
 
 
 def batches(folder: str, step: int = 1) -> Iterator[list[MicroBatch]]:

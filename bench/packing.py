@@ -9,15 +9,16 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+from codsworth.data.samples import Samples
+from codsworth.data.walks import DocumentWalk
 
 from bench.common import CODSWORTH, measure, scratch
 from bench.growth_data import padded_start
-from codsworth.config.compose import compose
+from codsworth.api import compose
 from codsworth.data.corpus import Corpus
 from codsworth.data.packing import Spans, cut_rows
-from codsworth.data.samples import Samples
+from codsworth.data.shuffle import Cursor
 from codsworth.data.store import Store
-from codsworth.data.walks import Cursor, DocumentWalk
 
 
 def like_web_text(documents: int = 20_000) -> Store:

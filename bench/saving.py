@@ -2,12 +2,12 @@
 
 import time
 
+from codsworth.training.saving import Saver
 from loguru import logger
 from torch import Tensor
 
 from bench.common import scratch
 from codsworth import train
-from codsworth.training.saving import Saver
 
 SHAPE = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=16", "train.global_batch=1"]
 save = Saver.save

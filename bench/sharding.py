@@ -19,10 +19,11 @@ MIB = 2**20
 
 def counting_rank() -> None:
     """`codsworth bench`, which also leaves the state and the traffic of each step in RANK.json."""
+    from codsworth.tuning.training_step import TrainingStep
+
     from codsworth.cli import main
     from codsworth.model.shards import local
     from codsworth.training.trainer import Trainer
-    from codsworth.tuning.training_step import TrainingStep
 
     step, probe, sent, predicted = Trainer.train_step, TrainingStep.measure, [], []
 

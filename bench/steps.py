@@ -4,18 +4,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
+from codsworth.data.batches import read_ahead
+from codsworth.training.assembly import make_trainer, make_tuned_model
 from loguru import logger
 
 from bench.common import ratio
 from codsworth import connect
-from codsworth.config.compose import compose
-from codsworth.data.batches import Batch, read_ahead
+from codsworth.api import compose
+from codsworth.checkpoint.start import Start
+from codsworth.data.dataset import Batch
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.distributed.world import World
 from codsworth.tools.bench import RandomDataset
-from codsworth.training.assembly import make_trainer, make_tuned_model
 from codsworth.training.staging import make_loader
-from codsworth.training.start import Start
 from codsworth.training.trainer import Trainer
 from codsworth.tuning.memory import steady_allocator
 

@@ -10,12 +10,13 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from codsworth.training.rules import Length, Scale
 from loguru import logger
 
 from codsworth import train
-from codsworth.config.compose import compose
-from codsworth.config.recipe import value
-from codsworth.training.rules import Length, Scale, resolved
+from codsworth.api import compose
+from codsworth.config.keys import value
+from codsworth.config.load import resolved
 
 SHORT = [
     "run.name=sweep",

@@ -9,7 +9,8 @@ import sys
 from collections import defaultdict
 
 from bench.common import CODSWORTH, Measured, bench, measure, ratio, scratch, spread
-from codsworth.config.compose import compose, to_dict
+from codsworth.api import compose
+from codsworth.config.keys import to_dict
 
 CPU = [
     "model=30m",

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LanguageModel",
     "PaddingCollator",
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from codsworth.data.collator import PaddingCollator
     from codsworth.data.loader import create_distributed_dataloader
     from codsworth.data.store import TokenStore
-    from codsworth.distributed.session import connect
+    from codsworth.distributed.world import connect
     from codsworth.model.interface import LanguageModel
     from codsworth.tuning.batch_size import tune_batch_size
 else:  # The same names, imported at first use, so that `codsworth --help` does not wait for torch.
@@ -27,7 +27,7 @@ else:  # The same names, imported at first use, so that `codsworth --help` does 
         "LanguageModel": "model.interface",
         "PaddingCollator": "data.collator",
         "TokenStore": "data.store",
-        "connect": "distributed.session",
+        "connect": "distributed.world",
         "create_distributed_dataloader": "data.loader",
         "train": "api",
         "tune_batch_size": "tuning.batch_size",

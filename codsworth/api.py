@@ -165,7 +165,7 @@ def _agreed_time(started: datetime, values: Mapping[str, Any]) -> datetime:
 
     if detect().world_size == 1:
         return datetime.fromisoformat(first_start())
-    from codsworth.distributed.session import init_distributed
+    from codsworth.distributed.world import init_distributed
 
     dist = build({key: item for key, item in values.items() if key.startswith("dist.")}).dist
     with init_distributed(dist, RUNS, device="cpu") as world:

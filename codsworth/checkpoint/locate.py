@@ -15,7 +15,8 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.checkpoint.saved_config import old_defaults, read_config
+from codsworth.checkpoint.migrate import old_defaults
+from codsworth.checkpoint.saved_config import read_config
 from codsworth.config.keys import Tree, as_number, changed, flatten, nest, recipe_keys, to_dict, value
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import read_yaml

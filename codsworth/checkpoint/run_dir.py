@@ -15,8 +15,8 @@ from codsworth.cluster.requeue import is_queued
 from codsworth.config.keys import differing_keys, value
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
-from codsworth.data.manifest import MANIFEST
 from codsworth.data.sampler import Position
+from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
 

@@ -27,11 +27,3 @@ def read_config(path: Path) -> Config:
 
 def describe_foreign(config: Config) -> str:
     return ", ".join(f"{key}={item}" for key, item in leaves(config.foreign).items())
-
-
-def old_defaults(tree: dict) -> dict[str, object]:  # SHIM: move this function to migrate.py
-    """Those defaults of the release that saved this config which have changed since, by dotted key."""
-    if tree.get("recipe", "v2" if "init" in tree.get("model", {}) else "v1") != "v1":
-        return {}
-    optim = {"momentum": 0.95, "momentum_warmup": 0, "balance": False, "by_head": False, "beta2": 0.95, "eps": 1e-8}
-    return flatten({"model": {"init": "plain"}, "optim": optim | {"weight_decay": 0.025}, "schedule": {"decay": 0.7}})

@@ -207,6 +207,3 @@ def describe_keys(layout: str, prefixes: tuple[str, ...] = ("",)) -> str:
         if key.startswith(prefixes)
     ]
     return "\n".join(lines)
-
-
-by_section = nest  # SHIM: use nest

@@ -276,8 +276,6 @@ class Config:
     # A hash of the recipe as the user gave it, before any default. See checkpoint/locate.py.
     command: str | None = field(default=None, compare=False)
 
-    recipe = "v2"  # SHIM: for training/rules.py and launch_record.py; there are no versions
-
 
 @dataclass(frozen=True)
 class StageEntry:

@@ -158,10 +158,3 @@ def _copy_to_node(folder: Path, stage_dir: Path, world: World) -> Path:
     if signals.agreed(world):
         raise signals.Interrupted("Staging stopped on a signal.")
     return staged
-
-
-# SHIM: use codsworth.prepare.build.prepared_folders
-def prepared_folders(cfg):  # type: ignore
-    from codsworth.prepare import build
-
-    return build.prepared_folders(cfg)

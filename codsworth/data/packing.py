@@ -148,7 +148,3 @@ def _unpack(sequences: Iterable[Spans]) -> list[Span]:
             start = texts.pop()[0]
         texts.append((start, stop))
     return texts
-
-
-# SHIM: use codsworth.data.shuffle.cut_blocks, and Spans from codsworth.data.store
-from codsworth.data.shuffle import cut_blocks as cut_rows  # noqa: E402, F401

@@ -1,7 +1,6 @@
 """For jobs that are more than data-parallel: a scheduler with workers, and ports for their servers."""
 
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from socket import socket as Socket
 from typing import TYPE_CHECKING, Literal
 
@@ -9,8 +8,6 @@ import torch.distributed as dist
 
 if TYPE_CHECKING:
     from codsworth.distributed.world import World
-
-FOREVER = timedelta(days=20)  # SHIM: use world.timeout
 
 
 @dataclass(frozen=True)

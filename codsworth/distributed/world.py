@@ -146,18 +146,6 @@ class World:
         """Hold free ports under names, as in reserve_ports(data=2), and learn every rank's. All must call this."""
         return roles.reserve_ports(self, counts)
 
-    def note_collective(self) -> None:  # SHIM: delete the call
-        pass
-
-    @property
-    def watchdog(self) -> Any:  # SHIM: use world.hang_seconds, and raise
-        from types import SimpleNamespace
-
-        def give_up(message: str) -> None:
-            raise CodsworthError(message)
-
-        return SimpleNamespace(timeout=self.hang_seconds, limit=0.8 * self.hang_seconds, give_up=give_up)
-
 
 @contextmanager
 def connect(

@@ -90,6 +90,3 @@ def stop_if_signalled(world: World, work: Path) -> None:
     if signals.agreed(world):
         done = world.on_main(lambda: len(list(work.glob("[!r]*.json"))))  # not requeues.json
         raise signals.Interrupted("Preparation stopped on a signal. The same command goes on from here.", work, done)
-
-
-share_out = None  # SHIM: use run_jobs

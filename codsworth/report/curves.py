@@ -30,7 +30,6 @@ TITLES = {  # These are plotted by default, and so are scores and callbacks' met
 NOISY = ("loss", "extra_loss", "grad_norm", "tokens_per_s", "mfu")
 MAX_POINTS = 2048  # of a curve, which is several for each pixel
 MAX_KEYS = 4  # in a label
-MOST_POINTS = MAX_POINTS  # SHIM: use MAX_POINTS
 
 
 class Curve:

@@ -25,8 +25,7 @@ from codsworth.console import table
 from codsworth.data.dataset import Batch, as_sample, load_micro_batches
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.distributed import signals
-from codsworth.distributed.session import init_distributed
-from codsworth.distributed.world import World
+from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import CodsworthError
 from codsworth.files import write_json
 from codsworth.model.interface import parameter_count

@@ -17,8 +17,8 @@ from codsworth.distributed.heartbeat import name_ranks
 from codsworth.distributed.launch import detect
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import CodsworthError
-from codsworth.model.mode import DTYPES
 from codsworth.tuning import hardware
+from codsworth.tuning.mode import DTYPES
 
 SLOW = 0.7  # of the median matmul speed
 COLUMNS = "rank node local host address device name threads TFLOP/s"

@@ -19,8 +19,7 @@ from codsworth.config.schema import Config, DataConfig, EvalConfig
 from codsworth.console import table
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed import signals
-from codsworth.distributed.session import init_distributed
-from codsworth.distributed.world import World
+from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import UserError
 from codsworth.evaluation.standalone import Scores, Text, score_model, validation_text
 from codsworth.evaluation.tasks import TASKS, VALIDATION, Item, load_tasks

@@ -13,7 +13,7 @@ from codsworth.data.corpus import open_corpus
 from codsworth.data.lineage import UNNAMED, entries, wanted_template
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
-from codsworth.distributed.session import init_distributed
+from codsworth.distributed.world import init_distributed
 from codsworth.evaluation.tasks import load_tasks
 from codsworth.prepare import health, remote
 from codsworth.prepare.build import prepared_folders

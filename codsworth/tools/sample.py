@@ -7,7 +7,7 @@ from codsworth.checkpoint import checkpoints
 from codsworth.data.chat import Chat, open_chat
 from codsworth.data.templates import Message, Refused
 from codsworth.data.tokenizer import load_tokenizer
-from codsworth.distributed.session import connect
+from codsworth.distributed.world import connect
 from codsworth.errors import UserError
 from codsworth.evaluation.sampling import Sampling, answer, generate
 from codsworth.model import storage

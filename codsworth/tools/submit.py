@@ -16,16 +16,18 @@ from typing import Any
 
 import torch
 
-from codsworth.checkpoint.parent import with_parent_located
+from codsworth.checkpoint.branch import with_parent_located
+from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.provenance import snapshot
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.cluster.submitted import run_command
-from codsworth.config.compose import to_yaml
-from codsworth.config.recipe import changed, run_path
+from codsworth.config.checks import corpora
+from codsworth.config.keys import changed
 from codsworth.config.schema import ClusterConfig, Config
-from codsworth.config.validation import corpora
-from codsworth.data.corpus import Corpus, prepared_folders
+from codsworth.config.yaml_files import to_yaml
+from codsworth.data.corpus import Corpus
 from codsworth.errors import CodsworthError, UserError, first_line, require
+from codsworth.prepare.build import prepared_folders
 from codsworth.tools.evaluate import model_to_score
 from codsworth.tools.ladder.prediction import plan_ladder
 from codsworth.tools.ladder.train_ladder import check_ranks, claim, log_plan, waiting_rungs

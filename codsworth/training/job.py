@@ -15,8 +15,7 @@ from codsworth.config.schema import Config
 from codsworth.console import describe_scores, log_to_file, quoted
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
-from codsworth.distributed.session import init_distributed
-from codsworth.distributed.world import World
+from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import Diverged
 from codsworth.files import write_json
 from codsworth.model.creation import LoadedModel

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from codsworth.config.checks import parse_size
-from codsworth.distributed import session
 from codsworth.distributed.launch import detect
+from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.model.interface import device_of
 from codsworth.tuning import memory
@@ -47,7 +47,7 @@ def tune_batch_size(
         optimizer: Its state counts as it is, or as Adam's if there is none yet or no optimizer is given.
         memory_limit: A cap for each rank, in bytes or as in "3GiB".
     """
-    device, world = device_of(model), session.current
+    device, world = device_of(model), World.current
     world_size = dist.get_world_size() if dist.is_initialized() else detect().world_size
     if global_batch < world_size:
         raise UserError(f"global_batch={global_batch} cannot be shared among {world_size} ranks. Raise it.")

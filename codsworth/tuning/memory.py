@@ -9,8 +9,7 @@ import psutil
 import torch
 
 from codsworth.config.checks import parse_size
-from codsworth.distributed import cgroups
-from codsworth.distributed.launch import slurm_memory
+from codsworth.distributed.launch import memory_room, slurm_memory
 from codsworth.distributed.world import World
 
 MIB = 2**20
@@ -33,7 +32,7 @@ def host_budget(sharers: int, cap: int | None = None) -> Budget:
         _LIBC.malloc_trim(0)  # so that what has been freed doesn't count as used
     used = psutil.Process().memory_info()
     rooms = {"available memory": psutil.virtual_memory().available // sharers}
-    if (room := cgroups.memory_room()) is not None:
+    if (room := memory_room()) is not None:
         rooms["the cgroup limit"] = room // sharers
     if grant := slurm_memory():
         rooms["Slurm's memory grant"] = grant // sharers - used.rss

@@ -12,7 +12,7 @@ from codsworth.config.checks import format_size
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, describe, in_stage, stages_from
 from codsworth.console import table
-from codsworth.distributed.roster import neighbours_on_a_node
+from codsworth.distributed.devices import neighbours_on_a_node
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json

@@ -6,11 +6,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from codsworth.config.versions import LATEST
 from harness import ROOT, column, edited_copy, read, run, spawn, stories, write_jsonl
 
 from codsworth import TokenStore
-from codsworth.config.compose import read_config
+from codsworth.checkpoint.checkpoints import LATEST
+from codsworth.checkpoint.saved_config import read_config
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 

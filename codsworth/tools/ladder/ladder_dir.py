@@ -81,5 +81,3 @@ class LadderDir:
             for name in OUTPUTS:
                 (self.path / name).unlink(missing_ok=True)
         write_text(self.path / LADDER, to_yaml(ladder))
-
-    findings = results  # SHIM: use results

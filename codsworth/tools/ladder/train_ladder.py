@@ -14,8 +14,7 @@ from codsworth.config.stages import stages
 from codsworth.data.corpus import open_corpus
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
-from codsworth.distributed.session import connect, init_distributed
-from codsworth.distributed.world import World
+from codsworth.distributed.world import World, connect, init_distributed
 from codsworth.errors import Diverged, UserError
 from codsworth.tools.ladder.ladder_dir import LadderDir, Results
 from codsworth.tools.ladder.prediction import plan_ladder, predict, with_scores

@@ -1,1 +1,0 @@
-from codsworth.tuning.mode import DTYPES, ComputeMode  # noqa: F401  # SHIM
