@@ -19,12 +19,12 @@ from codsworth.prepare import health, remote
 from codsworth.prepare.build import prepared_folders
 
 
-def fetch(cfg: Config) -> None:
-    for name in filter(None, (cfg.model.name, cfg.eval.model)):
+def fetch(config: Config) -> None:
+    for name in filter(None, (config.model.name, config.eval.model)):
         logger.info(f"Model {name}: {hub.model_folder(name, 'weights')}")
-    for name, items in load_tasks(cfg.eval).items():
+    for name, items in load_tasks(config.eval).items():
         logger.info(f"Task {name}: {len(items):,} items")
-    for data in entries(cfg.data):
+    for data in entries(config.data):
         if data.tokenizer not in UNNAMED:
             logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")
         if data.chat_template != "auto":
@@ -37,12 +37,12 @@ def fetch(cfg: Config) -> None:
     logger.info("Everything that this config needs is now on disk.")
 
 
-def prepare(cfg: Config) -> None:
+def prepare(config: Config) -> None:
     with (
-        init_distributed(cfg.dist, Path("data"), device="cpu") as world,
-        requeue.on_interruption(world, cfg.cluster),
+        init_distributed(config.dist, Path("data"), device="cpu") as world,
+        requeue.on_interruption(world, config.cluster),
     ):
-        cfg = world.on_main(lambda: with_parent_located(cfg))
-        if folders := world.on_main(lambda: prepared_folders(cfg)):
+        config = world.on_main(lambda: with_parent_located(config))
+        if folders := world.on_main(lambda: prepared_folders(config)):
             logger.info("\n".join(["Already prepared.", *chain(*(health.report(Store(one)) for one in folders))]))
-        open_corpus(cfg, world, stage=False, folders=folders)
+        open_corpus(config, world, stage=False, folders=folders)
