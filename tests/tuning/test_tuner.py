@@ -13,7 +13,7 @@ from harness import assert_same_run, column, command, metrics, read, run, spawn
 
 from codsworth import connect, tune_batch_size
 from codsworth.api import compose
-from codsworth.distributed import cgroups
+from codsworth.distributed.launch import cpu_quota, memory_room
 from codsworth.errors import UserError
 from codsworth.model.creation import create_model
 from codsworth.tuning import footprint, memory
@@ -131,9 +131,7 @@ def test_cgroup_limits_of_either_version(membership, files):
     for name, text in (files | {"membership": membership}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    assert (
-        cgroups.memory_room(Path(), Path("membership")) == 700 and cgroups.cpu_quota(Path(), Path("membership")) == 1.5
-    )
+    assert memory_room(Path(), Path("membership")) == 700 and cpu_quota(Path(), Path("membership")) == 1.5
 
 
 def test_slurms_grant_is_shared_among_the_ranks(monkeypatch):
