@@ -16,8 +16,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from codsworth.api import train
-    from codsworth.data.collator import PaddingCollator
-    from codsworth.data.loader import create_distributed_dataloader
+    from codsworth.data.loader import PaddingCollator, create_distributed_dataloader
     from codsworth.data.store import TokenStore
     from codsworth.distributed.world import connect
     from codsworth.model.interface import LanguageModel
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 else:  # The same names, imported at first use, so that `codsworth --help` does not wait for torch.
     _HOMES = {
         "LanguageModel": "model.interface",
-        "PaddingCollator": "data.collator",
+        "PaddingCollator": "data.loader",
         "TokenStore": "data.store",
         "connect": "distributed.world",
         "create_distributed_dataloader": "data.loader",
@@ -38,5 +37,4 @@ else:  # The same names, imported at first use, so that `codsworth --help` does 
             raise AttributeError(f"module 'codsworth' has no attribute {name!r}")
         return getattr(import_module(f"codsworth.{_HOMES[name]}"), name)
 
-    def __dir__() -> list[str]:
-        return __all__
+    __dir__ = __all__.copy

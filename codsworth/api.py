@@ -14,10 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from codsworth.checkpoint.locate import RUNS, locate
 from codsworth.checkpoint.migrate import upgrade_config
-from codsworth.checkpoint.saved_config import describe_foreign
 from codsworth.config import load
 from codsworth.config.checks import build, unused_key_warnings
-from codsworth.config.keys import KEYS, changed, flatten, nest, owner, recipe_keys, scalars, to_dict
+from codsworth.config.keys import KEYS, changed, describe_foreign, flatten, nest, owner, recipe_keys, scalars, to_dict
 from codsworth.config.load import Loaded
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.distributed.launch import detect, slurm_job
@@ -60,19 +59,17 @@ class Request:
 
     def from_python(self, given: ConfigLike) -> Loaded:
         if isinstance(given, Config):
-            self._refuse_foreign(given)
-            return Loaded(replace(load.finish(flatten(to_dict(given)), {}), command=None), {}, [], is_whole=True)
+            given = to_dict(given)
         with load.own_hydra():
             if isinstance(given, DictConfig):
                 if detect().world_size > 1 or slurm_job() or not OmegaConf.has_resolver("now"):
                     self._register_now(given)  # Otherwise the time of the caller's own Hydra app stands.
-                return self._from_values(nest(load.resolved(given)), [])
+                return self._from_values(nest(load.resolved(given)))
             if isinstance(given, Mapping):
-                warning = (
-                    "{}={} is taken as typed, because a plain dict resolves nothing. Pass OmegaConf.create(config)."
-                )
-                texts = [(path, text) for path, text in scalars(given, "The config") if isinstance(text, str)]
-                return self._from_values(given, [warning.format(path[-1], x) for path, x in texts if "${" in x])
+                for path, item in scalars(given, "The config"):
+                    if "${" in str(item):
+                        logger.warning(f"{path[-1]}={item} is taken as typed. To resolve it, pass a DictConfig.")
+                return self._from_values(given)
             words = given.split() if isinstance(given, str) else given
             if not (isinstance(words, Sequence) and all(isinstance(word, str) for word in words)):
                 raise UserError('A config is a list of overrides such as ["train.steps=5"], a dict or a DictConfig.')
@@ -80,7 +77,7 @@ class Request:
             with load.initialized():
                 return self.load(hydra.compose("config", overrides), overrides)
 
-    def _from_values(self, tree: Mapping[str, Any], warnings: list[str]) -> Loaded:
+    def _from_values(self, tree: Mapping[str, Any]) -> Loaded:
         is_whole = len(flatten(tree)) > len(KEYS) / 2  # such as a config.yaml that the caller has loaded
         values = flatten(upgrade_config(dict(tree)) if is_whole else tree)
         is_fine_tuning = values.get("model.name") and values.get("model.weights") != "fresh"
@@ -94,23 +91,26 @@ class Request:
             if item is not None and not (is_whole and item == defaults.get(key))
         }
         config = load.finish(defaults | values, typed)
-        return Loaded(replace(config, command=None) if is_whole else config, typed, warnings, is_whole)
+        return Loaded(replace(config, command=None) if is_whole else config, typed, [], is_whole)
 
     def load(self, cfg: DictConfig, overrides: Sequence[str]) -> Loaded:
         """Check what Hydra has composed from these overrides."""
         self._register_now(cfg)
         loaded = load.load(cfg, overrides, self.config_name, self.saved)
         setup_globals()  # Hydra's own ${now:...} again, for its own settings.
-        if self.commands[-1] != "eval":
-            self._refuse_foreign(loaded.config)
         return loaded
 
     def settle(self, loaded: Loaded, overrides: Sequence[str] = ()) -> Config:
         """Give the warnings, and what the command needs besides: a run its folder, a ladder its sizes."""
         config, command = loaded.config, self.commands[-1]
         warnings = loaded.warnings + unused_key_warnings(config, loaded.typed, self.commands)
-        if config.foreign:
-            warnings.append(f"This Codsworth does not know {describe_foreign(config)}, and goes on without.")
+        if unknown := describe_foreign(config):
+            if command != "eval":
+                raise UserError(
+                    f"This Codsworth does not know {unknown}. Remove that with ~KEY, or replace it. If an edited "
+                    "Codsworth wrote this config, use that code, as `codsworth rerun` does."
+                )
+            warnings.append(f"This Codsworth does not know {unknown}, and goes on without.")
         for warning in warnings:
             if warning not in self.warned and detect().rank == 0:
                 logger.warning(warning)
@@ -127,13 +127,6 @@ class Request:
         if command == "eval" and ("train.seq_len" in loaded.typed or config.train.seq_len != TrainConfig.seq_len):
             return changed(config, eval={"seq_len": config.eval.seq_len or config.train.seq_len})
         return config
-
-    def _refuse_foreign(self, config: Config) -> None:
-        if config.foreign:
-            raise UserError(
-                f"This Codsworth does not know {describe_foreign(config)}. Remove that with ~KEY, or replace it. If an "
-                "edited Codsworth wrote this config, use that code, as `codsworth rerun` does."
-            )
 
     def _register_now(self, cfg: DictConfig) -> None:
         """Hydra's ${now:...} would give each rank, and each requeue, a folder of its own."""
@@ -159,7 +152,6 @@ def _agreed_time(started: datetime, values: Mapping[str, Any]) -> datetime:
         )  # A job may train several.
         record = RUNS / "jobs" / job_id / f"now-{which[:12]}.json"
         if not (restarts and record.exists()):
-            record.parent.mkdir(parents=True, exist_ok=True)
             write_json(record, started.isoformat())
         return read_json(record)
 

@@ -1,5 +1,6 @@
 """The Hydra app behind `train.py` and `codsworth train`. Other commands that take overrides share its command line."""
 
+import json
 import math
 import os
 import re
@@ -22,9 +23,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from codsworth.api import Request
 from codsworth.checkpoint.locate import RUNS, is_named_by_us, run_path
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.config import load
-from codsworth.config.keys import SECTIONS, changed, describe_keys, flatten, nest, to_dict
+from codsworth.config.keys import KEYS, SECTIONS, changed, flatten, nest, to_dict
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import CONF
 from codsworth.console import log_to_console
@@ -110,8 +111,7 @@ class CommandLine:
 
     @property
     def only_shows(self) -> bool:
-        options = self.options
-        return any((options.help, options.hydra_help, options.info, options.cfg, options.shell_completion))
+        return any(getattr(self.options, flag) for flag in ("help", "hydra_help", "info", "cfg", "shell_completion"))
 
     @contextmanager
     def hydra(self) -> Iterator[None]:
@@ -176,16 +176,13 @@ def parse_command_line(name: str, argv: Sequence[str], description: str = "", se
         words.append("+saved=config")
     elif commands[-1] == "ladder":
         words = with_size(words)
-    keys = describe_keys("{key}={default}  {doc}", tuple(sections.split()) or ("",))
-    overrides = [load.quoted(word, options.multirun) for word in words]
-    line = CommandLine(
-        request,
-        options,
-        flags,
-        overrides,
-        [*folders, "conf"],
-        f"{description}\n\n== Keys, with their defaults ==\n{keys}",
+    listed = (key for key in KEYS if key.startswith(tuple(sections.split()) or ""))
+    keys = "\n".join(f"{key}={json.dumps(KEYS[key].default)}  {KEYS[key].metadata['doc']}" for key in listed).replace(
+        '"', ""
     )
+    overrides = [load.quoted(word, options.multirun) for word in words]
+    description += f"\n\n== Keys, with their defaults ==\n{keys}"
+    line = CommandLine(request, options, flags, overrides, [*folders, "conf"], description)
 
     if options.cfg == "job" and not (options.package or options.help):
         print("---\n".join(_shown(config, cfg, options.resolve) for config, cfg in line.compose()), end="")

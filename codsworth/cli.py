@@ -5,23 +5,21 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from codsworth import __version__
 from codsworth.distributed import signals
 from codsworth.distributed.launch import detect
-from codsworth.errors import Diverged, UserError, suggest
+from codsworth.errors import UserError, suggest
 from codsworth.process import Parser, import_function, report, reporting
 
-Call = dict[str, object]  # the keyword arguments of a command's function
 JOBS = ("train", "prepare", "eval", "ladder")  # These run for hours, under Slurm too.
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     function: str
     summary: str
     example: str
@@ -113,7 +111,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             with reporting(on_every_rank=True):
                 name, calls = parse(argv)
             with reporting(on_every_rank=False):
-                code = _run(import_function(COMMANDS[name].function), calls)
+                for left, arguments in zip(reversed(range(len(calls))), calls):
+                    import_function(COMMANDS[name].function)(**arguments)
+                    if signals.stopped and left:
+                        report(f"{left} more runs of this sweep have not begun.")
+                        break
+            code = 0
         except SystemExit as stop:
             code = stop.code if isinstance(stop.code, int) else bool(stop.code)
         for number in signals.STOPS:  # A launcher's TERM must not turn the exit code into its own.
@@ -124,23 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         os._exit(code)  # Tearing down a process group whose peers are gone can hang.
 
 
-def _run(command: Callable[..., object], calls: list[Call]) -> int:
-    """A sweep goes on past a run that diverges, and ends with a signal."""
-    code = 0
-    for index, arguments in enumerate(calls, 1):
-        try:
-            command(**arguments)
-        except Diverged as error:
-            code = error.exit_code
-            report(f"error: {error}")
-        if signals.stopped and index < len(calls):
-            report(f"{len(calls) - index} more runs of this sweep have not begun.")
-            break
-    return code
-
-
-def parse(argv: list[str]) -> tuple[str, list[Call]]:
-    """The command, and each call to it: one, or one for each run of a sweep."""
+def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
+    """The command, and the arguments of each call to it: one, or one for each run of a sweep."""
     if not argv or argv[0] in ("-h", "--help", "--version"):
         listing = "".join(f"\n  {name:<9}{command.summary}" for name, command in COMMANDS.items())
         usage = f"usage: codsworth COMMAND [ARGUMENTS]\n{listing}\n\n`codsworth COMMAND --help` says more."
@@ -176,7 +164,7 @@ def _parser(name: str, description: str) -> Parser:
             add("--max-tokens", type=int, default=200, help=default)
             add("--temperature", type=float, default=0.8, help=f"0 takes the likeliest token {default}")
             add("--top-p", type=float, default=0.95, help=default)
-            add("--seed", type=_seed, default=0)
+            add("--seed", type=int, default=0)
             add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
         case "inspect":
             add("path", type=Path, help="a token store, a run folder or a ladder's")
@@ -211,12 +199,6 @@ def _parser(name: str, description: str) -> Parser:
 def _path(text: str) -> Path:
     """A shell leaves the ~ of --output=~/x as it is."""
     return Path(os.path.expanduser(text))
-
-
-def _seed(text: str) -> int:
-    if not (text.removeprefix("-").isdecimal() and -(2**63) <= int(text) < 2**64):
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number within the limit of 64 bits")
-    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -56,14 +56,25 @@ def explaining_disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        path = error.filename or "The output"
+        path = error.filename
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise CodsworthError(
-                f"{path} cannot be written: the disk is full or the quota used up ({error.strerror}). "
+                f"{path or 'The output'} cannot be written: the disk is full or the quota used up ({error.strerror}). "
                 "What was saved before is intact. Free some space, and run the same command to go on."
             ) from error
-        if error.filename and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        if path and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
             raise UserError(f"{path}: {error.strerror}. Make it writable, or choose another folder.") from error
-        if error.filename and error.errno in (errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG):
+        if path and error.errno in (errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG):
             raise UserError(f"{path}: {error.strerror}. Choose another path.") from error
         raise
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,11 +1,15 @@
 """Reading and writing files so that a kill at any moment leaves the old content or the new."""
 
+import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from codsworth.errors import UserError
 
@@ -15,17 +19,42 @@ def aside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
 
-def write_text(path: Path, text: str) -> None:
-    temporary = aside(path)
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A full disk's error names no file by itself."""
     try:
-        temporary.write_text(text, encoding="utf-8")
-        sync(temporary)
-        temporary.replace(path)
+        yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A file that is on the disk once this ends."""
+    with naming(path):
+        with path.open("wb") as file:
+            yield file
+        sync(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = aside(path)
+    try:
+        with naming(path):
+            with writing(temporary) as file:
+                yield file
+            temporary.replace(path)
     finally:
-        if temporary.exists():
+        with suppress(OSError):
             temporary.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -61,3 +90,31 @@ def digest(value: Any) -> str:
 def check_format(path: Path, found: int, known: int) -> None:
     if found > known:
         raise UserError(f"{path} has format {found}, and this Codsworth reads up to {known}. Upgrade Codsworth.")
+
+
+@contextmanager
+def atomic_output(output: Path) -> Iterator[Path]:
+    """A path to make a file or a folder at, which becomes `output` if all goes well. It overwrites nothing."""
+    # An empty folder holds nothing to lose.
+    if output.is_symlink() or (output.exists() and (not output.is_dir() or any(output.iterdir()))):
+        raise UserError(f"{output} already exists. Choose another --output, or remove it first.")
+    output = output.resolve()
+    scratch = aside(output)
+    try:
+        scratch.mkdir(parents=True)
+        yield (made := scratch / output.name)
+        for file in [*made.glob("*"), made]:
+            sync(file)
+        made.rename(output)
+    except FileNotFoundError as error:
+        raise UserError(
+            f"{output} cannot be made, because {error.filename} is gone or cannot be created. Choose another --output. "
+            "If a live run has deleted a checkpoint, copy that first, or raise checkpoint.keep."
+        ) from error
+    except OSError as error:
+        if error.filename and str(scratch) not in f"{error.filename} {error.filename2}":
+            raise
+        number = error.errno or errno.ENOSPC  # numpy says only that it wrote fewer bytes than it was given.
+        raise OSError(number, os.strerror(number), str(output)) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

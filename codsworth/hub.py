@@ -6,16 +6,16 @@ Whatever was downloaded once is used from then on without asking the hub, which 
 import errno
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from loguru import logger
 
-from codsworth.errors import UserError, first_line
+from codsworth.errors import UserError, causes, first_line
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 10
@@ -52,15 +52,9 @@ def ask(what: str, call: Callable[[], T]) -> T:
         return request(what, lambda: pool.apply_async(call).get(PATIENCE_SECONDS))
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def busy_answer(error: BaseException) -> tuple[int | None, float | None]:
     """The status of a 429 or 5xx, however the libraries have wrapped it, and the seconds that the hub asks for."""
-    for cause in _causes(error):
+    for cause in causes(error):
         response = getattr(cause, "response", None)
         if response is not None and ((status := response.status_code) == 429 or status >= 500):
             # Retry-After holds seconds or a date. The hub's own RateLimit holds the seconds left of its window.
@@ -74,7 +68,7 @@ def busy_answer(error: BaseException) -> tuple[int | None, float | None]:
 
 
 def is_network_error(error: BaseException) -> bool:
-    return any(type(cause).__module__.startswith(("huggingface_hub", "httpx")) for cause in _causes(error))
+    return any(type(cause).__module__.startswith(("huggingface_hub", "httpx")) for cause in causes(error))
 
 
 def unavailable(what: str, error: BaseException) -> Unavailable:
@@ -131,3 +125,9 @@ def _is_complete(folder: Path, need: str) -> bool:
     if shards := list(folder.glob("*-of-*.safetensors")):
         return len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
     return (folder / "model.safetensors").exists() or (folder / "pytorch_model.bin").exists()
+
+
+def end_ids(settings: dict[str, Any]) -> list[int]:
+    """A config.json or a generation_config.json names one, several, or none."""
+    named = settings.get("eos_token_id")
+    return named if isinstance(named, list) else [] if named is None else [named]

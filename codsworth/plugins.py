@@ -9,7 +9,7 @@ from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
 
 from codsworth.config.load import escaped
-from codsworth.errors import UserError, first_line
+from codsworth.errors import UserError, causes, first_line
 
 
 def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: object) -> Any:
@@ -18,9 +18,9 @@ def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: obje
         # Bound first and called here, so that an error inside their code keeps its own traceback.
         target = hydra.utils.instantiate(OmegaConf.create(escaped(node)), _partial_=True, _convert_="all")
     except InstantiationException as error:
-        cause = first_line(error.__cause__.__cause__ or error.__cause__) if error.__cause__ else first_line(error)
+        *_, cause = causes(error)
         raise UserError(
-            f"{key}._target_={node['_target_']} cannot be loaded: {cause}. "
+            f"{key}._target_={node['_target_']} cannot be loaded: {first_line(cause)}. "
             "Check the name, and install its package or put it on PYTHONPATH."
         ) from error
     kwargs = {name: value for name, value in kwargs.items() if name not in node}

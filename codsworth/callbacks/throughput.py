@@ -1,5 +1,6 @@
 """Model FLOPs utilisation (MFU), which is the fraction of the hardware's peak that the model's own arithmetic takes."""
 
+import re
 from pathlib import Path
 
 from loguru import logger
@@ -9,14 +10,16 @@ from codsworth.config.stages import Stage
 from codsworth.distributed.world import World
 from codsworth.model.interface import LanguageModel
 from codsworth.tuning import hardware
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 
 
 class Throughput:
     def __init__(self, model: LanguageModel, stages: list[Stage], mode: ComputeMode, world: World) -> None:
         """Every rank must call this."""
-        self._known = hardware.known_peak_flops(mode.device)
-        peak, self.basis = self._known or (hardware.matmul_rate(mode.device, mode.dtype), "a measured matmul rate")
+        name = hardware.device_name(mode.device)
+        self._known = next((gpu for gpu in hardware.GPUS.values() if re.search(gpu.pattern, name)), None)
+        peak = self._known.peak_flops if self._known else hardware.matmul_rate(mode.device, mode.dtype)
+        self.basis = f"the {name}'s dense {self._known.precision} peak" if self._known else "a measured matmul rate"
         logger.info(f"MFU is relative to {self.basis}: {peak / 1e12:.3g} TFLOP/s a rank.")
         self._peak = sum(world.gather(peak))
         self.flops_per_token = {stage: max(model.flops_per_token(stage.seq_len), 1) for stage in stages}

@@ -1,30 +1,39 @@
-"""Checkpoint folders: checking, finding, writing and pruning them. What goes into one is the trainer's business."""
+"""The checkpoint folder: writing, checking, finding and pruning it.
 
+It holds no pickle: each part's tensors are in safetensors files, and all else is in state.json.
+"""
+
+import base64
 import errno
 import json
+import math
 import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from loguru import logger
 from safetensors import SafetensorError
+from torch import Tensor
 
 from codsworth.checkpoint import migrate
-from codsworth.checkpoint.parts import Unpacked
 from codsworth.config.schema import CheckpointConfig, Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
 from codsworth.errors import UserError
 from codsworth.files import aside, check_format, digest, sha256, sync, write_json
-from codsworth.model.tensor_files import TensorFiles
+from codsworth.model.tensor_files import LazyDict, TensorFiles
 
 FORMAT = 3
 STATE, LATEST = "state.json", "latest"
+MEAN_OF = "mean_of"  # in the state of an average: the paths of its checkpoints, with the latest step last
 OPTIMIZER = "optimizer"  # the part, and the start of its files' names
+
+NESTED = "#"  # starts the name of a tensor that lies inside a value, and is not a value itself
 
 
 class Damaged(UserError):
@@ -41,15 +50,19 @@ def steps_in(root: Path) -> list[int]:
     return sorted(int(path.name[5:]) for path in root.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
 
 
+def newest(root: Path) -> Path | None:
+    return path_of(root, steps[-1]) if (steps := steps_in(root)) else None
+
+
 def locate(name: str) -> str:
     """A run folder stands for its newest checkpoint. A checkpoint is checked; a hub name is left alone."""
     path = Path(name).expanduser()
-    if path.name == LATEST and not path.is_dir() and steps_in(path.parent):  # A copy may have lost the link.
-        path = path_of(path.parent, steps_in(path.parent)[-1])
+    if path.name == LATEST and not path.is_dir():  # A copy may have lost the link.
+        path = newest(path.parent) or path
     elif (path / "provenance.json").exists():
-        if not (steps := steps_in(path / "checkpoints")):
+        if not (found := newest(path / "checkpoints")):
             raise UserError(f"The run {name} has no checkpoint. If it is still going, wait for its first save.")
-        path = path_of(path / "checkpoints", steps[-1])
+        path = found
     if not (path / STATE).exists():
         return name
     read_state(path, verify=lambda file: not file.startswith(OPTIMIZER))
@@ -60,6 +73,12 @@ def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) ->
     """The state in today's format, once it and the chosen files have passed their checksums."""
     state = _stored_state(path, verify)
     return migrate.upgrade_state(state) if state["format"] < FORMAT else state
+
+
+def peek_state(name: str | Path) -> dict[str, Any]:
+    """Without checking the other files. Empty for what is no checkpoint of ours."""
+    path = Path(name).expanduser()
+    return read_state(path, verify=lambda file: False) if (path / STATE).exists() else {}
 
 
 def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
@@ -79,13 +98,10 @@ def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
 
 def read_part(path: Path, state: dict[str, Any], name: str, device: torch.device) -> Mapping[str, Any]:
     """What that part's state_dict() gave."""
-    tensors = TensorFiles(path, name)
-    stored = Unpacked(state["parts"][name], tensors, device)
-    return (
-        migrate.OptimizerState(state, stored, tensors)
-        if name == OPTIMIZER and state.get("conventions") == 1
-        else stored
-    )
+    files = TensorFiles(path, name)
+    stored = Unpacked(state["parts"][name], files, device)
+    is_old = name == OPTIMIZER and state.get("conventions") == 1
+    return migrate.optimizer_state(state, stored, files.shapes) if is_old else stored
 
 
 def data_position(state: dict[str, Any], corpus: Corpus, cfg: Config, its_run: object) -> Position | None:
@@ -101,7 +117,7 @@ def has_optimizer(state: dict[str, Any]) -> bool:
 def latest_valid(root: Path) -> dict[str, Any] | None:
     """The state of the latest checkpoint that can be resumed. Damaged ones are set aside, and never deleted."""
     for leftover in root.glob(".*.tmp"):
-        _delete(leftover)
+        _remove(leftover)
     for step in reversed(steps_in(root)):
         path = path_of(root, step)
         try:
@@ -110,7 +126,7 @@ def latest_valid(root: Path) -> dict[str, Any] | None:
                 return state
         except Damaged as damage:
             moved = path.rename(root / f"damaged_{aside(path).stem[1:]}")
-            _delete(root / LATEST)
+            _remove(root / LATEST)
             logger.error(
                 f"The checkpoint {path} is damaged: {damage.problem}. Moved it to {moved.name}; going back further."
             )
@@ -132,8 +148,7 @@ def write(
             checksums[file.name] = checksums.get(file.name) or seal(file)
         _write_state(partial, state | {"files": dict(sorted(checksums.items()))})
         sync(partial)
-        if path.exists():
-            _remove(path)
+        _remove(path)
         partial.rename(path)
         link_latest(path)
         sync(path.parent)
@@ -189,18 +204,87 @@ def link_latest(path: Path) -> None:
         return
     link = aside(latest)
     link.symlink_to(path.name)
-    if latest.is_dir() and not latest.is_symlink():  # Some ways of copying a run turn the link into a folder.
+    if not latest.is_symlink():  # Some ways of copying a run turn the link into a folder.
         _remove(latest)
     link.replace(latest)
 
 
 def _remove(path: Path) -> None:
-    """Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint."""
-    _delete(path.rename(aside(path)))
-
-
-def _delete(path: Path) -> None:
-    if path.is_symlink() or path.is_file():
-        path.unlink()
+    """A folder is renamed first, so that a kill half-way leaves nothing that looks like a checkpoint."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
     else:
-        shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(path.rename(aside(path.with_name("removed"))), ignore_errors=True)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def pack(part: str, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The state as JSON values and as tensors. What JSON would turn into something else is tagged with its type."""
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            name = f"{NESTED}{len(tensors)}"
+            tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+            return {"$numpy" if not isinstance(value, Tensor) else "$tensor" if value.is_cpu else "$on_device": name}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": repr(value)}
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, list):
+            return [encode(item) for item in value]
+        if isinstance(value, tuple | set):
+            return {"$tuple" if isinstance(value, tuple) else "$set": [encode(item) for item in value]}
+        if isinstance(value, bytes):
+            return {"$bytes": base64.b64encode(value).decode()}
+        if isinstance(value, Mapping):
+            if all(isinstance(key, str) and not key.startswith("$") for key in value):
+                return {key: encode(item) for key, item in value.items()}
+            return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
+        raise UserError(
+            f"The state of the {part} holds a {type(value).__name__}, which a checkpoint cannot store. "
+            "Make state_dict() return tensors, arrays, numbers and text, in lists, tuples and dicts."
+        )
+
+    return {key: encode(value) for key, value in state.items() if not isinstance(value, Tensor)}, tensors
+
+
+class Unpacked(LazyDict):
+    """The state that was packed."""
+
+    def __init__(
+        self, values: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device | str = "cpu"
+    ) -> None:
+        """A tensor inside a value goes to `device` if it was on an accelerator."""
+        self.tensors, self._device = tensors, device
+        keys = [*values, *(name for name in tensors if not name.startswith(NESTED))]
+        super().__init__(keys, lambda key: self._decode(values[key]) if key in values else tensors[key])
+
+    def _decode(self, value: Any) -> Any:
+        match value:
+            case list():
+                return [self._decode(item) for item in value]
+            case {"$tensor": name}:
+                return self.tensors[name]
+            case {"$on_device": name}:
+                return self.tensors[name].to(self._device)
+            case {"$numpy": name}:
+                return self.tensors[name].numpy()[()]
+            case {"$float": text}:
+                return float(text)
+            case {"$tuple": items}:
+                return tuple(self._decode(items))
+            case {"$set": items}:
+                return set(self._decode(items))
+            case {"$bytes": text}:
+                return base64.b64decode(text)
+            case {"$dict": pairs}:
+                return dict(self._decode(pairs))
+            case dict():
+                return {key: self._decode(item) for key, item in value.items()}
+        return value

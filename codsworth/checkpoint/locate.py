@@ -13,18 +13,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from loguru import logger
-
-from codsworth.checkpoint.migrate import old_defaults
-from codsworth.checkpoint.saved_config import read_config
-from codsworth.config.keys import Tree, as_number, changed, flatten, nest, recipe_keys, to_dict, value
+from codsworth.checkpoint.migrate import read_config
+from codsworth.config.keys import Tree, as_number, changed, describe_changes, recipe_keys, value
 from codsworth.config.schema import Config
-from codsworth.config.yaml_files import read_yaml
-from codsworth.distributed.launch import detect
 from codsworth.errors import UserError
 from codsworth.files import digest
 
-RUNS, LADDER = Path("runs"), "ladder.yaml"
+RUNS = Path("runs")
+LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
 
 
 def run_recipe(config: Config) -> Tree:
@@ -73,15 +69,12 @@ def locate(
             unfinished.append((folder, saved, keys))
 
     for folder, saved, keys in unfinished:
-        if _began_under_old_defaults(folder / file, config, keys, typed):
-            if detect().rank == 0:
-                logger.info(f"{folder} began under other defaults, and keeps its own {', '.join(keys)}.")
-            return _in_folder(changed(config, **nest({key: value(saved, key) for key in keys})), folder)
-        if saved.command == config.command and folder != new and not set(keys) & set(typed) and config.command:
-            changes = ", ".join(f"{key} {value(saved, key)} -> {value(config, key)}" for key in keys)
+        # A run that records no command may have been begun by this one, unless they differ in what was typed.
+        is_same_command = config.command and saved.command in (config.command, None)
+        if is_same_command and folder != new and not set(keys) & set(typed) - {"data.mixture"}:
             raise UserError(
-                f"This command began {folder}, which is unfinished, under other defaults ({changes}). To resume it, "
-                f"use --config {folder / file} run.dir={folder}. To start afresh, add run.tag=NAME."
+                f"{folder} is unfinished, and began under other defaults:{describe_changes(saved, config, keys)}\n"
+                f"To resume it, use --config {folder / file} run.dir={folder}. To start afresh, add run.tag=NAME."
             )
     return _in_folder(config, new)
 
@@ -117,13 +110,3 @@ def _is_unfinished(folder: Path, file: str) -> bool:
 
     run = RunDir(folder)
     return run.has_steps() and not (run.is_finished() or run.has_diverged())
-
-
-def _began_under_old_defaults(path: Path, config: Config, keys: list[str], typed: Collection[str]) -> bool:
-    """For a run that records no command: whether an earlier release's defaults explain each of the differing keys."""
-    tree = read_yaml(path)[0]
-    saved, old, today = flatten(tree), old_defaults(tree), flatten(to_dict(config))
-    return all(
-        saved.get(key) == today.get(key) or (key in old and key not in typed and saved.get(key, old[key]) == old[key])
-        for key in keys
-    )

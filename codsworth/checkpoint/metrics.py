@@ -5,16 +5,16 @@ A long run's file is hundreds of megabytes, so it is read a line at a time.
 
 import json
 import math
-import os
+import mmap
+import re
 import shutil
 from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeGuard
+from typing import Any, TypeGuard
 
 from loguru import logger
 
-from codsworth.files import aside, sync
+from codsworth.files import naming, replacing
 
 METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"  # written by `codsworth eval`, which must not touch a live run's metrics
@@ -22,9 +22,10 @@ LARGEST_LOSS = 1e4  # for each target; more than that counts as an overflow
 
 Record = dict[str, Any]  # One line. It has an integer "step"; callbacks may add any JSON value.
 
-_STEP_FIELDS = frozenset(
-    ("step", "loss", "extra_loss", "loss_scale", "lr", "grad_norm", "skipped", "tokens", "batch_hash"),
-) | {"tokens_per_s", "mfu", "data_s", "compute_s", "optimizer_s", "flops"}
+_OWN_FIELDS = re.compile(
+    r"step|(extra_)?loss|loss_scale|lr|skipped|tokens(_per_s)?|batch_hash|mfu|flops|(data|compute|optimizer)_s"
+    r"|grad_norm|(grad|update)_norm/layer_.*|before/val_.*"
+)
 BEFORE = "before/"  # starts the names of the scores from before a run's first step, which that step's record holds
 _VALIDATION_SCORES = ("val_loss", "val_bpb")
 _TASK_SCORES = ("acc", "acc_norm", "perplexity")
@@ -32,23 +33,28 @@ _TASK_SCORES = ("acc", "acc_norm", "perplexity")
 
 def iter_metrics(path: Path, warn: bool = False) -> Iterator[Record]:
     """A damaged line is left out, and so is a last line that a kill cut short."""
-    return (record for record, _ in _valid_lines(path, warn))
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                break
+            if record := _parse(line):
+                yield record
+            elif warn and line.strip():
+                logger.warning(f"{path}:{number} is damaged. Going on without it, and without any more such lines.")
+                warn = False
 
 
-def read_metrics(path: Path) -> list[Record]:
-    """All records at once. Use iter_metrics or last_record where the run may be long."""
-    return list(iter_metrics(path))
-
-
-def read_history(run: Path, warn: bool = True) -> Iterator[Record]:
+def read_history(run: Path) -> Iterator[Record]:
     """The metrics, together with the scores that were added after the fact."""
     later: dict[int, list[tuple[str, Record]]] = {}
-    for entry in iter_metrics(run / EVALUATIONS, warn):
+    for entry in iter_metrics(run / EVALUATIONS, warn=True):
         scores = entry["scores"] if isinstance(entry.get("scores"), dict) else {}
         # val may be other text than the run's own.
         tasks = [(task, summary) for task, summary in scores.items() if task != "val" and isinstance(summary, dict)]
         later.setdefault(entry["step"], []).extend(tasks)
-    for record in iter_metrics(run / METRICS, warn):
+    for record in iter_metrics(run / METRICS, warn=True):
         if "val_loss" in record:
             record = _with_shots_in_names(record)
         for task, summary in later.get(record["step"], ()):
@@ -63,18 +69,13 @@ def read_history(run: Path, warn: bool = True) -> Iterator[Record]:
 
 def _with_shots_in_names(record: Record) -> Record:
     """piqa/acc becomes piqa-5shot/acc, so that it is never ranked or drawn together with the zero-shot score."""
-    shots = {
-        task: record[f"{task}/shots"]
-        for task in (name[:-2] for name in record if name.endswith("/n"))
-        if f"{task}/shots" in record
-    }
     renamed = {}
     for name, value in record.items():
         task, _, score = name.rpartition("/")
-        if task not in shots:
+        if not record.keys() >= {f"{task}/n", f"{task}/shots"}:
             renamed[name] = value
         elif score != "shots":
-            renamed[f"{task}-{shots[task]}shot/{score}"] = value
+            renamed[f"{task}-{record[f'{task}/shots']}shot/{score}"] = value
     return renamed
 
 
@@ -85,7 +86,7 @@ def last_record(path: Path) -> Record | None:
 def amend_last_record(path: Path, values: Mapping[str, object]) -> None:
     last, start = _last(path)
     if last is not None:
-        with _replacing(path) as new, path.open("rb") as old:
+        with replacing(path) as new, path.open("rb") as old:
             shutil.copyfileobj(old, new)
             new.truncate(new.seek(start))
             new.write(_line({**last, **values}))
@@ -93,12 +94,12 @@ def amend_last_record(path: Path, values: Mapping[str, object]) -> None:
 
 def copy_metrics(source: Path, target: Path, step: int) -> None:
     """Make `target` hold the records of `source` up to `step`. The two may be one file."""
-    with _replacing(target) as new:
-        new.writelines(line for record, line in _valid_lines(source, warn=True) if record["step"] <= step)
+    with replacing(target) as new:
+        new.writelines(json.dumps(one).encode() + b"\n" for one in iter_metrics(source, True) if one["step"] <= step)
 
 
 def append_metrics(path: Path, record: Mapping[str, object]) -> None:
-    with _naming(path), path.open("ab") as file:
+    with naming(path), path.open("ab") as file:
         file.write(_line(record))
 
 
@@ -123,44 +124,21 @@ def is_item_count(name: str, record: Container[str]) -> bool:
 
 def is_custom(name: str, record: Container[str]) -> bool:
     """Whether somebody's callback added this name, and not Codsworth."""
-    is_ours = name in _STEP_FIELDS or name.startswith(("grad_norm/layer_", "update_norm/layer_", f"{BEFORE}val_"))
+    is_ours = _OWN_FIELDS.fullmatch(name)
     return not (is_ours or is_score(name.removesuffix("_stderr"), record) or is_item_count(name, record))
-
-
-def _valid_lines(path: Path, warn: bool) -> Iterator[tuple[Record, bytes]]:
-    if not path.exists():
-        return
-    damaged, first = 0, 0
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                break
-            if (record := _parse(line)) is not None:
-                yield record, line
-            elif line.strip():
-                damaged, first = damaged + 1, first or number
-    if damaged and warn:
-        others = f", and so are {damaged - 1:,} more lines" if damaged > 1 else ""
-        logger.warning(f"{path}:{first} is damaged{others}. Going on with the rest.")
 
 
 def _last(path: Path) -> tuple[Record | None, int]:
     """The last valid record, and the byte at which its line starts."""
-    if not path.exists() or not path.stat().st_size:
-        return None, 0
-    with path.open("rb") as file:
-        size, window = file.seek(0, os.SEEK_END), 2**16
-        while True:
-            start = file.seek(max(0, size - window))
-            *lines, cut_short = file.read(size - start).split(b"\n")
-            at = size - len(cut_short)
-            for line in reversed(lines[1:] if start else lines):  # The window may begin in the middle of a line.
-                at -= len(line) + 1
-                if (record := _parse(line)) is not None:
-                    return record, at
-            if not start:
-                return None, 0
-            window *= 4
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            end = text.rfind(b"\n")
+            while end > 0:
+                start = text.rfind(b"\n", 0, end) + 1
+                if record := _parse(text[start:end]):
+                    return record, start
+                end = start - 1
+    return None, 0
 
 
 def _parse(line: bytes) -> Record | None:
@@ -173,29 +151,5 @@ def _parse(line: bytes) -> Record | None:
 
 
 def _line(record: Mapping[str, object]) -> bytes:
-    plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in record.items()}  # tensors and numpy's
-    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in plain.items()}
-    return json.dumps(finite, default=str).encode() + b"\n"  # JSON has no NaN.
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A kill at any moment leaves the old file or the new."""
-    temporary = aside(path)
-    try:
-        with _naming(path):
-            with temporary.open("wb") as file:
-                yield file
-            sync(temporary)
-            temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """A full disk's error names no file by itself."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
+    finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in record.items()}
+    return json.dumps(finite).encode() + b"\n"  # JSON has no NaN.

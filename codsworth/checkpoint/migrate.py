@@ -4,45 +4,54 @@ Format 1 had a count of samples for a data position, and other names for the opt
 version of the defaults, `recipe`, where today a run holds the values themselves.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from codsworth.config.keys import changed, flatten
+from codsworth.config.checks import build, corpora
+from codsworth.config.keys import SECTIONS, changed, flatten
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import read_yaml
 from codsworth.errors import UserError
 from codsworth.files import read_json
 
 if TYPE_CHECKING:  # These import torch, which reading a config must not wait for.
     from codsworth.data.corpus import Corpus
     from codsworth.data.sampler import Position
-    from codsworth.model.tensor_files import TensorFiles
+
+
+def read_config(path: Path) -> Config:
+    """A saved config of any release. It is data: this resolves no interpolation and imports no target.
+
+    Keys and values that only an edited Codsworth allows are set aside in `foreign`.
+    """
+    tree, header = read_yaml(path)
+    if wrong := [name for name in SECTIONS if not isinstance(tree.get(name, {}), dict)]:
+        raise UserError(f"{path}: {wrong[0]} is a section, not a value. Put its keys under it.")
+    values, foreign = flatten(upgrade_config(tree)), {}
+    for key in list(values):
+        try:
+            corpora(build({key: values[key]}).data)
+        except UserError:
+            foreign[key] = values.pop(key)
+    return replace(build(values), foreign=foreign, command=header.get("command"))
 
 
 def upgrade_config(tree: dict[str, Any]) -> dict[str, Any]:
     """A saved config, with every value that its run used. One of today's, or a hand-written one, is left as it is."""
     model = tree.get("model")
     has_no_version = isinstance(model, dict) and "init" not in model and {"optim", "train", "plan"} <= tree.keys()
-    if "recipe" not in tree and not has_no_version:
-        return tree
     tree = deepcopy(tree)
-    if tree.pop("recipe", "v1") != "v1":
+    if tree.pop("recipe", "v1" if has_no_version else None) != "v1":
         return tree
     tree["model"] = {"init": "plain"} | tree.get("model", {})
     tree["optim"] = {"momentum_warmup": 0, "balance": False, "by_head": False} | tree.get("optim", {})
     if "stages" not in tree.get("train", {}) and (mixture := tree.get("data", {}).get("mixture")):
         mixture[0].setdefault("tokenizer", tree["data"]["tokenizer"])  # It was learned from the first corpus alone.
     return tree
-
-
-def old_defaults(tree: Mapping[str, Any]) -> dict[str, object]:
-    """Those defaults of the release that saved this config which have changed since, by dotted key."""
-    if tree.get("recipe", "v2" if "init" in tree.get("model", {}) else "v1") != "v1":
-        return {}
-    optim = {"momentum": 0.95, "momentum_warmup": 0, "balance": False, "by_head": False, "beta2": 0.95, "eps": 1e-8}
-    return flatten({"model": {"init": "plain"}, "optim": optim | {"weight_decay": 0.025}, "schedule": {"decay": 0.7}})
 
 
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -56,15 +65,14 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     return {"auto": {}} | state | {"plan": {"shard": 1} | state.get("plan", {})}
 
 
-def auto_settings(checkpoint: Path, state: Mapping[str, Any], cfg: Config, weights: "TensorFiles") -> dict[str, float]:
+def auto_settings(checkpoint: Path, state: Mapping[str, Any], cfg: Config) -> dict[str, float]:
     """The values of the optimizer's `auto` keys, which not every old checkpoint holds."""
     if state["format"] > 2 or state["auto"] or (cfg.model.name and cfg.model.weights == "trained"):
         return state["auto"]
-    described = read_json(checkpoint / "config.json")
-    tables = (
-        shape[1] for shape in weights.shapes.values() if len(shape) == 2 and shape[0] == described.get("vocab_size")
-    )
-    width = next(tables, cfg.model.width)
+    from codsworth.model.tensor_files import TensorFiles
+
+    ids, shapes = read_json(checkpoint / "config.json").get("vocab_size"), TensorFiles(checkpoint, "model").shapes
+    width = next((shape[1] for shape in shapes.values() if shape[:-1] == (ids,)), cfg.model.width)
     if state.get("recipe", "v1") == "v1":
         lr = 0.02 if state["optimizer"] == "muon" else 0.02 * width**-0.5
         return {"lr": lr, "head_lr": 2 / width, "embed_lr": 1.5 * width**-0.5, "gain_lr": 0.01}
@@ -77,31 +85,21 @@ def auto_settings(checkpoint: Path, state: Mapping[str, Any], cfg: Config, weigh
     }
 
 
-class OptimizerState(Mapping[str, Any]):
+def optimizer_state(state: Mapping[str, Any], stored: Mapping[str, Any], shapes: Mapping[str, tuple]) -> dict[str, Any]:
     """That of a run which began in format 1."""
-
-    def __init__(self, state: Mapping[str, Any], stored: Mapping[str, Any], files: "TensorFiles") -> None:
-        # Format 1 put "inner." before a transformers model's names, and stored a number as a tensor named ".../number".
-        names = {name.removeprefix("inner.").removesuffix("/number"): name for name in stored}
-        # It also took experts for norm gains, and their biases for matrices. Each starts anew with its right optimizer.
-        misplaced = {
-            name.removeprefix("inner.").partition("/")[0]
-            for name, shape in files.shapes.items()
-            if state["optimizer"] == "muon"
-            and ((len(shape) == 3 and min(shape) > 1) or (len(shape) == 2 and "bias/" in name))
-        }
-        self._stored = stored
-        self._names = {key: name for key, name in names.items() if key.partition("/")[0] not in misplaced}
-
-    def __getitem__(self, key: str) -> Any:
-        value = self._stored[self._names[key]]
-        return value.item() if self._names[key].endswith("/number") else value
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    # It took experts for norm gains, and their biases for matrices. Each starts anew with its right optimizer.
+    misplaced = tuple(
+        name.partition("/")[0] + "/"
+        for name, shape in shapes.items()
+        if state["optimizer"] == "muon"
+        and ((len(shape) == 3 and min(shape) > 1) or (len(shape) == 2 and "bias/" in name))
+    )
+    # It put "inner." before a transformers model's names, and stored a number as a tensor named ".../number".
+    return {
+        name.removeprefix("inner.").removesuffix("/number"): value.item() if name.endswith("/number") else value
+        for name, value in stored.items()
+        if not name.startswith(misplaced)
+    }
 
 
 def first_position(provenance: Mapping[str, Any], corpus: "Corpus", cfg: Config) -> "Position":

@@ -24,9 +24,10 @@ from codsworth.config.schema import Config
 from codsworth.config.yaml_files import CONF, PACKAGE, to_yaml
 from codsworth.data.dataset import TrainData
 from codsworth.distributed.world import World
+from codsworth.errors import some
 from codsworth.files import aside, read_json, write_json, write_text
 from codsworth.tuning import hardware
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 
 PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "transformers", "datasets", "hydra-core")
 GIT_STATE = "git.json"
@@ -102,8 +103,9 @@ def changed_source(folder: RunDir, other: Mapping[str, bytes] = _RUNNING) -> lis
 
 def warn_of_changed_source(folder: RunDir) -> None:
     if changed := changed_source(folder):
-        names = ", ".join(changed[:8]) + (f" and {len(changed) - 8} more" if len(changed) > 8 else "")
-        logger.warning(f"The source changed since this run began: {names}. For a fresh run with it, add run.tag=NAME.")
+        logger.warning(
+            f"The source changed since this run began: {some(changed, 8)}. For a fresh run, add run.tag=NAME."
+        )
 
 
 def record_launch(
@@ -118,6 +120,7 @@ def record_launch(
     corpus, first = train_data.corpus, train_data.first.to_dict()
     stores = [str(path.resolve()) for path in corpus.folders]
     data = {"fingerprint": corpus.fingerprint, "stores": stores, "weights": corpus.weights, "first_position": first}
+    common = {"format": FORMAT, "data": data}
     launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
     launch |= {"git": git_state(), "versions": versions(), "hardware": machine}
     record: dict[str, Any] = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
@@ -131,19 +134,10 @@ def record_launch(
         if changes:
             promise = "bitwise mode no longer holds" if config.train.bitwise else "results may differ by rounding"
             logger.warning(f"Changed since the last launch, so {promise}: {'; '.join(changes)}.")
-        record |= {"format": FORMAT, "data": data}  # The same tokens, though perhaps in another place.
         record["launches"].append(launch | {"changed_source": changed_source(folder)})
-        write_json(folder / "provenance.json", record)
+        write_json(folder / "provenance.json", record | common)  # The same tokens, though perhaps in another place.
         return
     parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
-    record = {
-        "format": FORMAT,
-        "id": record["id"],
-        **launch,
-        "data": data,
-        "parent": parent,
-        "launches": [launch],
-    }
-    write_json(folder / "provenance.json", record)
+    write_json(folder / "provenance.json", record | common | launch | {"parent": parent, "launches": [launch]})
     snapshot(folder / "code")
     write_text(folder / "config.yaml", to_yaml(config))

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from codsworth.checkpoint import migrate
+from codsworth.checkpoint.checkpoints import MEAN_OF, peek_state
+from codsworth.checkpoint.locate import LADDER
 from codsworth.checkpoint.metrics import EVALUATIONS, LARGEST_LOSS, METRICS, is_number, last_record
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.cluster.requeue import is_queued
-from codsworth.config.keys import differing_keys, value
+from codsworth.config.keys import describe_changes, differing_keys
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
@@ -21,7 +23,6 @@ from codsworth.errors import UserError
 from codsworth.files import check_format, read_json
 
 FORMAT = 3
-LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
 WRITTEN = (
     *("config.yaml", "code", "checkpoints", METRICS, EVALUATIONS),
@@ -143,9 +144,8 @@ class RunDir:
         elif self.provenance() and self.has_steps():
             saved = self.config()
             if keys := differing_keys([saved, config], corpus=False):
-                changes = "".join(f"\n  {key}: {value(saved, key)} there, {value(config, key)} now" for key in keys)
                 raise UserError(
-                    f"{self.path} holds a run with another recipe:{changes}\n"
+                    f"{self.path} holds a run with another recipe:{describe_changes(saved, config, keys)}\n"
                     f"To resume it, undo these, or use --config {self / 'config.yaml'} run.dir={self.path}. "
                     "Or choose another run.dir, or branch from it with init.checkpoint."
                 )
@@ -161,3 +161,11 @@ class RunDir:
             f"`PYTHONPATH={self / 'code'} python -P -m codsworth prepare --config {self / 'config.yaml'}`. "
             "Or start a fresh run with run.tag or run.dir."
         )
+
+
+def run_of(checkpoint: str | Path) -> RunDir | None:
+    """The run that holds it, or for an average, the one that holds the last of its checkpoints."""
+    for path in (checkpoint, *peek_state(checkpoint).get(MEAN_OF, [])[-1:]):
+        if (run := RunDir(Path(path).expanduser().resolve().parent.parent)).exists():
+            return run
+    return None

@@ -16,9 +16,9 @@ from torch import Tensor
 from codsworth.checkpoint import checkpoints
 from codsworth.distributed.world import World
 from codsworth.model import storage
-from codsworth.model.converted import as_on_disk
 from codsworth.model.creation import LoadedModel
 from codsworth.model.shards import is_sharded, local, padded, shard_group, shard_height
+from codsworth.model.storage import as_on_disk
 from codsworth.model.tensor_files import write_shard
 
 Tensors = dict[str, Tensor]

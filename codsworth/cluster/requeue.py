@@ -45,14 +45,11 @@ def on_interruption(world: World, settings: ClusterConfig) -> Iterator[None]:
 
 def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Collection[int] = ()) -> bool:
     """`progress` is any count that grows while work gets done; `folder` remembers it from one requeue to the next."""
-    if not (job := slurm_job()):
+    if not (settings.requeue and (job := slurm_job())):
         return False
     job_id = job[0]
     try:
         if not wants_requeue(_show(job_id), received):
-            return False
-        if not settings.requeue:
-            logger.info("Not requeueing, because cluster.requeue=false.")
             return False
         record = folder / "requeues.json"
         last = read_json(record) if record.exists() else {}
@@ -60,7 +57,6 @@ def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Coll
         if fruitless >= settings.max_requeues:
             logger.error(f"Not requeueing: {fruitless} requeues made no progress. Raise the job's time limit.")
             return False
-        folder.mkdir(parents=True, exist_ok=True)
         write_json(record, {"format": 1, "job": job_id, "progress": progress, "count": fruitless + 1})
         logger.info(f"Requeueing job {job_id}, which then goes on by itself.")
         _scontrol("requeue", job_id)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import pairwise
 from typing import Any
 
 from codsworth.config.keys import KEYS, SECTIONS, checked, nest, owner, scalars
@@ -21,11 +22,10 @@ def build(values: Mapping[str, Any], typed: Collection[str] = KEYS) -> Config:
     # Backwards, so that a bad ladder.predict is blamed and not the model.size that refers to it.
     values = {key: checked(key, values[key]) for key in reversed(list(values))}
     if size := values.pop("model.size", None):
-        for other in ("model.name", "model.factory"):
-            if values.get(other):
-                raise UserError(f"model.size shapes Codsworth's own model, and {other} names another. Remove one.")
+        if values.get("model.name") or values.get("model.factory"):
+            raise UserError("model.size shapes our own model, and model.name or model.factory is another. Remove one.")
         fixed = {key.removeprefix("model."): values[key] for key in SHAPE_KEYS if key in typed and key in values}
-        values |= {f"model.{name}": item for name, item in asdict(shape_for(size, **fixed)).items()}
+        values |= zip(SHAPE_KEYS, shape_for(size, **fixed))
     entries = enumerate(values.get("train.stages", TrainConfig.stages))
     values["train.stages"] = tuple(checked_entry(f"train.stages[{index}]", entry) for index, entry in entries)
     for key in values:
@@ -48,12 +48,12 @@ def check(config: Config) -> None:
         raise UserError("model.factory and model.name each say which model to train. Remove one of them.")
     if model.weights == "fresh" and not model.name:
         raise UserError("model.weights=fresh needs an architecture. Write model=stock model.name=NAME.")
-    if train.bitwise and train.precision == "fp16":
-        raise UserError("train.bitwise cannot scale the loss, as fp16 must. Set train.precision to fp32 or bf16.")
-    if train.bitwise and train.reduce_dtype != "fp32":
-        raise UserError("train.bitwise sums gradients as integers. Remove train.reduce_dtype=bf16.")
-    if train.bitwise and (train.shard is True or train.shard not in ("auto", False, 1)):
-        raise UserError("train.bitwise needs the whole gradient on each rank. Remove train.shard, or train.bitwise.")
+    is_sharded = train.shard is True or train.shard not in ("auto", False, 1)
+    if train.bitwise and (is_sharded or train.precision == "fp16" or train.reduce_dtype != "fp32"):
+        raise UserError(
+            "train.bitwise sums whole gradients as integers, so it goes with none of train.shard, "
+            "train.precision=fp16 and train.reduce_dtype=bf16. Remove one or the other."
+        )
     if (init.state == "all" or init.continue_data) and not init.checkpoint:
         raise UserError("init.state=all and init.continue_data need a checkpoint to branch from. Set init.checkpoint.")
     if train.memory_limit:
@@ -113,21 +113,20 @@ SUBMIT = (
     "cluster.sbatch cluster.job_name cluster.log_dir cluster.setup cluster.parallel cluster.dry_run cluster.signal "
     "cluster.signal_delay "
 )
-SHAPE = "model.size model.layers model.width model.heads model.kv_heads model.head_dim model.ffn model.tied "
-INIT = "model.init model.init_scale model.embed_scale "
-MUON = "optim.momentum optim.momentum_warmup optim.balance optim.by_head "
-TASKS = "eval.limit eval.shots eval.scheduler eval.data_dir "
+SHAPE = "model.size model.layers model.width model.heads model.kv_heads model.head_dim model.ffn model.tied"
+INIT = "model.init model.init_scale model.embed_scale"
+MUON = "optim.momentum optim.momentum_warmup optim.balance optim.by_head"
 CORPUS = " ".join(key for key, field in KEYS.items() if field.metadata["kind"] == "corpus")
-NO_RUN = "run schedule checkpoint log wandb callbacks ladder hydra init train.stop_at train.max_bad_steps "
+NO_RUN = "run schedule checkpoint log wandb callbacks ladder hydra init train.stop_at train.max_bad_steps"
 IGNORED = {
     "train": "plan bench ladder eval.model eval.output eval.watch eval.seq_len",
     "ladder": "plan bench hydra eval.model eval.output eval.watch eval.seq_len",
-    "prepare": NO_RUN + "seed model optim train eval plan bench data.packing data.mask_documents data.stage_dir "
+    "prepare": f"{NO_RUN} seed model optim train eval plan bench data.packing data.mask_documents data.stage_dir "
     "data.num_workers data.prefetch_factor data.pin_memory",
-    "fetch": NO_RUN + "seed model optim train dist cluster plan bench data.packing data.dir eval.every eval.limit",
-    "eval": NO_RUN + "seed model optim train plan bench eval.every eval.tasks_every data.num_workers",
-    "bench": NO_RUN + "eval cluster plan " + CORPUS,
-    "plan": NO_RUN + "seed optim eval dist cluster bench " + INIT + CORPUS,
+    "fetch": f"{NO_RUN} seed model optim train dist cluster plan bench data.packing data.dir eval.every eval.limit",
+    "eval": f"{NO_RUN} seed model optim train plan bench eval.every eval.tasks_every data.num_workers",
+    "bench": f"{NO_RUN} eval cluster plan {CORPUS}",
+    "plan": f"{NO_RUN} seed optim eval dist cluster bench {INIT} {CORPUS}",
 }
 # The exceptions, in sections that the command otherwise ignores.
 READ = {
@@ -160,9 +159,8 @@ def unused_key_warnings(config: Config, typed: Mapping[str, Collection[str]], co
         if reasons and all(reasons):
             unused.setdefault(str(reasons[0]), []).append(word)
     said = [f"{', '.join(words)} ha{'ve' if words[1:] else 's'} no effect: {why}." for why, words in unused.items()]
-    firsts = [*first_steps(config), config.train.steps + 1]
-    for index, first in enumerate(firsts[:-1]):
-        if first >= firsts[index + 1]:
+    for index, (first, stop) in enumerate(pairwise([*first_steps(config), config.train.steps + 1])):
+        if first >= stop:
             said.append(f"train.stages[{index}] gets no step of its own in a run of {config.train.steps} steps.")
     return said
 
@@ -171,21 +169,19 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
     """Keys that another key's value leaves with nothing to do, and why."""
     model, data, train, ladder = config.model, config.data, config.train, config.ladder
     if model.name:
-        yield SHAPE + INIT + "model.norm_eps", "a transformers model follows its own config.json"
+        yield f"{SHAPE} {INIT} model.norm_eps", "a transformers model follows its own config.json"
+        if model.weights == "trained":
+            yield "model.vocab_size data.vocab_size", "a pretrained model brings its own vocabulary"
     else:
         yield "model.router_loss", "only a transformers model has a router"
-    if model.name and model.weights == "trained":
-        yield "model.vocab_size data.vocab_size", "a pretrained model brings its own vocabulary"
     if model.factory:
-        keys = SHAPE + INIT + "model.norm_eps model.dropout model.rope_theta"
-        yield keys, "your own model takes its arguments as +model.factory.NAME=VALUE"
+        yield f"{SHAPE} {INIT} model.norm_eps model.dropout model.rope_theta", "use +model.factory.NAME=VALUE instead"
     elif model.tied and not model.name:
         yield "optim.embed_lr", "a tied embedding is the head, which takes optim.head_lr"
     if config.init.checkpoint:
         yield INIT, "the weights come from init.checkpoint"
     if config.optim.factory:
-        keys = MUON + "optim.name optim.beta1 optim.beta2 optim.eps"
-        yield keys, "your own optimizer takes its arguments as +optim.factory.NAME=VALUE"
+        yield f"{MUON} optim.name optim.beta1 optim.beta2 optim.eps", "use +optim.factory.NAME=VALUE instead"
     if config.optim.name == "adamw":
         yield MUON, "that is for optim=muon, and AdamW's momentum is optim.beta1"
     if config.schedule.name == "cosine":
@@ -200,8 +196,6 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
         yield "data.vocab_size", "only data.tokenizer=bpe learns a vocabulary"
     if data.val_source:
         yield "data.val_fraction", "data.val_source is the validation text"
-    if data.packing == "padded":
-        yield "data.mask_documents", "a padded sequence holds one document"
     if "hf://" not in str(data):
         yield "data.hub_config data.hub_revision", "no source begins with hf://"
     if not config.checkpoint.keep_every:
@@ -211,10 +205,10 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
     if command == "train":
         if (train.stop_at or 0) > train.steps:
             yield "train.stop_at", "the run ends before that step"
-        if not any(0 < step <= train.steps for step in config.log.profile):
-            yield "log.profile", "the run has no such step"
+        if min(config.log.profile, default=0) > train.steps:
+            yield "log.profile", "the run ends before that step"
         if set(config.eval.tasks) <= {"val"}:
-            yield TASKS + "eval.tasks_every", "eval.tasks names no task"
+            yield "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every", "eval.tasks names no task"
     if command == "eval":
         if config.eval.tasks and "val" not in config.eval.tasks:
             yield "data eval.max_tokens eval.seq_len train.seq_len", "eval.tasks does not include val"

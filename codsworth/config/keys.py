@@ -21,12 +21,8 @@ from codsworth.errors import UserError
 Tree = dict[str, Any]  # nested plain values, as YAML holds them
 
 SECTIONS = {field.name: field.type for field in fields(Config) if is_dataclass(field.type)}
-KEYS: dict[str, Field] = {}
-for _field in fields(Config):
-    if is_dataclass(_field.type):
-        KEYS |= {f"{_field.name}.{key.name}": key for key in fields(_field.type)}
-    elif _field.metadata:
-        KEYS[_field.name] = _field
+KEYS = {field.name: field for field in fields(Config) if field.metadata}
+KEYS |= {f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section)}
 
 MAX_DEPTH, MAX_VALUES = 16, 20_000
 OTHER_NAMES = {  # as other trainers call them
@@ -128,6 +124,12 @@ def differing_keys(configs: Sequence[Config], corpus: bool = True) -> list[str]:
     return differing
 
 
+def describe_changes(saved: Config, config: Config, keys: list[str]) -> str:
+    """An indented line for each of these keys in which they differ."""
+    pairs = ((key, value(saved, key), value(config, key)) for key in keys)
+    return "".join(f"\n  {key}: {there} there, {now} now" for key, there, now in pairs if there != now)
+
+
 def holds_text(key: str) -> bool:
     return key in KEYS and KEYS[key].type in (str, str | None, tuple[str, ...])
 
@@ -185,9 +187,7 @@ def unknown_key(key: str) -> UserError:
     if len(likely) != 1:
         likely = difflib.get_close_matches(OTHER_NAMES.get(leaf, key), [*KEYS, "+experiment"], n=1, cutoff=0.8)
     if key == "recipe":
-        advice = (
-            "Recipe versions are gone: drop recipe=v2, and see CHANGELOG.md for the overrides that equal recipe=v1."
-        )
+        advice = "Drop recipe=v2, and see CHANGELOG.md for the overrides that equal recipe=v1."
     elif key in SECTIONS:
         advice = f"It is a section: set one of its keys, as in {key}.KEY=VALUE."
     elif key.startswith("experiment."):
@@ -199,11 +199,5 @@ def unknown_key(key: str) -> UserError:
     return UserError(f"{key} is not a config key. {advice}")
 
 
-def describe_keys(layout: str, prefixes: tuple[str, ...] = ("",)) -> str:
-    """For --help and the manual: a line for each key, with {key}, {default}, {kind} and {doc} filled in."""
-    lines = [
-        layout.format(key=key, default=json.dumps(field.default).strip('"'), **field.metadata)
-        for key, field in KEYS.items()
-        if key.startswith(prefixes)
-    ]
-    return "\n".join(lines)
+def describe_foreign(config: Config) -> str:
+    return ", ".join(f"{key}={item}" for key, item in leaves(config.foreign).items())

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -48,8 +48,7 @@ MAX_RUNS = 1000  # of a sweep; also the most that a Slurm job array takes by def
 SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m", "staged", "124m-chat")
 
 
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(NamedTuple):
     config: Config
     # What the user gave, typed or in their own files: a key, or a choice such as model=124m with its keys.
     typed: dict[str, list[str]]

@@ -6,7 +6,7 @@ the one that leaves a feed-forward layer about three times as wide, and that lay
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError
@@ -25,8 +25,7 @@ WIDTHS = (
 )
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """These are keys of the config's model section."""
 
     layers: int
@@ -38,7 +37,7 @@ class Shape:
     tied: bool
 
 
-SHAPE_KEYS = tuple(f"model.{field.name}" for field in fields(Shape))
+SHAPE_KEYS = tuple(f"model.{name}" for name in Shape._fields)
 
 
 def size_of(shape: Shape | ModelConfig) -> int:
@@ -51,25 +50,16 @@ def size_of(shape: Shape | ModelConfig) -> int:
 
 def shape_for(size: int, **fixed: int) -> Shape:
     """A shape within TOLERANCE of `size`. `fixed` holds fields of Shape that are given, to which the others adapt."""
-    for layers in _depths(size, fixed):
+    best = 4 * (size / 850_000) ** 0.24  # layers: through tiny's 4, 124m's 12 and 3b's 28
+    if "width" in fixed:
+        best = size / size_of(_usual(size, 1, fixed["width"], fixed))
+    depths = sorted(range(2, MAX_LAYERS + 1), key=lambda layers: abs(layers - best))
+    for layers in [fixed["layers"]] if "layers" in fixed else depths:
         shape = _nearest(size, layers, fixed)
         if abs(size_of(shape) / size - 1) <= TOLERANCE:
             return shape
-    given = " ".join(f"model.{name}={value}" for name, value in fixed.items() if name != "tied")
-    raise UserError(
-        f"No shape has about model.size={size} parameters{f' and {given}' if given else ''}. "
-        f"Change the size{', or leave out some of those keys' if given else ''}."
-    )
-
-
-def _depths(size: int, fixed: dict[str, int]) -> list[int]:
-    """The numbers of layers to try, best first."""
-    if "layers" in fixed:
-        return [fixed["layers"]]
-    best = 4 * (size / 850_000) ** 0.24  # through tiny's 4 layers, 124m's 12 and 3b's 28
-    if "width" in fixed:
-        best = size / size_of(_usual(size, 1, fixed["width"], fixed))
-    return sorted(range(2, MAX_LAYERS + 1), key=lambda layers: abs(layers - best))
+    given = "".join(f" model.{name}={value}" for name, value in fixed.items())
+    raise UserError(f"No shape has about model.size={size}{given}. Change the size, or fix fewer keys of the shape.")
 
 
 def _nearest(size: int, layers: int, fixed: dict[str, int]) -> Shape:
@@ -81,7 +71,7 @@ def _nearest(size: int, layers: int, fixed: dict[str, int]) -> Shape:
         return shape
     ffn = max(1, shape.ffn + (size - size_of(shape)) / (3 * layers * shape.width))
     multiple = 2 ** min(max(int(math.log2(ffn)) - 5, 0), 8)  # as round a number as keeps the size within about 1%
-    return replace(shape, ffn=multiple * round(ffn / multiple))
+    return shape._replace(ffn=multiple * round(ffn / multiple))
 
 
 def _usual(size: int, layers: int, width: int, fixed: dict[str, int]) -> Shape:

@@ -33,10 +33,6 @@ class Stage:
         """With any padding."""
         return len(self.steps) * self.global_batch * self.seq_len
 
-    def among(self, steps: range) -> range:
-        """Those of the steps that lie in this stage."""
-        return range(max(steps.start, self.steps.start), min(steps.stop, self.steps.stop))
-
 
 def stages(config: Config) -> list[Stage]:
     """In order, and none without a step. Each entry changes what it names, and inherits the rest."""
@@ -87,16 +83,12 @@ def block_length(run: Sequence[Stage]) -> int:
     return math.lcm(*(stage.seq_len for stage in run))
 
 
-def describe(stage: Stage, before: Stage | None) -> str:
-    """Its steps, and what it changes."""
-    shown = {"global_batch": stage.global_batch, "seq_len": stage.seq_len}
-    texts = shown | {"weights": ":".join(f"{x:g}" for x in stage.weights), "rope_theta": f"{stage.rope_theta:g}"}
-    if before:
-        names = [name for name in texts if getattr(stage, name) != getattr(before, name)]
-    else:
-        names = [*shown, "weights"] if len(stage.weights) > 1 else list(shown)
-    changes = ", ".join(f"{name} {texts[name]}" for name in names) or "no change"
-    return f"steps {stage.steps[0]:,} to {stage.steps[-1]:,}, {changes}"
+def describe(stage: Stage) -> str:
+    weights = ":".join(f"{weight:g}" for weight in stage.weights)
+    return (
+        f"steps {stage.steps[0]:,} to {stage.steps[-1]:,}, global_batch {stage.global_batch}, "
+        f"seq_len {stage.seq_len}, weights {weights}, rope_theta {stage.rope_theta:g}"
+    )
 
 
 def weights(data: DataConfig) -> tuple[float, ...]:
@@ -164,7 +156,5 @@ def check_stages(config: Config) -> None:
                 f"data.mixture[{index}] would never be read. Give it a weight above 0, there or in train.stages, "
                 "or a name to be scored under."
             )
-        if name is not None and not re.fullmatch(r"[\w.-]+", name):
-            raise UserError(f"{name!r} cannot name a corpus in data.mixture. Make it of letters, digits, _, . and -.")
-        if name and names.count(name) > 1:
-            raise UserError(f"data.mixture has two corpora called {name}. Give each its own name.")
+        if name is not None and (names.count(name) > 1 or not re.fullmatch(r"[\w.-]+", name)):
+            raise UserError(f"{name!r} cannot name a corpus. Give each its own name, of letters, digits, _, . and -.")

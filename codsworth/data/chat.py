@@ -9,13 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from codsworth.data.templates import Message, Refused
-from codsworth.data.tokenizer import TOKENIZER_FILES, Tokenizer, own_template_text
+from codsworth.data.tokenizer import TOKENIZER_FILES, Tokenizer, inherited_files, own_template_text
 from codsworth.errors import UserError
 from codsworth.files import read_json, write_json
+from codsworth.hub import end_ids
 
-# Where message N's words start and stop in a template's output. No valid text holds these surrogates.
-_START, _STOP = "\ud800<{}\ud801", "\ud800>{}\ud801"
-_MARKER = re.compile("\ud800([<>])(\\d+)\ud801")
 _EXAMPLE = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "An answer"}]
 Spans = dict[int, tuple[int, int]]  # where each message's words lie in the text
 
@@ -61,24 +59,33 @@ class Chat:
     def _lay_out(self, messages: Sequence[Message], then_answer: bool = False) -> tuple[str, Spans]:
         """The template's output, and where each message's words stand in it.
 
-        Few templates tell, so it runs a second time, on messages with a marker at each end of their words.
+        Few templates tell, so it runs a second time, on messages with a marker at each end of their words. The markers
+        are surrogates, which no valid text holds.
         """
         text = self._template.render(messages, self._marks, then_answer)
         # A template may leave out a blank system turn, which markers would keep it from doing.
         wanted = {n for n, one in enumerate(messages) if one["content"].strip() or one["role"] == "assistant"}
-        marked = [_marked(message, n) if n in wanted else message for n, message in enumerate(messages)]
-        unmarked, places = _without_markers(self._template.render(marked, self._marks, then_answer))
+        marked, indents = list(messages), {}
+        for n in wanted:  # White space stays outside the markers, so that a template can still trim it.
+            content = messages[n]["content"]
+            indents[n], words, rest = content.partition(content.strip()) if content.strip() else (content, "", "")
+            marked[n] = messages[n] | {"content": f"{indents[n]}\ud800<{n}\ud801{words}\ud800>{n}\ud801{rest}"}
+        unmarked, *pieces = re.split("\ud800(.+?)\ud801", self._template.render(marked, self._marks, then_answer))
+        places = {}
+        for marker, following in zip(pieces[::2], pieces[1::2]):
+            places[marker] = len(unmarked)
+            unmarked += following
+
         spans = {}
         for index in sorted(wanted):
-            role, content = messages[index]["role"], messages[index]["content"]
-            if (">", index) not in places:
-                raise Refused(f"leaves out message {index + 1}, of the role {role}")
-            start, stop = places.get(("<", index)), places[">", index]
+            start, stop = places.get(f"<{index}"), places.get(f">{index}")
+            if stop is None:
+                raise Refused(f"leaves out message {index + 1}, of the role {messages[index]['role']}")
             if start is None:  # It has rewritten how the message begins, as those of reasoning models do.
                 before = self._template.render(messages[:index], self._marks, then_answer=True) if index else ""
                 start = len(os.path.commonprefix([before, text[:stop]]))  # noqa: RUF071
-            elif text.endswith(indent := _indent(content), 0, start):
-                start -= len(indent)
+            elif text.endswith(indents[index], 0, start):
+                start -= len(indents[index])
             spans[index] = start, stop
         if unmarked != text:
             raise Refused("rewrites the messages so that their words cannot be told from its own")
@@ -96,7 +103,8 @@ class Chat:
         for start, stop in spans.values():
             in_words[start:stop] = True
         special = [token for token in tokens if token[0] in self._special]
-        real = [token for token in special if not in_words[_last_character(text, *token[1:])]]
+        # By its last character, since a special token may have swallowed the white space around it.
+        real = [(index, a, b) for index, a, b in special if not in_words[a + max(len(text[a:b].rstrip()), 1) - 1]]
         if len(real) < len(special):  # Then all that lies between the real ones is read again, as mere text.
             tokens, done = [], 0
             for token in [*real, None]:
@@ -106,32 +114,6 @@ class Chat:
                     tokens.append(token)
                     done = token[2]
         return np.array(tokens).T
-
-
-def _last_character(text: str, start: int, stop: int) -> int:
-    """Of a special token itself, which may have swallowed the white space around it."""
-    return start + max(len(text[start:stop].rstrip()), 1) - 1
-
-
-def _indent(content: str) -> str:
-    return content[: len(content) - len(content.lstrip())]
-
-
-def _marked(message: Message, index: int) -> Message:
-    """White space stays outside the markers, so that a template can still trim it."""
-    content = message["content"]
-    indent, words = _indent(content), content.strip()
-    rest = content[len(indent) + len(words) :]
-    return message | {"content": indent + _START.format(index) + words + _STOP.format(index) + rest}
-
-
-def _without_markers(marked: str) -> tuple[str, dict[tuple[str, int], int]]:
-    """The text, and where in it each marker stood."""
-    places, removed = {}, 0
-    for marker in _MARKER.finditer(marked):
-        places[marker[1], int(marker[2])] = marker.start() - removed
-        removed += len(marker[0])
-    return _MARKER.sub("", marked), places
 
 
 def open_chat(tokenizer: Tokenizer, name: str) -> Chat:
@@ -150,8 +132,8 @@ def equip_for_chat(folder: Path, tokenizer: Tokenizer) -> None:
     if not tokenizer.template:
         return
     if own_template_text(folder) != tokenizer.template.text:  # It has its original's tokenizer, which had another.
-        for file in [file for pattern in (*TOKENIZER_FILES, "chat_template*") for file in folder.glob(pattern)]:
-            file.unlink(missing_ok=True)
+        for file in inherited_files(str(folder), TOKENIZER_FILES):
+            (folder / file).unlink()
         tokenizer.save(folder)
     try:
         turn_end_id = Chat(tokenizer).turn_end_id
@@ -159,8 +141,7 @@ def equip_for_chat(folder: Path, tokenizer: Tokenizer) -> None:
         return
     file = folder / "generation_config.json"
     settings = read_json(file) if file.exists() else {"pad_token_id": tokenizer.end_id}
-    named = settings.get("eos_token_id")
-    ends = named if isinstance(named, list) else [tokenizer.end_id if named is None else named]
+    ends = end_ids(settings) or [tokenizer.end_id]
     if turn_end_id not in ends or not file.exists():
         settings.pop("_from_model_config", None)  # With it, transformers would take config.json's values instead.
         write_json(file, settings | {"eos_token_id": list(dict.fromkeys([turn_end_id, *ends]))})

@@ -1,7 +1,6 @@
 """The stores that a config names, made ready: prepared, checked against each other, and copied to local disks."""
 
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -77,9 +76,19 @@ def open_corpus(
     world.barrier()
     if world.is_main:
         for folder, store, entry in zip(folders, corpus.train, mixture):
-            for warning in _warnings(store, entry, owner):
+            for warning in read_origin(folder).get("warnings", ()):
                 if training or not warning.startswith(BOTH_SPLITS):
                     logger.warning(f"{folder}: {warning}")
+            if owner or (entry.start_token, entry.end_token) != ("auto", "auto"):
+                wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(
+                    entry.start_token, entry.end_token
+                )
+                if not store.was_cut_by(wanted):
+                    logger.warning(
+                        f"{folder} has {wanted.describe_marks(*store.marks)}, where {owner or 'the config'} wants "
+                        f"{wanted.describe_marks(*wanted.marks)}, or its tokenizer cuts text differently. It is used as "
+                        "it is. A new data.dir mends that, and data.start_token and data.end_token choose other marks."
+                    )
     return corpus
 
 
@@ -101,10 +110,7 @@ def _check_tokenizers(corpus: Corpus, owner: str | None, training: bool) -> None
     for store in corpus.train:
         if store.plain_fingerprint != first.plain_fingerprint:
             raise UserError(f"{first.path} and {store.path} have different tokenizers. Prepare them with the same one.")
-        if store.has_masks and (store.tokenizer.template, store.tokenizer.fingerprint) != (
-            ours.template,
-            ours.fingerprint,
-        ):
+        if store.has_masks and (store.tokenizer.template != ours.template or store.tokenizer.size != ours.size):
             raise UserError(
                 f"{chat.path} and {store.path} have different chat templates. Set one data.chat_template for both."
             )
@@ -120,20 +126,6 @@ def _check_tokenizers(corpus: Corpus, owner: str | None, training: bool) -> None
             f"{owner} lacks the token {ours.spelling(theirs.size)}, which the chat template needs. "
             "Score a model that was trained on chat data, or name plain text."
         )
-
-
-def _warnings(store: Store, data: DataConfig, owner: str | None) -> Iterator[str]:
-    yield from read_origin(store.path).get("warnings", ())
-    if owner or (data.start_token, data.end_token) != ("auto", "auto"):
-        wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(data.start_token, data.end_token)
-        if not store.tokenizer.cuts_text_like(wanted):
-            yield f"Its tokenizer has the vocabulary of {owner}, but cuts text differently. A new data.dir mends that."
-        if store.marks != wanted.marks:
-            yield (
-                f"Its documents have {wanted.describe_marks(*store.marks)}, where {owner or 'the config'} wants "
-                f"{wanted.describe_marks(*wanted.marks)}. It is used as it is; a new data.dir gets the wanted ones, "
-                "and data.start_token and data.end_token choose others."
-            )
 
 
 def _copy_to_node(folder: Path, stage_dir: Path, world: World) -> Path:
@@ -155,6 +147,5 @@ def _copy_to_node(folder: Path, stage_dir: Path, world: World) -> Path:
                 raise UserError(f"Cannot copy the store to {staged}: {error}. Choose another data.stage_dir.") from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    if signals.agreed(world):
-        raise signals.Interrupted("Staging stopped on a signal.")
+    signals.stop_if_agreed(world, "Staging")
     return staged

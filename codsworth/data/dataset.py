@@ -30,8 +30,8 @@ from codsworth.data.shuffle import Cursor
 from codsworth.data.store import Spans, Store
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
+from codsworth.model.loss import IGNORE_INDEX
 
-IGNORE_INDEX = -100  # a target that the loss leaves out, as in F.cross_entropy
 HASH_BITS = 48  # A sum of such hashes over 2**15 ranks still fits a 64-bit integer.
 Sample = dict[str, Any]  # one sequence: see `as_sample`
 
@@ -60,12 +60,9 @@ class TrainData:
         self._shuffles = [open_shuffle(store, at, seq_len) for store, at in zip(corpus.train, self.first.corpora)]
         for index, shuffle in enumerate(self._shuffles):
             if shuffle.is_empty and any(stage.weights[index] for stage in self._stages):
-                length = shuffle.cursor.block or seq_len
-                staged = length != cfg.train.seq_len
                 raise UserError(
                     f"The corpus in {shuffle.store.path} has {shuffle.store.tokens} training tokens, too few for one "
-                    f"sequence of {'the longest seq_len in train.stages, ' if staged else 'train.seq_len='}{length}. "
-                    f"Add text, or {'set data.packing=whole' if staged else 'lower train.seq_len'}."
+                    f"sequence of {shuffle.cursor.block or seq_len}. Add text, or lower train.seq_len and any stage's."
                 )
         self.go_to(self.first)
 
@@ -237,9 +234,7 @@ def load_micro_batches(
     skip: int = 0,
 ) -> Generator[list[MicroBatch], None, None]:
     """For each step but the first `skip`, this rank's part of the global batch, in micro-batches."""
-    collator = Collator(end_id, cfg.data.mask_documents)
-    if compiled:  # at most four widths
-        collator = Collator(end_id, cfg.data.mask_documents, stage.seq_len // math.gcd(stage.seq_len, 4), micro_batch)
+    few_shapes = (stage.seq_len // math.gcd(stage.seq_len, 4), micro_batch) if compiled else ()  # at most four widths
     cuda = world.device.type == "cuda"  # On a CPU, a worker would only take a core from the model.
     loader = create_distributed_dataloader(
         dataset,
@@ -247,7 +242,7 @@ def load_micro_batches(
         global_batch=stage.global_batch,
         same_micro_batches=cfg.train.bitwise,
         shuffle=False,  # The dataset comes shuffled.
-        collate_fn=collator,
+        collate_fn=Collator(end_id, cfg.data.mask_documents, *few_shapes),
         rank=world.rank,
         world_size=world.world_size,
         num_workers=(2 if cuda else 0) if cfg.data.num_workers == "auto" else cfg.data.num_workers,

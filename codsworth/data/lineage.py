@@ -8,7 +8,7 @@ from codsworth.config.schema import Config, DataConfig
 from codsworth.data.chat import open_chat
 from codsworth.data.store import Store, is_finished, read_origin
 from codsworth.data.templates import DEFAULT, TEMPLATE_FILE, Template, read_template_file
-from codsworth.data.tokenizer import load_tokenizer, tokenizer_files
+from codsworth.data.tokenizer import TOKENIZER_FILES, inherited_files, load_tokenizer
 from codsworth.errors import UserError
 
 UNNAMED = ("auto", "bpe")  # values of data.tokenizer
@@ -28,7 +28,7 @@ def tokenizer_owner(cfg: Config) -> str | None:
 
 def _borrows_tokenizer(model: str | None, data: DataConfig) -> bool:
     """Fresh weights are bound to no tokenizer. They take their architecture's only if nothing else names one."""
-    if data.tokenizer != "auto" or data.mixture or not model or not tokenizer_files(model):
+    if data.tokenizer != "auto" or data.mixture or not model or not inherited_files(model, TOKENIZER_FILES):
         return False
     return not is_finished(data.dir) or Store(str(data.dir)).has_vocabulary_of(load_tokenizer(model))
 

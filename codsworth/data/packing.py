@@ -85,10 +85,13 @@ class DocumentShuffle:
         texts = [(start, stop) for start, stop in spans.tolist() if stop - start > 1]  # One token has no target.
 
         def shuffled(texts: list[Span], seq_len: int) -> list[Spans]:
-            whole = self.cursor.packing == "whole"
+            if self.cursor.packing == "whole":
+                sequences = pack_whole(texts, seq_len, starts, stops)
+            else:
+                sequences = [[(at, min(at + seq_len + 1, b))] for a, b in texts for at in range(a, b - 1, seq_len)]
             # A long document's sequences stay together for a while, so that a new length finds few documents half read.
             runs: list[list[Spans]] = []
-            for sequence in pack_whole(texts, seq_len, starts, stops) if whole else _pack_padded(texts, seq_len):
+            for sequence in sequences:
                 if not runs or sequence[0][0] in starts or len(runs[-1]) == LONGEST_RUN:
                     runs.append([])
                 runs[-1].append(sequence)
@@ -134,10 +137,6 @@ def pack_whole(texts: Iterable[Span], seq_len: int, starts: Container[int], stop
             room = room - (stop - start) if stop in stops else 0  # Only an end-of-text id parts two documents.
         sequences.append(sequence)
     return sequences
-
-
-def _pack_padded(texts: Iterable[Span], seq_len: int) -> list[Spans]:
-    return [[(at, min(at + seq_len + 1, stop))] for start, stop in texts for at in range(start, stop - 1, seq_len)]
 
 
 def _unpack(sequences: Iterable[Spans]) -> list[Span]:

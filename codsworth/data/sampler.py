@@ -3,15 +3,16 @@
 There is no random state. A Position says how far a run has read, and all that follows is arithmetic.
 """
 
-import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pydantic
+from pydantic_core import to_jsonable_python
 
 from codsworth.data.packing import DocumentShuffle
 from codsworth.data.shuffle import BlockShuffle, Cursor, cut_blocks
@@ -33,19 +34,11 @@ class Position:
     set_aside: tuple[Cursor, ...] = ()  # corpora that a branch has dropped, and a later one may take up again
 
     def to_dict(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self)))  # Tuples become lists.
+        return to_jsonable_python(self)
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "Position":
-        corpora, set_aside = (
-            tuple(Cursor(**{name: _tuples(value) for name, value in cursor.items()}) for cursor in saved[key])
-            for key in ("corpora", "set_aside")
-        )
-        return Position(saved["step"], saved["samples"], corpora, tuple(saved["quotas"]), saved["turn"], set_aside)
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+        return pydantic.TypeAdapter(Position).validate_python(saved)
 
 
 def open_shuffle(store: Store, cursor: Cursor, seq_len: int) -> Shuffle:

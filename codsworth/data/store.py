@@ -4,7 +4,7 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NotRequired, SupportsIndex, TypedDict, overload
 
@@ -72,7 +72,6 @@ class Store:
         self.marks = manifest.get("start_id"), manifest["end_id"]  # the ids around each document
         self.has_masks = manifest["format"] == CHAT_FORMAT
         self._maps: dict[str, np.ndarray] = {}
-        self._weights: dict[int, int] = {}  # of the documents that text_bytes has had to cut
         self._damaged: mmap.mmap | None = None  # the name of a file that the background check has found damaged
 
     def __getstate__(self) -> dict[str, object]:
@@ -162,6 +161,10 @@ class Store:
         """Apart from any tokens that were added for chat."""
         return tokenizer.without_chat().fingerprint_with(self.manifest["end_id"]) == self.plain_fingerprint
 
+    def was_cut_by(self, tokenizer: Tokenizer) -> bool:
+        """Or by one that would have given the same tokens."""
+        return self.marks == tokenizer.marks and self.tokenizer.cuts_text_like(tokenizer)
+
     def text_bytes(self, spans: Sequence[Span]) -> float:
         """The UTF-8 bytes of source text that these spans' targets stand for: what bits per byte divide by.
 
@@ -172,15 +175,14 @@ class Store:
         if f"{self.split}.bytes" not in self.files:  # The format makes it optional.
             return float(sum(self.tokenizer.byte_lengths[self.read(*span)].sum() for span in spans))
         before, total = self._map(f"{self.split}.bytes"), 0.0  # the bytes before each document
+        weight = cache(self._weight)
         for start, stop in spans:
             first, last = (self.offsets.searchsorted([start, stop - 1], "right") - 1).tolist()
             total += max(0, int(before[last] - before[first + 1]))  # the documents in between, which are whole
             for document in {first, last}:
                 (begin, end), size = self.span_of(document), int(before[document + 1] - before[document])
-                if document not in self._weights:
-                    self._weights[document] = self._weight(begin, end)
-                if self._weights[document]:
-                    total += size * self._weight(max(start, begin), min(stop, end)) / self._weights[document]
+                if whole := weight(begin, end):
+                    total += size * weight(max(start, begin), min(stop, end)) / whole
                 elif stop >= end:  # The tokenizer dropped all of its text, so the end-of-text id stands for it.
                     total += size
         return total
@@ -241,9 +243,9 @@ class TokenStore(Sequence[Ids]):
 
     def __getitem__(self, index: SupportsIndex | slice) -> Ids | list[Ids]:
         found = range(len(self))[index]
-        return (
-            [self[one] for one in found] if isinstance(found, range) else self._store.read(*self._store.span_of(found))
-        )
+        if isinstance(found, range):
+            return [self[one] for one in found]
+        return self._store.read(*self._store.span_of(found))
 
 
 def is_finished(folder: str | Path | None) -> bool:

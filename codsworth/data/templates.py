@@ -3,8 +3,8 @@
 import datetime
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from codsworth.errors import UserError, first_line
 
@@ -34,8 +34,7 @@ class Refused(Exception):
     """A template cannot lay a conversation out. This says why, as a phrase whose subject is the template."""
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(NamedTuple):
     text: str
     tokens: tuple[str, ...]  # the special tokens that it writes, which a tokenizer gets if it lacks them
 

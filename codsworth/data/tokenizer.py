@@ -22,10 +22,8 @@ from codsworth.errors import UserError, first_line
 from codsworth.files import digest, read_json, write_json, write_text
 
 END = "<|endoftext|>"
-TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "*.model", "*.jinja"),
-)
+TOKENIZER_FILES = "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "chat_template*"
+SIDE_FILES = "*processor*.json", "generation_config.json", "LICENSE*"
 _ENDS_OF_TEXT = (END, "<|end_of_text|>", "</s>", "<eos>")
 # A chat model names one of these as its eos_token, so that it stops after its answer. It was pretrained without them.
 _END_OF_TURN = re.compile(r"im_end|eo[tm]_id|end_of_turn|endofturn|<\|(end|eot|return)\|>|<turn\|>", re.IGNORECASE)
@@ -114,10 +112,7 @@ class Tokenizer:
 
     def covers(self, other: "Tokenizer") -> bool:
         """Whether each of the other's ids means the same here, and no two tokens share one."""
-        ours, theirs = self._vocab, other._vocab
-        return theirs.items() <= ours.items() and all(
-            ours[token] >= other.size for token in ours.keys() - theirs.keys()
-        )
+        return other._vocab == {token: index for token, index in self._vocab.items() if index < other.size}
 
     def _id_of(self, token: str, key: str) -> int:
         if token not in self._vocab:
@@ -170,11 +165,13 @@ class Tokenizer:
             return json.loads(self.backend.to_str())["model"]["unk_id"]
         return self._vocab.get(self.backend.model.unk_token)
 
+    def unknowns(self, ids: np.ndarray) -> int:
+        return 0 if self.unknown_id in (None, self.end_id) else int((ids == self.unknown_id).sum())
+
     def weight(self, ids: np.ndarray) -> int:
         """For dividing a text's bytes among its tokens: the bytes that they spell, and one for each unknown."""
-        unknown = 0 if self.unknown_id in (None, self.end_id) else np.count_nonzero(ids == self.unknown_id)
         chunks = (ids[start : start + 2**18] for start in range(0, len(ids), 2**18))  # Indexing takes 16 bytes an id.
-        return int(sum(self.byte_lengths[chunk].sum() for chunk in chunks) + unknown)
+        return int(sum(self.byte_lengths[chunk].sum() for chunk in chunks)) + self.unknowns(ids)
 
     def save(self, folder: Path) -> None:
         """As training used it: with its start token if it had one, and with special tokens' strings read as text."""
@@ -199,11 +196,10 @@ class Tokenizer:
         write_json(folder / "tokenizer_config.json", settings)
 
 
-def tokenizer_files(model: str) -> dict[str, bytes]:
+def inherited_files(model: str, patterns: Sequence[str] = (*TOKENIZER_FILES, *SIDE_FILES)) -> dict[str, bytes]:
     """A pretrained model's own, which its checkpoints keep as they are."""
     folder = hub.model_folder(model, "tokenizer")
-    files = [path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()]
-    return {path.name: path.read_bytes() for path in files}
+    return {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
 def byte_tokenizer() -> Tokenizer:

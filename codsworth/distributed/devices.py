@@ -68,14 +68,11 @@ def _unusable_gpu(host: str) -> str | None:
     granted = gpus_granted()
     if granted is False:
         return None
-    if torch.version.cuda and (granted or _has_nvidia_gpu()):
-        subject = f"This job was granted GPUs on {host}" if granted else f"{host} has GPUs"
+    if (granted and torch.version.cuda) or _has_nvidia_gpu():
         return (
-            f"{subject}, but torch (built for CUDA {torch.version.cuda}) cannot use them. "
-            f"Check the driver with nvidia-smi, and install a torch that matches it. {OR_THE_CPU}"
+            f"{host} has GPUs, but torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use them. "
+            f"Check the driver with nvidia-smi, and install a CUDA build of torch that matches it. {OR_THE_CPU}"
         )
-    if not torch.version.cuda and _has_nvidia_gpu():
-        return f"{host} has GPUs, but torch {torch.__version__} has no CUDA. Install a CUDA build. {OR_THE_CPU}"
     if granted:
         logger.warning("This job was granted GPUs, but this torch has no CUDA and uses the CPU. Install a CUDA build.")
     return None

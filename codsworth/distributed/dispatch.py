@@ -1,11 +1,15 @@
-"""Tasks that rank 0 feeds and all ranks serve, each taking the next item when it is free."""
+"""Beyond data parallelism: a scheduler that dispatches tasks to workers, and ports for their servers."""
 
 import enum
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from queue import Queue
+from socket import socket as Socket
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+import torch.distributed as dist
 
 if TYPE_CHECKING:
     from codsworth.distributed.world import World
@@ -17,8 +21,6 @@ class Stop(enum.Enum):
 
 STOP = Stop.STOP
 T = TypeVar("T")
-Task = tuple[Any, Iterable[Any]] | Stop  # an id, and the items
-Tasks = Iterable[Task] | Queue[Task]
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,20 @@ class Result(Generic[T]):
     error: str | None = None  # the failing rank and its traceback
 
 
-def serve(
-    world: "World", work: Callable[[Any, Any], T], tasks: Tasks, results: Queue[Result[T]] | None, main_works: bool
+def dispatch(
+    world: "World",
+    work: Callable[[Any, Any], T],
+    tasks: Any = None,
+    results: Queue[Result[T]] | None = None,
+    main_works: bool = True,
 ) -> list[Result[T]]:
-    feed = _feed(tasks)
+    """Serve rank 0's tasks on all ranks, until they end or world.STOP comes. Every rank must call this.
+
+    `tasks` is an iterable or a queue of (id, items). Ranks take items as they become free, and call work(id, item).
+    Rank 0 returns one result for each task, and puts it on `results` as soon as it is ready.
+    """
+    given = iter(tasks.get, STOP) if hasattr(tasks, "put") else takewhile(lambda task: task is not STOP, tasks or ())
+    feed = ((task_id, list(items)) for task_id, items in given)
     finished: list[Result[T]] = []
     works = main_works or not world.is_main or world.world_size == 1
     while task := world.on_main(lambda: next(feed, None)):
@@ -58,10 +70,49 @@ def serve(
     return finished
 
 
-def _feed(tasks: Any) -> Iterator[tuple[Any, list[Any]]]:
-    # Any queue will do, and multiprocessing's is no Queue.
-    for task in iter(tasks.get, STOP) if hasattr(tasks, "put") else tasks:
-        if task is STOP:
-            return
-        task_id, items = task
-        yield task_id, list(items)
+@dataclass(frozen=True)
+class Role:
+    name: Literal["scheduler", "worker"]
+    index: int
+    count: int
+    group: dist.ProcessGroup | None  # of this role's ranks; None in a world of one
+
+    def barrier(self) -> None:
+        if self.count > 1:
+            dist.barrier(self.group)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    rank: int
+    address: str
+    port: int
+    # On the rank that holds it: the bound socket. Call listen() on it, or close it just before a server binds the port.
+    socket: Socket | None = field(default=None, compare=False)
+
+
+def split_roles(world: "World") -> Role:
+    """Make rank 0 the scheduler and the others workers. Every rank must call this."""
+    if world.world_size == 1:
+        return Role("scheduler", 0, 1, None)
+    world.barrier()
+    scheduler = dist.new_group([0], world.timeout)
+    workers = dist.new_group(list(range(1, world.world_size)), world.timeout)
+    if world.is_main:
+        return Role("scheduler", 0, 1, scheduler)
+    return Role("worker", world.rank - 1, world.world_size - 1, workers)
+
+
+def reserve_ports(world: "World", **counts: int) -> dict[str, list[Endpoint]]:
+    """Hold free ports under names, as in reserve_ports(data=2), and learn every rank's. All must call this."""
+    sockets = {}
+    for name, count in counts.items():
+        for _ in range(count):
+            held = world.on_exit.enter_context(Socket())
+            held.bind(("", 0))
+            sockets[name, Endpoint(world.rank, world.roster[world.rank].address, held.getsockname()[1])] = held
+    endpoints: dict[str, list[Endpoint]] = {}
+    for of_one_rank in world.gather(list(sockets)):
+        for name, endpoint in of_one_rank:
+            endpoints.setdefault(name, []).append(replace(endpoint, socket=sockets.get((name, endpoint))))
+    return endpoints

@@ -23,7 +23,7 @@ import psutil
 import torch.distributed as dist
 from loguru import logger
 
-from codsworth.errors import first_line
+from codsworth.errors import first_line, some
 
 T = TypeVar("T")
 GRACE_SECONDS = 2.0  # for a live rank to answer, and for each last act: the log may be on the filesystem that hangs
@@ -222,5 +222,4 @@ def _attempt(function: Callable[..., object], *arguments: object) -> None:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    names = [f"rank {rank}" for rank in sorted(ranks)]
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    return some([f"rank {rank}" for rank in sorted(ranks)], 8)

@@ -38,11 +38,12 @@ class Busy(UserError):
 def locked(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this process, or raise Busy."""
     folder.mkdir(parents=True, exist_ok=True)
-    path, machine = folder / "lock", socket.gethostname()
+    path = folder / "lock"
+    machine = host = socket.gethostname()
     with suppress(OSError):  # Containers may share a hostname and not their process ids.
         machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     own: Owner = {
-        "host": socket.gethostname(),
+        "host": host,
         "process": [machine, os.getpid(), psutil.Process().create_time()],  # Process ids are used again.
         "job": slurm_job(),
         "beat": 0,

@@ -72,7 +72,6 @@ class Rendezvous:
         store.set(self.token, "")
         where = {"hosts": list(interfaces()), "port": store.port}
         if self.file:
-            self.file.parent.mkdir(parents=True, exist_ok=True)
             announcement.callback(self.file.unlink, missing_ok=True)
             write_json(self.file, where)
         else:

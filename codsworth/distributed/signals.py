@@ -38,6 +38,11 @@ def agreed(world: "World") -> bool:
     return bool(world.sum([bool(received)])[0])
 
 
+def stop_if_agreed(world: "World", work: str) -> None:
+    if agreed(world):
+        raise Interrupted(f"{work} stopped on a signal.")
+
+
 def _note(number: int, _frame: FrameType | None) -> None:
     first = received.setdefault(number, time.monotonic())
     # A launcher may pass on a Ctrl-C that this process also got directly, so a quick repeat is the same one.

@@ -9,14 +9,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from queue import Queue
-from typing import Any, ClassVar, TypeVar, cast
+from typing import ClassVar, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from codsworth.config.keys import checked
 from codsworth.config.schema import DistConfig
-from codsworth.distributed import devices, dispatch, roles, signals
+from codsworth.distributed import devices, signals
+from codsworth.distributed.dispatch import STOP, dispatch, reserve_ports, split_roles
 from codsworth.distributed.heartbeat import Heartbeat, within
 from codsworth.distributed.launch import LOOPBACK, Launch, detect, requested_threads
 from codsworth.distributed.rendezvous import Rendezvous, interfaces
@@ -29,7 +30,10 @@ CHUNK_BYTES = 1 << 28
 
 
 class World:
-    STOP = dispatch.STOP
+    STOP = STOP
+    dispatch = dispatch
+    split_roles = split_roles
+    reserve_ports = reserve_ports
     current: ClassVar["World | None"] = None
 
     def __init__(self, launch: Launch, infos: list[devices.RankInfo], store: dist.Store, heartbeat: Heartbeat) -> None:
@@ -40,7 +44,6 @@ class World:
         self.ranks_on_host = sum(member.host == me.host for member in self.roster)
         self.cores = devices.cores_for(launch, infos)
         self.backend: str = dist.get_default_backend_for_device(self.device)
-        self.hang_seconds = heartbeat.timeout
         # For every process group. The heartbeat acts sooner, unless a rank is busy and yet never reaches a collective.
         self.timeout = max(timedelta(seconds=heartbeat.timeout), dist.default_pg_timeout)
         self.store, self.heartbeat = store, heartbeat
@@ -124,28 +127,6 @@ class World:
         """Report progress from a loop that spends nearly all its time on one line."""
         self.heartbeat.ticks += 1
 
-    def dispatch(
-        self,
-        work: Callable[[Any, Any], T],
-        tasks: dispatch.Tasks | None = None,
-        results: Queue[dispatch.Result[T]] | None = None,
-        main_works: bool = True,
-    ) -> list[dispatch.Result[T]]:
-        """Serve rank 0's tasks on all ranks, until they end or world.STOP comes. Every rank must call this.
-
-        A task is a pair (id, items). Ranks take items as they become free, and call work(id, item). Rank 0 returns one
-        result for each task, and puts it on `results` as soon as it is ready.
-        """
-        return dispatch.serve(self, work, tasks or (), results, main_works)
-
-    def split_roles(self) -> roles.Role:
-        """Make rank 0 the scheduler and the others workers. Every rank must call this."""
-        return roles.split(self)
-
-    def reserve_ports(self, **counts: int) -> dict[str, list[roles.Endpoint]]:
-        """Hold free ports under names, as in reserve_ports(data=2), and learn every rank's. All must call this."""
-        return roles.reserve_ports(self, counts)
-
 
 @contextmanager
 def connect(
@@ -170,10 +151,21 @@ def connect(
     if World.current:
         yield World.current
         return
-    if device not in ("auto", "cpu", "mps"):
-        raise UserError(f"device={device!r} must be auto, cpu or mps. auto is CUDA where there is a GPU.")
-    launch = _launch(rank, world_size, address, port)
-    path = _rendezvous_file(launch, rendezvous, file)
+    checked("dist.device", device)
+    checked("dist.rendezvous", rendezvous)
+    launch = detect() if rank is None and world_size is None else Launch("explicit", rank, world_size)  # type: ignore[arg-type]
+    if launch.rank not in range(launch.world_size or 0):
+        raise UserError(f"Rank {launch.rank} is outside a world of {launch.world_size}. Give both, and count from 0.")
+    if port:
+        launch = replace(launch, port=port, address=launch.address or LOOPBACK, agent_store=False)
+    launch = replace(launch, address=address or launch.address)
+    path = None
+    if rendezvous == "file" or (rendezvous == "auto" and (file or not launch.address)):
+        path = Path(file or ".rendezvous")
+        path = path / "rendezvous" if path.is_dir() else path
+    elif not launch.address and launch.world_size > 1:
+        raise UserError("A tcp rendezvous needs rank 0's address. Set MASTER_ADDR, or use dist.rendezvous=file.")
+
     infos = [devices.describe_rank(launch, device)]
     store: dist.Store = dist.HashStore()
     heartbeat_store = store
@@ -238,26 +230,3 @@ def init_distributed(settings: DistConfig, folder: Path, device: str | None = No
             yield world
         finally:
             world.heartbeat.strict = before
-
-
-def _launch(rank: int | None, world_size: int | None, address: str | None, port: int | None) -> Launch:
-    """The launcher's values, under those that the caller gave."""
-    if (rank is None) != (world_size is None):
-        raise UserError("connect() needs both rank and world_size, or neither.")
-    launch = detect() if rank is None or world_size is None else Launch("explicit", rank, world_size)
-    if not 0 <= launch.rank < launch.world_size:
-        raise UserError(f"Rank {launch.rank} is outside a world of {launch.world_size}. Ranks count from 0.")
-    if port:
-        launch = replace(launch, port=port, address=launch.address or LOOPBACK, agent_store=False)
-    return replace(launch, address=address or launch.address)
-
-
-def _rendezvous_file(launch: Launch, rendezvous: str, file: str | Path | None) -> Path | None:
-    if rendezvous not in ("auto", "tcp", "file"):
-        raise UserError(f"rendezvous={rendezvous!r} must be auto, tcp or file.")
-    if rendezvous == "tcp" and not launch.address and launch.world_size > 1:
-        raise UserError("A tcp rendezvous needs rank 0's address. Set MASTER_ADDR, or use dist.rendezvous=file.")
-    if rendezvous == "tcp" or (rendezvous == "auto" and launch.address and not file):
-        return None
-    path = Path(file or ".rendezvous")
-    return path / "rendezvous" if path.is_dir() else path

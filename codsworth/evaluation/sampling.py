@@ -1,7 +1,7 @@
 """Generating text, a token at a time."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -13,26 +13,16 @@ from codsworth.model.cache import Predictor
 from codsworth.model.creation import LoadedModel
 
 
-@dataclass(frozen=True)
-class Sampling:
+class Sampling(NamedTuple):
     max_tokens: int
     temperature: float = 0.8  # 0 always takes the likeliest token
     top_p: float = 0.95
     seed: int = 0
 
 
-def generate(
-    loaded: LoadedModel,
-    tokenizer: Tokenizer,
-    prompt: str,
-    max_tokens: int,
-    temperature: float = 0.8,
-    top_p: float = 0.95,
-    seed: int = 0,
-) -> Iterator[str]:
+def generate(loaded: LoadedModel, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> Iterator[str]:
     """The continuation, as it comes."""
     ids = tokenizer.encode_prompts([prompt])[0] or [tokenizer.end_id]
-    sampling = Sampling(max_tokens, temperature, top_p, seed)
     return _as_text(ids, draw_tokens(loaded, ids, tokenizer.size, {tokenizer.end_id}, sampling), tokenizer)
 
 
@@ -48,9 +38,16 @@ def draw_tokens(
     loaded: LoadedModel, prompt: list[int], size: int, ends: Collection[int], sampling: Sampling
 ) -> Iterator[int]:
     """Up to the first of `ends`. Only ids below `size` are sampled, as a padded vocabulary has some without a token."""
-    predict, generator, ids = Predictor(loaded), torch.Generator().manual_seed(sampling.seed), list(prompt)
+    predict, generator, ids = Predictor(loaded), torch.Generator().manual_seed(sampling.seed % 2**64), list(prompt)
     for _ in range(sampling.max_tokens):
-        token = _sample(predict(ids)[:size].float().cpu(), sampling.temperature, sampling.top_p, generator)
+        logits = predict(ids)[:size].float().cpu()
+        if not logits.max().isfinite():
+            raise CodsworthError("The model's logits are not finite, so it has diverged. Use an earlier checkpoint.")
+        token = int(logits.argmax())
+        if sampling.temperature:
+            probs, order = ((logits - logits.max()) / sampling.temperature).softmax(-1).sort(descending=True)
+            probs[probs.cumsum(0) - probs >= sampling.top_p] = 0
+            token = int(order[torch.multinomial(probs, 1, generator=generator)])
         if token in ends:
             return
         ids.append(token)
@@ -66,13 +63,3 @@ def _as_text(before: list[int], tokens: Iterable[int], tokenizer: Tokenizer) -> 
             yield text[shown:]
             shown = len(text)
     yield tokenizer.decode(ids)[shown:]
-
-
-def _sample(logits: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:
-    if not logits.max().isfinite():
-        raise CodsworthError("The model's logits are not finite, so it has diverged. Use an earlier checkpoint.")
-    if temperature == 0:
-        return int(logits.argmax())
-    probs, order = ((logits - logits.max()) / temperature).softmax(-1).sort(descending=True)
-    probs[probs.cumsum(0) - probs >= top_p] = 0
-    return int(order[torch.multinomial(probs, 1, generator=generator)])

@@ -23,7 +23,7 @@ from codsworth.evaluation.tasks import Item, summarize
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import device_of
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.pretrained import Pretrained
+from codsworth.model.pretrained import Pretrained, obstacle_to_masking
 from codsworth.model.shards import is_sharded
 
 Scored = tuple[int, int, float, bool]  # an item, a choice, its log-likelihood, and whether it is the greedy one
@@ -71,8 +71,7 @@ class Scorer:
                 results.append(Result(name, "done", list(itertools.chain(*world.gather(own)))))
         else:
             results = world.dispatch(work, feed, main_works=not scheduler)
-        if signals.agreed(world):
-            raise signals.Interrupted("Evaluation stopped on a signal.")
+        signals.stop_if_agreed(world, "Evaluation")
         scores = {}
         for result in results if world.is_main else ():
             if result.value is None:
@@ -119,20 +118,11 @@ class Scorer:
 
     def _shares_context(self) -> bool:
         """Only for a model that obeys the mask and the positions, and has no mask of its own for ours to replace."""
-        if self.loaded.identity:
-            return self.loaded.identity.is_qwen3
-        if not isinstance(self.loaded.model, Pretrained) or is_sharded(self.objective):  # The trial is on one rank.
-            return False
-        settings = self.loaded.model.settings
-        if any(getattr(settings, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")):
-            return False
-        try:
-            with torch.autocast(device_of(self.objective).type, enabled=False):
-                apart = self._score([Request(0, [1, 2, 3], {1: [7, 8, 9]})])
-                together = self._score([Request(0, [1, 2, 3], {0: [4, 5, 6], 1: [7, 8, 9]})])
-        except Exception:
-            return False
-        return abs(together[1][2] - apart[0][2]) < 1e-3
+        model = self.loaded.model
+        if not isinstance(model, Pretrained) or is_sharded(model):  # The trial is on one rank.
+            return self.loaded.is_qwen3
+        with torch.autocast(device_of(model).type, enabled=False):
+            return not obstacle_to_masking(model, self.loaded.context)
 
     @torch.no_grad()
     def _score(self, batch: list[Request]) -> list[Scored]:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,7 @@ class Item:
         return f"{self.context}{'  ' if self.answer is None else ' '}{self.choices[self.answer or 0]}"
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     dataset: str
     config: str | None
     split: str

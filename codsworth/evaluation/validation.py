@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,8 +21,7 @@ from codsworth.distributed import signals
 from codsworth.distributed.world import World
 from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.shards import is_sharded
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -45,14 +44,10 @@ class Validation:
     max_tokens: int | Literal["all"]
     batch_size: int
 
-    @property
-    def names(self) -> Sequence[str | None]:
-        return corpus_names(self.data)
-
     @cached_property
     def samples(self) -> list[Subset]:
         """The corpora share max_tokens by weight. Named ones share it equally, so that no weight moves their scores."""
-        parts = [1] * len(self.weights) if any(self.names) else self.weights
+        parts = [1] * len(self.weights) if any(corpus_names(self.data)) else self.weights
         samples = []
         for store, part in zip(self.corpus.val, parts):
             most = store.tokens if self.max_tokens == "all" else max(1, int(self.max_tokens * part / sum(parts)))
@@ -74,27 +69,27 @@ class Validation:
         """Every rank must call this. It raises Interrupted on all of them if any got a signal."""
         fixed_shape = (self.seq_len, self.batch_size) if mode.compiled else ()
         collator = Collator(self.corpus.tokenizer.end_id, self.data.mask_documents, *fixed_shape)
-        own: list[tuple[int, torch.Tensor]] = []  # each batch's corpus, and its sequences' losses
-        with in_lockstep(module, world) if is_sharded(module) else nullcontext():
-            for corpus, sequences in list(self._batches())[world.rank :: world.world_size]:
+        own: list[list[torch.Tensor]] = [[] for _ in self.samples]  # by corpus: the losses of each batch's sequences
+        work = [
+            (corpus, sample.sequences[first : first + self.batch_size])
+            for corpus, sample in enumerate(self.samples)
+            for first in range(0, len(sample.sequences), self.batch_size)
+        ]
+        with in_lockstep(module, world):
+            for corpus, sequences in work[world.rank :: world.world_size]:
                 if signals.received:
                     break
                 batch = collator([read_sample(self.corpus.val[corpus], spans) for spans in sequences])
                 with mode.autocast():
-                    own.append((corpus, module.sequence_losses(*mode.to_device(*batch[:4]))))
+                    own[corpus].append(module.sequence_losses(*mode.to_device(*batch[:4])))
                 world.progress()
-        losses = [
-            (corpus, loss) for corpus, sequences in own for loss in sequences.tolist()
-        ]  # Only now does the host wait.
-        if signals.agreed(world):
-            raise signals.Interrupted("Validation stopped on a signal.")
-        gathered = [pair for part in world.gather(losses) for pair in part]
-        nats = [_sum([loss for one, loss in gathered if one == corpus]) for corpus in range(len(self.samples))]
-        return self._scores(nats)
+        signals.stop_if_agreed(world, "Validation")
+        # Only now does the host wait for the device.
+        gathered = world.gather([[loss for batch in batches for loss in batch.tolist()] for batches in own])
+        nats = [_sum(list(chain(*losses))) for losses in zip(*gathered)]
 
-    def _scores(self, nats: list[float]) -> dict[str, float]:
         scores, blended = dict[str, float](), []
-        for name, weight, sample, loss in zip(self.names, self.weights, self.samples, nats):
+        for name, weight, sample, loss in zip(corpus_names(self.data), self.weights, self.samples, nats):
             sums = loss, sample.targets, sample.text_bytes
             if name:
                 scores |= {f"{score}/{name}": x for score, x in _per_target(*sums).items()}
@@ -103,11 +98,6 @@ class Validation:
                 blended.append([x * (weight / sample.targets) for x in sums])
         blend = _per_target(*(_sum([sums[column] for sums in blended]) for column in range(3)))
         return blend | scores | {"n": sum(sample.targets for sample in self.samples)}
-
-    def _batches(self) -> Iterator[tuple[int, list[Spans]]]:
-        for corpus, sample in enumerate(self.samples):
-            for first in range(0, len(sample.sequences), self.batch_size):
-                yield corpus, sample.sequences[first : first + self.batch_size]
 
     def _candidates(self, store: Store) -> Iterator[Spans]:
         """Every sequence of a split, in an order in which the first few are spread over all of it."""

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from codsworth.model.checks import has_plain_head
 from codsworth.model.creation import LoadedModel
-from codsworth.model.interface import LanguageModel, device_of
+from codsworth.model.interface import device_of
 from codsworth.model.pretrained import Pretrained
+from codsworth.model.transformer import Transformer
 
-Reader = Callable[[Tensor], Tensor]  # takes a prompt (1, T), and then a token at a time; gives the next's logits
+Cache = Callable[[Tensor], Tensor]  # takes a prompt (1, T), and then a token at a time; gives the next's logits
 
 
 def lay_out_for_sampling(loaded: LoadedModel) -> None:
@@ -22,8 +23,7 @@ def lay_out_for_sampling(loaded: LoadedModel) -> None:
     A token's time goes into multiplying one vector by each matrix. A CPU does that up to three times as fast when the
     matrix lies in memory column by column.
     """
-    is_stock = loaded.identity and loaded.identity.is_qwen3  # Other code may count on the usual layout.
-    for layer in loaded.model.modules() if is_stock else ():
+    for layer in loaded.model.modules() if loaded.is_qwen3 else ():  # Other code may count on the usual layout.
         if type(layer) is nn.Linear and layer.weight.device.type == "cpu":
             layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T, requires_grad=False)
 
@@ -34,32 +34,28 @@ class Predictor:
     def __init__(self, loaded: LoadedModel) -> None:
         self._model, self._context, self._device = loaded.model, loaded.context, device_of(loaded.model)
         self._head = loaded.model.get_head() if has_plain_head(loaded.model) else None
-        self._reader: Reader | None = None
+        self.cache: Cache | None = None
         self._read = 0
         # An edited model may look back by other ways than attention, and so may yours.
         if isinstance(loaded.model, Pretrained):
-            self._reader = self._if_correct(_TheirReader)
-        elif loaded.identity and loaded.identity.is_qwen3:
-            self._reader = self._if_correct(_OurReader)
-
-    @property
-    def is_cached(self) -> bool:
-        return self._reader is not None
+            self.cache = self._if_correct(_TheirCache)
+        elif loaded.is_qwen3:
+            self.cache = self._if_correct(_OurCache)
 
     def __call__(self, ids: list[int]) -> Tensor:
         """After the first call, `ids` has one more each time."""
         # Past the context the window slides, and every token in it sees other text before it than it did.
-        if self._reader is None or len(ids) > self._context:
+        if self.cache is None or len(ids) > self._context:
             return self._without_cache(self._as_batch(ids[-self._context :]))
         new, self._read = ids[self._read :], len(ids)
-        return self._reader(self._as_batch(new))
+        return self.cache(self._as_batch(new))
 
     def _without_cache(self, ids: Tensor) -> Tensor:
         """With a plain head, only the last position needs logits."""
         return self._head(self._model.hidden(ids)[0, -1]) if self._head else self._model(ids)[0, -1]
 
-    def _if_correct(self, make: Callable[[Any], Reader]) -> Reader | None:
-        """A new reader, if one gives the right logits for a few tokens. Not every model's code lets a cache in."""
+    def _if_correct(self, make: Callable[[Any], Cache]) -> Cache | None:
+        """A new cache, if one gives the right logits for a few tokens. Not every model's code lets a cache in."""
         ids = self._as_batch([5, 12, 19, 26][: self._context])
         expected = self._without_cache(ids).float()
         try:
@@ -74,21 +70,20 @@ class Predictor:
         return torch.tensor([ids], device=self._device)
 
 
-class _OurReader:
+class _OurCache:
     """Its `attend` goes to the model in place of the mask, and each layer calls that once, in order."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._model, self._head = model, model.get_head()
+    def __init__(self, model: Transformer) -> None:
+        self._model = model
         self._layers: list[Tensor] = []  # each layer's keys and values, (2, 1, H, room, K)
         self._length = self._layer = 0
 
     def __call__(self, ids: Tensor) -> Tensor:
-        assert self._head
         positions = torch.arange(self._length, self._length + ids.shape[1], device=ids.device)[None]
         self._layer = 0
         hidden = self._model.hidden(ids, positions, self.attend)  # type: ignore[arg-type]
         self._length += ids.shape[1]
-        return self._head(hidden[0, -1])
+        return self._model.lm_head(hidden[0, -1])
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """(1, T, H, K), for the new tokens alone."""
@@ -108,7 +103,7 @@ class _OurReader:
         return mixed.transpose(1, 2)
 
 
-class _TheirReader:
+class _TheirCache:
     """transformers' models make their own kind of cache."""
 
     def __init__(self, model: Pretrained) -> None:

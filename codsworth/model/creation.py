@@ -18,9 +18,8 @@ from codsworth.errors import UserError
 from codsworth.model import pretrained
 from codsworth.model.checks import check_is_causal
 from codsworth.model.identity import Identity, identify
-from codsworth.model.interface import LanguageModel
+from codsworth.model.interface import LanguageModel, Wrapped, as_language_model
 from codsworth.model.transformer import Transformer
-from codsworth.model.wrapped import Wrapped, as_language_model
 from codsworth.plugins import instantiate
 
 
@@ -44,6 +43,11 @@ class LoadedModel:
     def callable(self) -> nn.Module:
         """For callbacks: the user's own module, with its own attributes. Whatever it is, it maps ids to logits."""
         return self.module if type(self.model) is Wrapped else self.model
+
+    @property
+    def is_qwen3(self) -> bool:
+        """Whether it is our own model, with its maths unedited."""
+        return bool(self.identity and self.identity.is_qwen3)
 
     @property
     def is_pretrained(self) -> bool:
@@ -76,12 +80,10 @@ def create_model(
 
 def construct(config: ModelConfig, tokenizer_size: int, seq_len: int, read_weights: bool) -> tuple[LanguageModel, int]:
     """Call the constructor. Returns the model and the size of its vocabulary."""
-    if config.name and config.weights == "trained":
-        model = pretrained.for_training(config, tokenizer_size, tokenizer_size, seq_len, read_weights)
-        return model, model.vocab_size
-    vocab_size = padded_vocab(config, tokenizer_size)
+    is_trained = config.name and config.weights == "trained"
+    vocab_size = tokenizer_size if is_trained else padded_vocab(config, tokenizer_size)
     if config.name:
-        model = pretrained.for_training(config, tokenizer_size, vocab_size, seq_len, read_weights=False)
+        model = pretrained.for_training(config, tokenizer_size, vocab_size, seq_len, read_weights)
         return model, model.vocab_size
     if not config.factory:
         return Transformer(config, vocab_size), vocab_size
@@ -152,14 +154,15 @@ def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
 
 
 def check_takes_masks(loaded: LoadedModel) -> None:
+    module, obstacle = loaded.module, None
     if isinstance(loaded.model, pretrained.Pretrained):
-        return pretrained.check_masking(loaded.model, describe_model(loaded.config), loaded.context)
-    module = loaded.module
-    entry = module.hidden if type(module).forward is LanguageModel.forward else module.forward
-    try:
-        inspect.signature(entry).bind("input_ids", "positions", "mask")  # type: ignore[arg-type]
-    except TypeError:
-        raise UserError(
-            f"data.mask_documents needs a model that takes positions and a mask after the ids, and "
-            f"{describe_model(loaded.config)} does not. Use data.packing=padded instead."
-        ) from None
+        obstacle = pretrained.obstacle_to_masking(loaded.model, loaded.context)
+    else:
+        entry = module.hidden if type(module).forward is LanguageModel.forward else module.forward
+        try:
+            inspect.signature(entry).bind("input_ids", "positions", "mask")  # type: ignore[arg-type]
+        except TypeError:
+            obstacle = "takes no positions and mask after the ids"
+    if obstacle:
+        name = describe_model(loaded.config)
+        raise UserError(f"data.mask_documents cannot work: {name} {obstacle}. Use data.packing=padded instead.")

@@ -4,11 +4,12 @@ The answer comes from a probe: the model at its real depth and context but narro
 enough to show a cap or a changed epsilon. Unlike the trained weights, those reveal an edit from the first step on.
 """
 
-import inspect
+import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,15 +17,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codsworth.config.schema import ModelConfig
+from codsworth.files import write_text
 from codsworth.model import transformer
 
-MODEL_SOURCE = inspect.getsource(transformer)  # as imported, whatever happens to the file during the run
 VOCABULARY = 96
 TOLERANCE = 2e-3  # on logits of about 5; machines differ by a hundredth of that
 
+MODEL_FILE, ADAPTER = "transformer.py", "modeling_codsworth"
+# As imported, whatever happens to the files during the run.
+_SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("*.py")}
 
-@dataclass(frozen=True)
-class Identity:
+
+class Identity(NamedTuple):
     is_qwen3: bool
     probe: list[float]
 
@@ -49,7 +53,7 @@ def identify(config: ModelConfig, context: int, change: Callable[[nn.Module], No
         logits = model(ids)
     except Exception:
         # An edit that only works at the real width. Then any change to the file counts as other maths.
-        return Identity(False, [float(zlib.crc32(MODEL_SOURCE.encode()))])
+        return Identity(False, [float(zlib.crc32(_SOURCES["transformer"].encode()))])
     weights = model.state_dict()
     try:
         is_qwen3 = torch.allclose(logits, qwen3_logits(narrow, weights, ids), rtol=0, atol=TOLERANCE) and not weights
@@ -94,3 +98,30 @@ def qwen3_logits(config: ModelConfig, weights: dict[str, Any], ids: Tensor) -> T
         gate = linear(normed, f"{layer}.mlp.gate_proj")
         x = x + linear(gate * gate.sigmoid() * linear(normed, f"{layer}.mlp.up_proj"), f"{layer}.mlp.down_proj")
     return linear(norm(x, "model.norm"), "lm_head")
+
+
+def write_code(folder: Path) -> dict[str, object]:
+    """An edited model's checkpoint carries its code, to run where that edit was never made.
+
+    Returns the entries of config.json that lead transformers to this code.
+    """
+    # Annotations stay text, so that those which name our config class need no import of it.
+    source = "from __future__ import annotations\n\n" + _standing_alone("transformer", set())
+    write_text(folder / MODEL_FILE, source)
+    adapter = _SOURCES[ADAPTER].replace("from codsworth.model.transformer ", "from .transformer ")
+    write_text(folder / f"{ADAPTER}.py", adapter)
+    return {
+        "model_type": "codsworth-edited",
+        "architectures": ["EditedForCausalLM"],
+        "auto_map": {"AutoConfig": f"{ADAPTER}.EditedConfig", "AutoModelForCausalLM": f"{ADAPTER}.EditedForCausalLM"},
+    }
+
+
+def _standing_alone(module: str, included: set[str]) -> str:
+    """A module of this package, with those that it imports from the package written out in place of the imports."""
+    if module in included:
+        return ""
+    included.add(module)
+    source = re.sub(r"(?m)^from (__future__|codsworth.config.schema) import .*", "", _SOURCES[module])
+    imports = r"(?m)^from codsworth\.model\.(\w+) import (\([^)]*\)|(?!.* as ).*)"
+    return re.sub(imports, lambda found: f"\n{_standing_alone(found[1], included)}", source)

@@ -5,6 +5,7 @@ Shapes: B sequences, T tokens, D width, V vocabulary.
 """
 
 from collections.abc import Sequence
+from inspect import ismethod
 from typing import Literal
 
 import torch
@@ -81,3 +82,32 @@ def hidden_size(model: LanguageModel) -> int:
 
 def device_of(module: nn.Module) -> torch.device:
     return next(module.parameters()).device
+
+
+class Wrapped(LanguageModel):
+    """Around a module that maps ids (B, T) to logits (B, T, V). Whichever of the methods above it has too are used."""
+
+    def __init__(self, inner: nn.Module, vocab_size: int) -> None:
+        super().__init__()
+        self.inner, self.vocab_size = inner, vocab_size
+        for name in "hidden", "get_head", "get_blocks", "roles", "extra_loss", "flops_per_token":
+            if ismethod(own := getattr(inner, name, None)):
+                setattr(self, name, own)
+
+    def forward(self, input_ids: Tensor, *masking: Tensor) -> Tensor:  # type: ignore[override]
+        output = self.inner(input_ids, *masking)
+        return getattr(output, "logits", output)
+
+    def get_head(self) -> nn.Linear | None:
+        linears = [
+            one for one in self.inner.modules() if isinstance(one, nn.Linear) and one.out_features == self.vocab_size
+        ]
+        return getattr(self.inner, "lm_head", linears[-1] if linears else None)
+
+    def get_blocks(self) -> Sequence[nn.Module]:
+        named = getattr(self.inner, "blocks", None)
+        return list(named) if isinstance(named, nn.ModuleList | nn.Sequential) else super().get_blocks()
+
+
+def as_language_model(module: nn.Module, vocab_size: int) -> LanguageModel:
+    return module if isinstance(module, LanguageModel) else Wrapped(module, vocab_size)

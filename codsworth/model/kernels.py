@@ -1,6 +1,6 @@
 """The fastest way to attend and to normalise on each device. Nothing here is a choice of architecture.
 
-The code in checkpoints of format 1 imports `attend` and `rms_norm`, so both keep their names and arguments.
+The model file in a checkpoint of format 1 imports `attend` and `rms_norm`, so both keep their names and arguments.
 """
 
 from typing import Any

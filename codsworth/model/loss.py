@@ -9,7 +9,7 @@ nor the way a batch is split can bias it.
 Shapes: B sequences, T tokens, N tokens of a chunk, D width, V vocabulary.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from codsworth.config.schema import ModelConfig
 from codsworth.model.checks import has_plain_head
 from codsworth.model.interface import LanguageModel
 
-IGNORE = -100  # the target of a position that is padding
+IGNORE_INDEX = -100  # the target of a position that is padding
 CPU_CACHE_BYTES = 1 << 20
 
 
@@ -52,19 +52,16 @@ class ModelWithLoss(nn.Module):
         super().__init__()
         self.model, self.dtype, self.chunk, self.config = model, dtype, chunk, config
         self.chunked = has_plain_head(model)  # Otherwise only the model knows how to make its logits.
-        self.has_auxiliary_loss = (
-            config is not None and auxiliary_loss(torch.zeros(1, 256), torch.zeros(1).long(), config) is not None
-        )
-        self._has_extra_loss = type(model).extra_loss is not LanguageModel.extra_loss
+        self.has_auxiliary_loss = config and auxiliary_loss(torch.zeros(1, 256), torch.tensor([0]), config) is not None
+        self._has_extra_loss = model.extra_loss.__func__ is not LanguageModel.extra_loss  # type: ignore[attr-defined]
         self._head: tuple[Any] = (model.get_head(),)  # in a tuple, so that it is not registered under a second name
         # parallelize() swaps these for compiled ones on a GPU.
-        self.cross_entropy_grad: Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]] = cross_entropy_grad
-        self.cross_entropy: Callable[[Tensor, Tensor], Tensor] = cross_entropy
+        self.cross_entropy, self.cross_entropy_grad = cross_entropy, cross_entropy_grad
         self._logits: Tensor | None = None
 
     def forward(self, inputs: Tensor, targets: Tensor, *masking: Tensor) -> Outputs:
         """Computes no gradient, and changes none. `masking` is nothing, or the positions and mask of documents."""
-        last, real = self._last(inputs, *masking), targets != IGNORE
+        last, real = self._last(inputs, *masking), targets != IGNORE_INDEX
         # A sequence of padding counts for nothing below. It passes for real here, so that no mean divides by zero.
         extra = self.model.extra_loss(real | ~real.any(1, keepdim=True)) if self._has_extra_loss else None
         summed_extra = None if extra is None else (extra * real.sum(1)).sum()
@@ -78,7 +75,7 @@ class ModelWithLoss(nn.Module):
             roots, grads = [last], [grad_hidden]
         else:
             logits = last.float()
-            loss = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+            loss = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
             extra = self._auxiliary_loss(logits, targets) if self.has_auxiliary_loss else torch.zeros_like(loss)
             roots, grads = [loss + extra], [torch.full_like(loss, scale)]
             del logits
@@ -96,7 +93,7 @@ class ModelWithLoss(nn.Module):
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         head = weight.to(self.dtype)
-        real, ids = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
+        real, ids = (targets != IGNORE_INDEX)[:, None], targets.clamp(min=0)[:, None]
         # fp16 has so little range that the scale must go in before the logits' gradient is rounded to it.
         early_scale = None
         if self.dtype == torch.float16:
@@ -131,7 +128,7 @@ class ModelWithLoss(nn.Module):
         """(B,): each sequence's summed cross-entropy. All shapes follow from the inputs', so the host never waits."""
         chunks = self._logits_in_chunks(self._last(inputs, *masking).flatten(0, 1))
         losses = [self.cross_entropy(next(chunks), ids) for ids in targets.clamp(min=0).flatten().split(self.chunk)]
-        return torch.cat(losses).view(targets.shape).masked_fill(targets == IGNORE, 0).sum(1)
+        return torch.cat(losses).view(targets.shape).masked_fill(targets == IGNORE_INDEX, 0).sum(1)
 
     @torch.no_grad()
     def score(self, inputs: Tensor, at: Tensor, targets: Tensor, *masking: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,10 +136,9 @@ class ModelWithLoss(nn.Module):
         chunks = self._logits_in_chunks(self._last(inputs, *masking).flatten(0, 1)[at])
         log_probs, greedy = [], []
         for ids in targets.split(self.chunk):
-            logits = next(chunks).float()
-            torch.log_softmax(logits, -1, out=logits)
-            log_probs.append(logits.gather(1, ids[:, None])[:, 0])
-            greedy.append(log_probs[-1] == logits.amax(-1))
+            logits = next(chunks)
+            greedy.append(logits.argmax(-1) == ids)
+            log_probs.append(-cross_entropy(logits, ids))
             del logits
         return torch.cat(log_probs), torch.cat(greedy)
 
@@ -151,7 +147,7 @@ class ModelWithLoss(nn.Module):
 
     def _auxiliary_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         assert self.config
-        return (auxiliary_loss(logits, targets.clamp(min=0), self.config) * (targets != IGNORE)).sum()  # type: ignore[operator]
+        return (auxiliary_loss(logits, targets.clamp(min=0), self.config) * (targets != IGNORE_INDEX)).sum()  # type: ignore[operator]
 
     def _logits_in_chunks(self, last: Tensor) -> Iterator[Tensor]:
         self._logits = None  # Evaluation takes its place in the memory plan.

@@ -1,8 +1,7 @@
 """Any transformers causal LM as a LanguageModel, with its own weights or with fresh ones."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,11 +12,8 @@ from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError, first_line
 from codsworth.model.checks import evaluating, preserving_state
-from codsworth.model.experts import balancing_loss
 from codsworth.model.init import seed_for
-from codsworth.model.interface import device_of
-from codsworth.model.kernels import document_mask
-from codsworth.model.wrapped import Wrapped
+from codsworth.model.interface import Wrapped, device_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -38,15 +34,8 @@ class Pretrained(Wrapped):
         self.experts_chosen: int | None = _first_of(getattr(self.settings, "ffn_config", self.settings), _TOP_K_NAMES)
         own = getattr(inner, "router_aux_loss_coef", None) or _first_of(self.settings, _COEFFICIENT_NAMES) or 0.0
         self.router_loss = (own if isinstance(router_loss, str) else router_loss) if self.experts_chosen else 0.0
+        self.context_limit: int | None = _first_of(self.settings, _CONTEXT_NAMES)
         self._router_logits: tuple[Tensor, ...] | None = None
-
-    @property
-    def context_limit(self) -> int | None:
-        return _first_of(self.settings, _CONTEXT_NAMES)
-
-    @property
-    def context(self) -> int:
-        return self.context_limit or USUAL_CONTEXT
 
     def get_head(self) -> nn.Linear | None:
         return self.inner.get_output_embeddings()
@@ -109,14 +98,16 @@ def read_settings(config: ModelConfig, context: int) -> "PreTrainedConfig":
         folder = hub.model_folder(config.name, "tokenizer")
         settings = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     text = settings.get_text_config()
-    new_base = config.rope_theta != ModelConfig.rope_theta
-    if new_base:
-        _set_rope_base(text, config.name, config.rope_theta)
+    rope = getattr(text, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope)  # Layers with a sliding window never see further than they did.
+    if new_base := config.rope_theta != ModelConfig.rope_theta:
+        if "rope_theta" not in rope:
+            raise UserError(f"{config.name} has no rotary positions for model.rope_theta to change. Remove that key.")
+        rope["rope_theta"] = config.rope_theta
     limit = _first_of(text, _CONTEXT_NAMES)
     if limit and context > limit:
         if config.weights == "trained" and not new_base:
-            has_rope = getattr(text, "rope_parameters", None)
-            stretch = ", or stretch it with a larger model.rope_theta" if has_rope else ""
+            stretch = ", or stretch it with a larger model.rope_theta" if rope else ""
             raise UserError(f"{config.name} has a context of {limit}. Set train.seq_len to that or less{stretch}.")
         setattr(text, next(name for name in _CONTEXT_NAMES if getattr(text, name, None)), context)
     return settings
@@ -131,18 +122,14 @@ def for_training(
     text, fresh = settings.get_text_config(), config.weights == "fresh"
     if read_weights:
         inner = load_pretrained(config.name, config.trust_remote_code, settings).inner
-        if tokenizer_size > (rows := len(inner.get_input_embeddings().weight)):
-            logger.info(f"{config.name} has {rows} embeddings for {tokenizer_size} ids. Adding the rest.")
+        if tokenizer_size > len(inner.get_input_embeddings().weight):
             inner.resize_token_embeddings(tokenizer_size)
     else:
         # The architecture keeps its own number of ids, unless the tokenizer has more or model.vocab_size is set.
         if tokenizer_size > text.vocab_size or (fresh and config.vocab_size != "auto"):
             text.vocab_size = padded_size
         elif fresh and text.vocab_size > 2 * padded_size:
-            logger.warning(
-                f"{config.name} has {text.vocab_size:,} embeddings, and the tokenizer only {tokenizer_size:,} ids. "
-                f"Set model.vocab_size={padded_size} to spare the rest."
-            )
+            logger.warning(f"Most of {config.name}'s embeddings have no token. Set model.vocab_size={padded_size}.")
         if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
             text.pad_token_id = None
         inner = from_settings(settings, config)
@@ -191,49 +178,33 @@ def initial_weights(template: "PreTrainedModel", seed: int) -> Iterator[tuple[st
 @torch.no_grad()
 def check_balancing(model: Pretrained, config: ModelConfig) -> None:
     """Say so if experts go unbalanced, unless model.router_loss=0 or the model's own config asks for that."""
-    declined = getattr(model.settings, "router_aux_loss_coef", None) == 0 and config.router_loss == "auto"
-    has_experts = model.experts_chosen or any(p.ndim == 3 and r == "hidden" for p, r in model.roles().items())
-    if declined or config.router_loss == 0 or not (has_experts or config.router_loss != "auto"):
+    asked = (
+        getattr(model.settings, "router_aux_loss_coef", None) if config.router_loss == "auto" else config.router_loss
+    )
+    if asked == 0 or not (asked or model.experts_chosen):
         return
     ids = torch.zeros(1, 2, dtype=torch.long, device=device_of(model))
     with preserving_state(model.train()):
         model(ids)
     if model.extra_loss(ids == 0) is None:
-        cause = "it shows no router's logits" if model.router_loss else "its config gives none, or it has no router"
-        logger.warning(f"{config.name or 'The model'} trains with no balancing loss: {cause}. See model.router_loss.")
+        logger.warning("The model has no balancing loss: it shows no router's logits, or needs model.router_loss.")
 
 
 @torch.no_grad()
-def check_masking(model: Pretrained, name: str, context: int) -> None:
+def obstacle_to_masking(model: Pretrained, context: int) -> str | None:
     """Our mask takes the place of the model's own, so it must have no window of its own, and no other path in time."""
     windowed = any("full" not in kind for kind in getattr(model.settings, "layer_types", None) or ["unknown"])
-    window = _first_of(model.settings, WINDOW_NAMES) if windowed else None
-    ids = 1 + torch.arange(8, device=device_of(model))[None] % (model.vocab_size - 1)
-    positions = torch.arange(8, device=ids.device)[None] % 4
-    try:
-        with evaluating(model):
-            second, alone = model(ids, positions, document_mask(positions))[:, 4:], model(ids[:, 4:])
-        obeys = bool((second - alone).abs().max() <= 1e-4 * alone.abs().max())
-    except (RuntimeError, TypeError, ValueError):
-        obeys = False
-    if not obeys or (window and window < context):
-        cause = f"has a sliding window of {window}, which a mask would replace" if obeys else "does not follow a mask"
-        raise UserError(f"data.mask_documents cannot work: {name} {cause}. Use data.packing=padded instead.")
-
-
-def side_files(name: str) -> dict[str, bytes]:
-    """What lies beside a model's weights and tokenizer, and its checkpoints keep as it is."""
-    folder: Path = hub.model_folder(name, "tokenizer")
-    patterns = ("*processor*.json", "generation_config.json", "chat_template*", "LICENSE*")
-    return {path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
-
-
-def _set_rope_base(text: "PreTrainedConfig", name: str, base: float) -> None:
-    rope = getattr(text, "rope_parameters", None) or {}
-    rope = rope.get("full_attention", rope)  # Layers with a sliding window never see further than they did.
-    if "rope_theta" not in rope:
-        raise UserError(f"{name} has no rotary positions for model.rope_theta to change. Remove that key.")
-    rope["rope_theta"] = base
+    if windowed and (window := _first_of(model.settings, WINDOW_NAMES)) and window < context:
+        return f"has a sliding window of {window}, which a mask would replace"
+    # Five tokens must come out as they do without the three in their midst, which the mask hides from them.
+    ids = torch.arange(1, 9, device=device_of(model))[None]
+    kept = (ids[0] < 3) | (ids[0] > 5)
+    mask = (kept | ~kept[:, None]).tril()[None, None]
+    with suppress(RuntimeError, TypeError, ValueError), evaluating(model):
+        masked, alone = model(ids, ids.new_tensor([[0, 1, 2, 3, 4, 2, 3, 4]]), mask)[:, kept], model(ids[:, kept])
+        if (masked - alone).abs().max() <= 1e-4 * alone.abs().max():
+            return None
+    return "does not follow a mask"
 
 
 def _first_of(settings: "PreTrainedConfig", names: tuple[str, ...]) -> Any:
@@ -258,3 +229,21 @@ def _explaining(name: str) -> Iterator[None]:
                 f"{name} brings its own code. If you trust it, set model.trust_remote_code=true."
             ) from error
         raise UserError(f"{name} does not load as a causal LM: {first_line(error)}. Name another model.") from error
+
+
+def balancing_loss(router_logits: Sequence[Tensor], chosen: int, real: Tensor) -> Tensor:
+    """The Switch Transformer's loss, which keeps a router from sending every token to the same few experts.
+
+    Every layer's (B*T, E) and the (B, T) real tokens -> (B,).
+
+    An expert's fraction of the tokens has no gradient, so it weights the router's mean probability for that expert.
+    transformers takes both over whatever it is given at once, which would make a run depend on its micro-batch. For
+    one sequence at a time, the two agree.
+    """
+    probs = torch.stack(list(router_logits)).float().softmax(-1)
+    probs = probs.view(len(router_logits), *real.shape, -1)  # (layers, B, T, E)
+    picked = torch.zeros_like(probs).scatter_(-1, probs.topk(chosen, -1).indices, 1.0)
+    weights = (real / real.sum(1, keepdim=True).clamp(min=1))[:, :, None]  # (B, T, 1): a mean over real tokens
+    token_fraction = (picked * weights).sum(2).mean(0)  # (B, E)
+    mean_prob = (probs * weights).sum(2).mean(0)  # (B, E)
+    return probs.shape[-1] * (token_fraction * mean_prob).sum(1)

@@ -28,11 +28,6 @@ def shard_height(tensor: Tensor) -> int:
     return -(-len(tensor) // shard_group(tensor).size())
 
 
-def own_rows(tensor: Tensor) -> slice:
-    start = min(shard_group(tensor).rank() * shard_height(tensor), len(tensor))
-    return slice(start, start + len(local(tensor)))
-
-
 def full_norm(norms: Tensor, like: Tensor) -> Tensor:
     """From norms of this rank's shards to those of the whole tensors, which are sharded as `like` is."""
     if not is_sharded(like):

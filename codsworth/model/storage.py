@@ -1,9 +1,11 @@
 """A model on disk is a transformers folder. Ours calls itself Qwen3 only while it is."""
 
 import copy
+import runpy
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,20 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from codsworth import hub
 from codsworth.config.schema import ModelConfig
-from codsworth.config.sizing import SHAPE_KEYS
+from codsworth.config.sizing import Shape
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import read_json, write_json
-from codsworth.model import carried, pretrained, tensor_files
+from codsworth.hub import end_ids
+from codsworth.model import pretrained, tensor_files
 from codsworth.model.checks import check_is_causal
-from codsworth.model.converted import stored_weights
 from codsworth.model.creation import LoadedModel, describe_model, from_factory, matrices_to_meta
-from codsworth.model.identity import Identity, identify
+from codsworth.model.identity import MODEL_FILE, Identity, identify, write_code
 from codsworth.model.init import initial_weights
+from codsworth.model.interface import as_language_model
 from codsworth.model.pretrained import Pretrained, load_pretrained
 from codsworth.model.shards import local
-from codsworth.model.tensor_files import Grown, TensorFiles, read_like
+from codsworth.model.tensor_files import LazyDict, TensorFiles, read_like, with_new_ids
 from codsworth.model.transformer import Transformer
-from codsworth.model.wrapped import as_language_model
 
 WEIGHTS = "model"
 
@@ -44,8 +46,10 @@ def save(
             for file in Path(own).iterdir():
                 if weights or file.suffix != ".safetensors":
                     file.replace(folder / file.name)
-        if not loaded.is_pretrained:
-            _set_special_ids(folder, token_ids)
+        # A borrowed architecture names the special ids of its authors' tokenizer, which may not be this run's.
+        for file in () if loaded.is_pretrained else folder.glob("*config.json"):
+            if end_id not in end_ids(settings := read_json(file)):
+                write_json(file, settings | token_ids)
     else:
         write_json(folder / "config.json", _description(folder, loaded) | token_ids)
         if weights:
@@ -84,7 +88,7 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
     elif loaded.identity and not (saved and _has_the_maths_of(loaded.config, saved)):
         problem = "this model's maths gives another output on its probe"
     else:
-        stored = Grown(stored, grown) if grown else stored
+        stored = with_new_ids(stored, grown)
         for name, tensor in own.items():
             local(tensor).copy_(local(read_like(tensor, stored, name)))
         return grown
@@ -93,7 +97,7 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
 
 def _way_back(loaded: LoadedModel, saved: dict[str, Any]) -> str:
     theirs, ours = saved.get("model", {}), asdict(loaded.config)
-    names = [key.removeprefix("model.") for key in SHAPE_KEYS] if loaded.identity and not theirs.get("factory") else []
+    names = Shape._fields if loaded.identity and not theirs.get("factory") else ()
     if words := [
         f"model.{name}={theirs[name]}".lower() for name in names if theirs.get(name) not in (None, ours[name])
     ]:
@@ -117,38 +121,35 @@ def load(name: str, trust_code: bool) -> LoadedModel:
     if ours and (loaded := _load_ours(Path(name), ours, trust_code)):
         return loaded
     stock = load_pretrained(name, trust_code).eval()
-    check_is_causal(stock, name, stock.vocab_size, stock.context)
-    return LoadedModel(stock, ModelConfig(name=name), stock.vocab_size, stock.context)
+    context = stock.context_limit or pretrained.USUAL_CONTEXT
+    check_is_causal(stock, name, stock.vocab_size, context)
+    return LoadedModel(stock, ModelConfig(name=name), stock.vocab_size, context)
 
 
 def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> LoadedModel | None:
     """None for a Qwen3 that this checkout's edited model cannot run."""
-    config, vocab_size = _saved_config(saved["model"]), saved["vocab_size"]
+    config, vocab_size = ModelConfig(), saved["vocab_size"]
+    vars(config).update(saved["model"])  # with any keys that its author added, which the code that it carries reads
     identity = None if config.factory else identify(config, saved["context"])
     if config.factory:
         _require_trust(trust_code, f"{folder} holds a {describe_model(config)}, which only that package can run")
         module = from_factory(config, vocab_size)
     elif identity and identity.matches(saved["probe"]):
         module = Transformer(config, vocab_size)
-    elif (folder / carried.MODEL_FILE).exists():
-        _require_trust(trust_code, f"{folder} is an edited model, which only its own {carried.MODEL_FILE} can run")
-        module, identity = carried.model_class(folder)(config, vocab_size), Identity(False, saved["probe"])
+    elif (folder / MODEL_FILE).exists():
+        _require_trust(trust_code, f"{folder} is an edited model, which only its own {MODEL_FILE} can run")
+        module, identity = (
+            runpy.run_path(str(folder / MODEL_FILE))["Transformer"](config, vocab_size),
+            Identity(False, saved["probe"]),
+        )
     else:
         return None
-    model = as_language_model(module, vocab_size).eval()
-    with torch.no_grad():
-        restore(folder, LoadedModel(model, config, vocab_size, saved["context"]))
-    if not (identity and identity.is_qwen3):
-        check_is_causal(model, str(folder), vocab_size, saved["context"])
-    return LoadedModel(model, config, vocab_size, saved["context"], identity)
-
-
-def _saved_config(values: dict[str, Any]) -> ModelConfig:
-    """With any keys that its author added to the schema, which the code that it carries will read."""
-    known = {field.name for field in fields(ModelConfig)}
-    config = ModelConfig(**{name: value for name, value in values.items() if name in known})
-    vars(config).update(copy.deepcopy(values))
-    return config
+    loaded = LoadedModel(as_language_model(module, vocab_size).eval(), config, vocab_size, saved["context"])
+    restore(folder, loaded)
+    loaded.identity = identity
+    if not loaded.is_qwen3:
+        check_is_causal(loaded.model, str(folder), vocab_size, loaded.context)
+    return loaded
 
 
 def _require_trust(trust_code: bool, reason: str) -> None:
@@ -178,7 +179,7 @@ def _description(folder: Path, loaded: LoadedModel) -> dict[str, object]:
         "tie_word_embeddings": config.tied,
     }
     if not identity.is_qwen3:
-        return carried.write(folder) | description
+        return write_code(folder) | description
     qwen3 = {
         "model_type": "qwen3",
         "architectures": ["Qwen3ForCausalLM"],
@@ -191,15 +192,6 @@ def _description(folder: Path, loaded: LoadedModel) -> dict[str, object]:
         "attention_dropout": config.dropout,
     }
     return qwen3 | description
-
-
-def _set_special_ids(folder: Path, token_ids: dict[str, int]) -> None:
-    """A borrowed architecture names the special ids of its authors' tokenizer, which may not be this run's."""
-    for file in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
-        settings = read_json(file)
-        named = settings.get("eos_token_id")
-        if token_ids["eos_token_id"] not in (named if isinstance(named, list) else [named]):
-            write_json(file, settings | token_ids)
 
 
 @torch.no_grad()
@@ -220,3 +212,37 @@ def init_weights(loaded: LoadedModel, seed: int) -> None:
     for name, weight in weights:
         if name in own:  # A tied head is not.
             local(own[name]).copy_(local(read_like(own[name], {name: weight}, name)))
+
+
+def as_on_disk(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames, splits and merges some tensors on saving. Those that it merges must come together."""
+    if not isinstance(loaded.model, Pretrained):
+        return weights
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return {name: one.contiguous() for name, one in revert_weight_conversion(loaded.module, weights).items()}
+
+
+def stored_weights(
+    loaded: LoadedModel, folder: Path, files: TensorFiles
+) -> tuple[Mapping[str, Tensor], dict[str, tuple[int, ...]]]:
+    """The folder's weights and their shapes, under the model's names. Where it can, it reads each when asked for."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in loaded.state_dict().items()}
+    if shapes.keys() <= files.keys():
+        return files, {name: files.shapes[name] for name in shapes}
+
+    def joined(name: str) -> Tensor:
+        """For a tensor that is split on disk, as experts are. Splitting its indices shows where each part goes."""
+        whole = torch.empty(shapes[name])
+        for part, indices in as_on_disk(loaded, {name: torch.arange(whole.numel()).view_as(whole)}).items():
+            whole.view(-1)[indices] = files[part].float()
+        return whole
+
+    with suppress(RuntimeError, ValueError):
+        expected = as_on_disk(loaded, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
+        is_split_only = len(expected) >= len(shapes)
+        if is_split_only and all(files.shapes.get(name) == tensor.shape for name, tensor in expected.items()):
+            return LazyDict(shapes, joined), shapes
+    whole = load_pretrained(str(folder), loaded.config.trust_remote_code, dtype="auto")  # maps the files
+    weights = replace(loaded, model=whole).state_dict()
+    return weights, {name: tuple(tensor.shape) for name, tensor in weights.items()}

@@ -1,6 +1,6 @@
 """Named tensors on disk: NAME.safetensors, or numbered shards with an index, as transformers lays them out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,25 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from codsworth.files import write_json
-from codsworth.model.shards import is_sharded, local, own_rows
+from codsworth.model.shards import is_sharded, local, shard_group, shard_height
 
 SHARD_BYTES = 5 * 10**9
+
+
+class LazyDict(Mapping[str, Any]):
+    """Reads a value when it is asked for, so that a rank holds only what it keeps."""
+
+    def __init__(self, keys: Collection[str], read: Callable[[str], Any]) -> None:
+        self._keys, self._read = keys, read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def write_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
@@ -43,33 +59,16 @@ def write_index(folder: Path, name: str) -> None:
     write_json(folder / f"{name}.safetensors.index.json", index)
 
 
-class TensorFiles(Mapping[str, Tensor]):
-    """Reads a tensor when it is asked for, so that a rank holds only what it keeps."""
-
+class TensorFiles(LazyDict):
     def __init__(self, folder: Path, name: str) -> None:
-        self.files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._open = {}
-        for path in sorted([*folder.glob(f"{name}.safetensors"), *folder.glob(f"{name}-*-of-*.safetensors")]):
-            # Read and not mapped, because a mapping of the whole file would count against a memory limit.
-            file = self._open[path] = safe_open(path, "pt", backend="pread")
-            for key in file.keys():  # noqa: SIM118
-                self.files[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
-
-    def __getitem__(self, key: str) -> Tensor:
+        paths = sorted([*folder.glob(f"{name}.safetensors"), *folder.glob(f"{name}-*-of-*.safetensors")])
+        # Read and not mapped, because a mapping of the whole file would count against a memory limit.
+        opened = {path: safe_open(path, "pt", backend="pread") for path in paths}
+        self.files = files = {key: path for path in paths for key in opened[path].keys()}  # noqa: SIM118
+        self.slices = {key: opened[path].get_slice(key) for key, path in files.items()}
+        self.shapes = {key: tuple(view.get_shape()) for key, view in self.slices.items()}
         # A copy, for torch's own alignment: kernels may round differently on another.
-        return self._open[self.files[key]].get_tensor(key).clone()
-
-    def rows(self, key: str, rows: slice) -> Tensor:
-        if rows.start == rows.stop:  # safetensors refuses an empty slice.
-            return torch.empty(0, *self.shapes[key][1:])
-        return self._open[self.files[key]].get_slice(key)[rows]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.files)
-
-    def __len__(self) -> int:
-        return len(self.files)
+        super().__init__(files, lambda key: opened[files[key]].get_tensor(key).clone())
 
 
 def read_like(like: Tensor, stored: Mapping[str, Any], key: str) -> Any:
@@ -78,36 +77,28 @@ def read_like(like: Tensor, stored: Mapping[str, Any], key: str) -> Any:
         return stored[key]
     files = getattr(stored, "tensors", stored)  # A part's state has its files under that name.
     if isinstance(files, TensorFiles) and files.shapes.get(key) == like.shape:
-        rows = files.rows(key, own_rows(like))
-    elif getattr(rows := stored[key], "shape", None) == like.shape:
-        rows = rows[own_rows(like)]
-    else:
-        return rows
+        whole = files.slices[key]
+    elif getattr(whole := stored[key], "shape", None) != like.shape:
+        return whole
     result = like.detach().clone()
-    local(result).copy_(rows)
+    if rows := len(local(like)):  # The last ranks may have none.
+        start = shard_group(like).rank() * shard_height(like)
+        local(result).copy_(whole[start : start + rows])
     return result
 
 
-class Grown(Mapping[str, Any]):
-    """What was stored for a smaller vocabulary, with rows for the new ids.
+def with_new_ids(stored: Mapping[str, Any], rows: Mapping[str, tuple[int, int]]) -> Mapping[str, Any]:
+    """What was stored for a smaller vocabulary. `rows` has the old and new number of rows, by parameter.
 
-    Those of a weight are the mean of its others, which keeps the new logits ordinary. Those of its state are zero.
+    A weight's new rows are the mean of its others, which keeps the new logits ordinary. Those of its state are zero.
     """
 
-    def __init__(self, stored: Mapping[str, Any], rows: Mapping[str, tuple[int, int]]) -> None:
-        """`rows` has their old and new number, by parameter. Its state goes by "NAME/KEY"."""
-        self._stored, self._rows = stored, rows
-
-    def __getitem__(self, key: str) -> Any:
+    def read(key: str) -> Any:
         name, _, of_state = key.partition("/")
-        value, (old, new) = self._stored[key], self._rows.get(name, (None, 0))
+        value, (old, new) = stored[key], rows.get(name, (None, 0))
         if not isinstance(value, Tensor) or value.shape[:1] != (old,):
             return value
         row = torch.zeros_like(value[0]) if of_state else value.mean(0)
         return torch.cat([value, row.expand(new - len(value), *row.shape)])
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
+    return LazyDict(stored, read) if rows else stored

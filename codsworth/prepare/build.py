@@ -1,11 +1,12 @@
 """Making a token store, on every core of every task, in steps that a killed job never has to repeat."""
 
 import itertools
+import re
 import shutil
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ from codsworth.prepare.sources import Found
 
 WORK = ".parts"  # the folder, inside an unfinished store, of what has been done so far
 FEW_VAL_TOKENS = 1000
-_OUR_FILES = ("train-*.bin", "val-*.bin", "*.offsets", "*.bytes", "*.mask", "tokenizer*.json", TEMPLATE_FILE)
+_say_once = cache(logger.info)
 
 
 def ensure_stores(cfg: Config, owner: str | None, world: World) -> list[Path]:
@@ -81,8 +82,7 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
             held.enter_context(locked(folder, world))
         except Busy:
             held.pop_all()
-            if int(time.monotonic()) % 30 < 1:
-                logger.info(f"Waiting for the job that is preparing {folder}.")
+            _say_once(f"Waiting for the job that is preparing {folder}.")
             time.sleep(1)
             return "busy"
     if not is_finished(folder):
@@ -127,9 +127,7 @@ def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, 
     planned = parts.plan_parts(inputs, val_inputs, data)
     size = sum(source.size for source in inputs)
     what = data.source or "Python's standard library, since there is no data.source"
-    logger.info(
-        f"Preparing {folder} from {what}: {len(inputs):,} file{'s' if inputs[1:] else ''}, {size / 1e6:,.1f} MB."
-    )
+    logger.info(f"Preparing {folder} from {what}: {size / 1e6:,.1f} MB in {len(inputs):,} files.")
     tokens = given and (given.fingerprint, given.start_id), is_chat and lineage.wanted_template(data)[0].text
     plan = work / f"plan-{digest([origin.describe(data, found), repr(planned), parts.VERSION, tokens])[:16]}"
     if not plan.exists():  # Whatever lies here was begun from other input.
@@ -149,19 +147,19 @@ def _tokenize(
     # With a cap, read a round of parts at a time, so that a huge corpus is only touched as far as needed.
     round_size = sum(world.gather(world.cores)) if data.max_tokens else len(planned)
     summaries: list[parts.Summary] = []
+
+    def is_local(part: parts.Part) -> bool:
+        return all(remote.local_path(source.name) for source in part.inputs)
+
     while batch := planned[len(summaries) : len(summaries) + round_size]:
         if data.max_tokens:  # What a capped fetch left out must not be asked for unless it is needed.
-            batch = world.broadcast(list(itertools.takewhile(_is_local, batch))) or batch
+            batch = world.broadcast(list(itertools.takewhile(is_local, batch))) or batch
         jobs = {part.name: partial(parts.tokenize, part, data, tokenizer, chat, work) for part in batch}
         summaries += run_jobs("Tokenizing", jobs, work, world)
         tokens = sum(summary["tokens"] for part, summary in zip(planned, summaries) if not part.is_val)
         if data.max_tokens and tokens >= data.max_tokens:
             break
     return summaries
-
-
-def _is_local(part: parts.Part) -> bool:
-    return all(remote.local_path(source.name) for source in part.inputs)
 
 
 def _record(data: DataConfig, found: dict[str, Found], summaries: list[parts.Summary], tokenizer: Tokenizer) -> Origin:
@@ -205,8 +203,7 @@ def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_
     write_json(folder / store.ORIGIN, made_from)
     write_json(folder / store.MANIFEST, manifest)
     shutil.rmtree(folder / WORK, ignore_errors=True)
-    for line in health.report(Store(folder)):
-        logger.info(line)
+    logger.info(health.report(Store(folder)))
     if splits["val"]["tokens"] < FEW_VAL_TOKENS:
         logger.warning("So few validation tokens give a noisy score. Raise data.val_fraction, or set data.val_source.")
     # Changed input gets a new default name, so nothing would ever return to a store that was begun from the old.
@@ -216,8 +213,10 @@ def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_
 
 def _discard(folder: Path) -> None:
     """Removes what an unfinished preparation wrote. The work folder goes last, since it marks the rest as ours."""
-    for pattern in (*_OUR_FILES, store.ORIGIN):
-        for path in folder.glob(pattern):
+    for path in folder.iterdir():
+        if re.fullmatch(
+            r"(train|val)(-\d+\.bin|\.(offsets|bytes|mask))|(tokenizer.*|origin)\.json|chat_template\.jinja", path.name
+        ):
             path.unlink()
     shutil.rmtree(folder / WORK)
 

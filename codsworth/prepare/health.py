@@ -4,7 +4,7 @@ import codecs
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -13,6 +13,7 @@ from codsworth.config.schema import DataConfig
 from codsworth.data.store import BOTH_SPLITS, Store, read_origin
 from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import END, Tokenizer
+from codsworth.errors import some
 from codsworth.prepare import splits
 from codsworth.prepare.sources import Found
 from codsworth.prepare.streams import LFS_POINTER, unpacked_name
@@ -28,7 +29,6 @@ class Signs:
         self.counts = Counter[str]()
         self._encoding = codecs.lookup(encoding).name
         self._markers = {END, "<|end_of_text|>", tokenizer.spelling(tokenizer.end_id)}
-        self._unknown_id = None if tokenizer.unknown_id == tokenizer.end_id else tokenizer.unknown_id
         self._tokenizer = tokenizer
 
     def in_text(self, text: str) -> None:
@@ -44,9 +44,10 @@ class Signs:
 
     def in_ids(self, ids: np.ndarray, text_bytes: int) -> None:
         """Many documents at once, with the size of the text that they came from."""
-        self.counts.update(tokens=len(ids), bytes=text_bytes, spelt=self._tokenizer.weight(ids))
-        if self._unknown_id is not None:
-            self.counts["unknown"] += int(np.count_nonzero(ids == self._unknown_id))
+        tokenizer = self._tokenizer
+        self.counts.update(
+            tokens=len(ids), bytes=text_bytes, spelt=tokenizer.weight(ids), unknown=tokenizer.unknowns(ids)
+        )
 
 
 def text_warnings(counts: Counter[str]) -> Iterator[str]:
@@ -118,21 +119,19 @@ def notes(found: Mapping[str, Found], data: DataConfig, tokenizer: Tokenizer) ->
         yield f"left out, as links to files that were read: {some(repeats)}"
 
 
-def report(store: Store) -> Iterator[str]:
+def report(store: Store) -> str:
     origin = read_origin(store.path)
-    yield f"Store {store.path}: {store.manifest['vocab_size']:,} ids, fingerprint {store.fingerprint[:16]}"
+    lines = [f"Store {store.path}: {store.manifest['vocab_size']:,} ids, fingerprint {store.fingerprint[:16]}"]
     for split, counts in store.manifest["splits"].items():
         targets = counts.get("trained", counts["tokens"])
-        per_token = f"{counts['bytes'] / targets:.2f} bytes per token"
-        if store.has_masks:
-            per_token = f"{targets:,} of them the assistant's, at {per_token}"
-        yield f"  {split}: {counts['documents']:,} documents, {counts['tokens']:,} tokens, {per_token}"
-    yield from (f"  {note}" for note in origin.get("notes", ()))
+        trained = f"{targets:,} of them the assistant's, at " if store.has_masks else ""
+        lines.append(
+            f"{split}: {counts['documents']:,} documents, {counts['tokens']:,} tokens, "
+            f"{trained}{counts['bytes'] / targets:.2f} bytes per token"
+        )
+    lines += origin.get("notes", ())
     if counted := [f"{count:,} {what}" for what, count in origin.get("skipped", {}).items()]:
-        yield f"  skipped {some(counted, MOST_NAMED)}"
+        lines.append(f"skipped {some(counted, MOST_NAMED)}")
     if stray := origin.get("skipped_files"):
-        yield f"  skipped, by name or extension: {some(stray, MOST_NAMED)}"
-
-
-def some(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+        lines.append(f"skipped, by name or extension: {some(stray, MOST_NAMED)}")
+    return "\n  ".join(lines)

@@ -16,7 +16,6 @@ from codsworth.errors import UserError
 from codsworth.files import digest, sha256
 from codsworth.prepare import sources
 from codsworth.prepare.sources import Found, Missing
-from codsworth.prepare.streams import Input
 
 _CHECKED_APART = {"source", "val_source", "mixture", "tokenizer", "vocab_size"}
 
@@ -26,16 +25,14 @@ def find_inputs(data: DataConfig) -> dict[str, Found]:
     val = sources.find(data.val_source, data, "data.val_source") if data.val_source else Found([])
     train = sources.find(data.source, data)
     # data.source=corpus/ data.val_source=corpus/val.txt must not train on val.txt.
-    if held_out := set(map(_identity, val.inputs)):
-        train = replace(train, inputs=[one for one in train.inputs if _identity(one) not in held_out] or train.inputs)
+    if held_out := {sources.identity(one.name) for one in val.inputs}:
+        train = replace(
+            train, inputs=[one for one in train.inputs if sources.identity(one.name) not in held_out] or train.inputs
+        )
     found = {"train": train, "val": val}
     if data.mixture:
         found["mixture"] = Found([one for peer in peers(data) for one in find_inputs(peer)["train"].inputs])
     return found
-
-
-def _identity(source: Input) -> object:
-    return sources.identity(source.name) if os.path.exists(source.name) else source.name
 
 
 def peers(data: DataConfig) -> list[DataConfig]:
@@ -70,8 +67,7 @@ def store_path(data: DataConfig) -> Path:
     folder, number = _path_by_input(name, named), 1
     while is_finished(folder):
         store = Store(folder)
-        is_alike = not wanted or (store.marks == wanted.marks and store.tokenizer.cuts_text_like(wanted))
-        if is_alike and has_template(store, data):
+        if (not wanted or store.was_cut_by(wanted)) and has_template(store, data):
             break
         number += 1  # Unlike stores that would have one name get a number.
         folder = _path_by_input(f"{name}-{number}", named)

@@ -9,7 +9,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple, TypedDict
@@ -22,7 +21,7 @@ from codsworth.data.store import id_type
 from codsworth.data.templates import Refused
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
-from codsworth.files import sha256, sync
+from codsworth.files import sha256, writing
 from codsworth.prepare import remote
 from codsworth.prepare.documents import LONG, documents, pass_over, reading
 from codsworth.prepare.health import Signs
@@ -193,14 +192,3 @@ def _encoded_chat(source: Input, data: DataConfig, chat: Chat, skipped: Counter[
             pass_over(source, line, problem, data, skipped)
         else:
             yield Stretch(ids, size, trained=trained)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that is on the disk once this ends. The error of a failed write names no file, so this adds it."""
-    try:
-        with path.open("wb") as file:
-            yield file
-        sync(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, error.filename or str(path)) from error

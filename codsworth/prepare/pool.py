@@ -50,10 +50,10 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             world.progress()
             before, activity = activity, _activity(set(multiprocessing.active_children()) - others)
             idle_polls = idle_polls + 1 if pending and activity == before else 0
-            if idle_polls * POLL_SECONDS > world.hang_seconds:
+            if idle_polls * POLL_SECONDS > world.heartbeat.timeout:
                 raise CodsworthError(
                     f"A worker stalled in {title.lower()}, with no progress within dist.timeout "
-                    f"({world.hang_seconds:g} s). Check the source and the filesystem of data.dir, or raise "
+                    f"({world.heartbeat.timeout:g} s). Check the source and the filesystem of data.dir, or raise "
                     "dist.timeout. The same command goes on from here."
                 )
             if (now := time.monotonic()) - reported > REPORT_SECONDS:

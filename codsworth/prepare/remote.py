@@ -25,9 +25,7 @@ BYTES_PER_TOKEN_AT_MOST = 16  # in a file, with its other columns; decides how m
 
 def files(source: str, data: DataConfig) -> list[tuple[str, int]]:
     """The URL or path, and the size, of each file."""
-    return resolve(
-        source.removeprefix("hf://").removeprefix("datasets/"), data.hub_config, data.hub_split, data.hub_revision
-    )
+    return resolve(re.sub("^hf://(datasets/)?", "", source), data.hub_config, data.hub_split, data.hub_revision)
 
 
 def resolve(name: str, config: str | None, split: str, revision: str | None = None) -> list[tuple[str, int]]:
@@ -37,7 +35,6 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
     if not pin.exists():
         info = hub.ask(f"The dataset {name}", lambda: client.dataset_info(name, revision=revision))
         sized = _with_sizes(_data_files(name, config, split, info.sha))
-        pin.parent.mkdir(parents=True, exist_ok=True)
         write_json(pin, {"format": 1, "name": name, "files": sized})
         logger.info(f"Pinned {name} at revision {info.sha} in {pin}.")
     return [(url, size) for url, size in read_json(pin)["files"]]

@@ -10,8 +10,8 @@ from codsworth.config.schema import DataConfig
 from codsworth.data.store import SPLITS, shard_name
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
-from codsworth.files import sha256
-from codsworth.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN, writing
+from codsworth.files import sha256, writing
+from codsworth.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN
 
 SHARD_TOKENS = 1 << 27
 FEW_DOCUMENTS = 20  # With fewer, or mostly long ones, no whole document is a fair validation set.

@@ -1,24 +1,32 @@
 """From data.source to a list of files, each with its format."""
 
+import glob
 import os
+import re
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, suggest
+from codsworth.files import read_json
 from codsworth.prepare import remote, splits
 from codsworth.prepare.documents import reading
 from codsworth.prepare.pretokenized import SIDE_FILES
 from codsworth.prepare.readers import EXTENSIONS, READERS, format_by_content
 from codsworth.prepare.streams import Input, unpacked_name
-from codsworth.prepare.walk import listing
 
-_NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+_NOT_STDLIB = re.compile("(site|dist)-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-.*")
 BUILTIN = {"builtin:stdlib": "text", "builtin:stdlib-chat": "docstrings"}  # how each reads Python's own source
 _FORMAT_OF = {extension: kind for kind in EXTENSIONS for extension in EXTENSIONS[kind].split()}
 _NOTES = (".md", ".rst")
+
+_HIDDEN = re.compile(r"\..*|__MACOSX|__pycache__")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|changelog|citation)(\.\w+)?|(dataset_(infos?|dict)|state|metadata)\.json|~\$.*|.*~",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,8 @@ def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[P
 
 def identity(path: str | Path) -> object:
     """The same for every link to a file. Size and time are there for filesystems that make up their inode numbers."""
+    if str(path).startswith("hf://"):
+        return path
     status = os.stat(path)
     return status.st_dev, status.st_ino or hash(os.path.realpath(path)), status.st_size, status.st_mtime_ns
 
@@ -117,6 +127,69 @@ def _standard_library() -> list[Path]:
     """Its source, without tests, generated tables and whatever was installed beside it."""
     found = []
     for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
-        folders[:] = [name for name in folders if name not in _NOT_STDLIB and not name.startswith("config-")]
+        folders[:] = [name for name in folders if not _NOT_STDLIB.fullmatch(name)]
         found += [Path(folder, name) for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
     return sorted(found)
+
+
+def listing(path: Path, split: str, or_else: str) -> dict[Path, bool]:
+    """Everything that `path` names, and whether it may be data. `datasets` saves splits, of which one is wanted."""
+    listed: dict[Path, bool] = {}
+    entered: set[str] = set()
+
+    def visit(path: Path) -> None:
+        if path.is_file():
+            listed.setdefault(path, not path.name.startswith(".") and not _ABOUT_THE_DATA.fullmatch(path.name))
+        elif not path.is_dir() or _is_ours(path):
+            listed[path] = False
+        elif (real := os.path.realpath(path)) not in entered:
+            entered.add(real)
+            names = sorted(os.listdir(path))
+            wanted = _saved_by_datasets(path, names, split, or_else) or [
+                name for name in names if not _HIDDEN.fullmatch(name)
+            ]
+            for name in wanted:
+                visit(path / name)
+            listed.update({path / name: False for name in set(names) - set(wanted)})
+
+    for match in sorted(set(_expand(Path(path.anchor), path.relative_to(path.anchor).parts, set()))):
+        visit(match)
+    return listed
+
+
+def _expand(folder: Path, pattern: tuple[str, ...], entered: set[str]) -> Iterator[Path]:
+    """A glob, one level at a time. A name that exists is taken as it is, so that `c[1]/*.txt` reads `c[1]`."""
+    if not pattern:
+        yield folder
+    elif pattern[0] != "**":
+        for name in pattern[:1] if os.path.lexists(folder / pattern[0]) else glob.glob(pattern[0], root_dir=folder):
+            if len(pattern) == 1 or name == pattern[0] or not _is_ours(folder / name):
+                yield from _expand(folder / name, pattern[1:], set())
+    elif folder.is_dir() and (real := os.path.realpath(folder)) not in entered and not _is_ours(folder):
+        entered.add(real)
+        yield from _expand(folder, pattern[1:], set())
+        for name in sorted(glob.glob("*/", root_dir=folder)):
+            yield from _expand(folder / name, pattern, entered)
+
+
+def _is_ours(folder: Path) -> bool:
+    """A token store or a run folder, perhaps one that this very command is beginning."""
+    signs = (["store.json"], [".parts"], ["provenance.json", "config.yaml"], ["logs/rank0.log"])
+    return any(all(os.path.exists(folder / name) for name in names) for names in signs)
+
+
+def _saved_by_datasets(folder: Path, names: list[str], split: str, or_else: str) -> list[str]:
+    """The wanted split's folder, or that folder's shards in their order. Nothing, for any other folder."""
+    try:
+        if "dataset_dict.json" in names and (splits := read_json(folder / "dataset_dict.json").get("splits")):
+            if split not in splits and or_else not in splits:
+                raise UserError(f"{folder} has no split {or_else}. Set data.hub_split. {suggest('', splits)}")
+            return [split if split in splits else or_else]
+        if {"state.json", "dataset_info.json"} <= set(names):
+            shards = [entry["filename"] for entry in read_json(folder / "state.json").get("_data_files", ())]
+            if lost := [shard for shard in shards if not (folder / shard).is_file()]:
+                raise UserError(f"{folder / lost[0]} is listed in state.json, and is missing. Copy the folder again.")
+            return shards
+    except (AttributeError, KeyError, TypeError):
+        raise UserError(f"{folder} is not as datasets saves it. Copy it again, or name its files by a glob.") from None
+    return []

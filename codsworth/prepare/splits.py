@@ -46,7 +46,8 @@ def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str
 def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
     """The split that a path names, and whether a folder or the file is called that and nothing else."""
     outright, within = None, None
-    for part in (*parts[:-1], _without_extensions(parts[-1])):
+    name = Path(unpacked_name(parts[-1]))  # wiki.test.txt.gz is wiki.test, and so is wiki.test itself.
+    for part in (*parts[:-1], name.name if name.suffix[1:].lower() in _SPLIT_OF else name.stem):
         words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", part)} - _FILLERS
         splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
         if len(splits) == 1 and len(words) == 1:
@@ -54,9 +55,3 @@ def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
         elif len(splits) == 1:
             within = within or splits.pop()
     return (outright, True) if outright else (within, False) if within else None
-
-
-def _without_extensions(name: str) -> str:
-    """wiki.test.txt.gz is wiki.test, and so is wiki.test itself."""
-    stem = unpacked_name(name)
-    return stem if Path(stem).suffix[1:].lower() in _SPLIT_OF else Path(stem).stem

@@ -1,19 +1,35 @@
-"""A figure of one run, or of several overlaid. matplotlib is imported only to draw."""
+"""A figure of runs: a line for each experiment, with its seeds as a band, over training or over a swept key.
+
+matplotlib is imported only to draw.
+"""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from loguru import logger
 
+from codsworth.checkpoint.metrics import is_number
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.keys import differing_keys
+from codsworth.config.keys import differing_keys, value
 from codsworth.console import printable
 from codsworth.errors import UserError, suggest
-from codsworth.report.curves import TITLES, Line, RunCurves, matches, over_key, over_training
+from codsworth.report.plot import Line
+from codsworth.report.results import (
+    TITLES,
+    Curve,
+    RunCurves,
+    Settings,
+    differing_settings,
+    group_seeds,
+    matches,
+)
 
 COSTS = {"step": "step", "tokens": "tokens", "flops": "FLOPs", "seconds": "seconds of training"}  # with their labels
 MARKS = {"restart": ":", "stage": "--"}
@@ -28,6 +44,16 @@ STYLE: Any = {
     "text.parse_math": False,  # A user's names may hold a $.
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
 }
+
+NOISY = ("loss", "extra_loss", "grad_norm", "tokens_per_s", "mfu")
+MAX_KEYS = 4  # in a label
+
+
+def can_draw(way: str) -> bool:
+    """A bare GPU image trains, and may have no matplotlib."""
+    if not (found := find_spec("matplotlib")):
+        logger.warning(f"No plot without matplotlib. {way} draws it on another machine.")
+    return bool(found)
 
 
 @contextmanager
@@ -134,3 +160,75 @@ def _lay_out(figure: Any, rows: int, columns: int, legend: dict[str, Any]) -> No
     figure.set_size_inches(width, height)
     figure.subplots_adjust(0.75 / width, 0.55 / height, 1 - 0.2 / width, (3.1 * rows - 0.3) / height, 0.25, 0.42)
     figure.legend(legend.values(), list(map(printable, legend)), loc="upper center", ncols=across)
+
+
+@dataclass
+class Line:
+    label: str
+    runs: list[RunCurves] = field(default_factory=list)  # whose marks and spikes are shown; a sweep's line has none
+    curves: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
+
+
+def over_training(runs: list[RunCurves]) -> list[Line]:
+    groups = group_seeds(runs, lambda run: run.cost["step"])
+    groups.sort(key=lambda group: [*map(_order, group[0].values()), _order(group[1][0].run.path)])
+    labels, lines = _labels([settings for settings, _ in groups]), []
+    for label, (_, seeds) in zip(labels, groups):
+        if not label or labels.count(label) > 1:
+            label = str(seeds[0].run.path)
+        lines.append(line := Line(f"{label} ({len(seeds)} seeds)" if len(seeds) > 1 else label, seeds))
+        for run in seeds:
+            for name, curve in run.curves.items():
+                window = max(1, len(curve.bins) // 50) if name in NOISY else 1  # a moving average over 2% of the run
+                xs, ys = (np.convolve(column, np.ones(window), "valid") / window for column in curve.columns()[:2])
+                for point in zip(sorted(curve.bins), xs, ys):
+                    line.curves[name].add(*point)
+    return lines
+
+
+def over_key(runs: list[RunCurves], key: str) -> tuple[list[Line], dict[float, object]]:
+    """Each finished run's last metrics against its value of `key`. Also returns the axis's values, by their x."""
+    unfinished = [run for run in runs if run.cost["step"] < run.config.train.steps]
+    if not (runs := [run for run in runs if run not in unfinished]):
+        raise UserError("None of these runs has finished, so they have no last scores. Wait, or use --x step.")
+    for run in unfinished:  # Half a run's loss would pass for a bad value of the key.
+        logger.warning(f"Leaving out {run.run.path}, which is at step {run.cost['step']} of {run.config.train.steps}.")
+    values = [run.parameters() if key == "parameters" else value(run.config, key) for run in runs]
+    distinct = sorted({repr(one): one for one in values}.values(), key=_order)
+    xs: list = distinct if all(type(one) in (int, float) for one in distinct) else list(range(len(distinct)))
+    bins = list(map(distinct.index, values))
+
+    # A key that follows from the x-axis, as a model's depth may from its width, starts no new line.
+    settings = differing_settings(runs)
+    free = [key for key in settings[0] if len({(at, repr(one[key])) for at, one in zip(bins, settings)}) > len(xs)]
+    settings = [{key: one[key] for key in free} for one in settings]
+    labels, lines = _labels(settings), []
+    for label, _ in sorted(dict(zip(labels, settings)).items(), key=lambda pair: list(map(_order, pair[1].values()))):
+        points = [(at, run) for at, run, own in zip(bins, runs, labels) if own == label]
+        seeds = Counter(at for at, _ in points).values()
+        if max(seeds) > 1:
+            label += f" ({' to '.join(map(str, sorted({min(seeds), max(seeds)})))} seeds)"
+        lines.append(line := Line(label.strip()))
+        for at, run in points:
+            for name in run.curves:
+                if is_number(run.latest.get(name)):
+                    line.curves[name].add(at, xs[at], run.latest[name])
+    return lines, dict(zip(xs, distinct))
+
+
+def _labels(settings: list[Settings]) -> list[str]:
+    def distinct(keys: list[str]) -> int:
+        return len({repr([one[key] for key in keys]) for one in settings})
+
+    keys, more = list(settings[0]), ""
+    if len(keys) > MAX_KEYS:  # as when whole models differ. Each key that is kept tells more of them apart.
+        keys, more = (
+            [key for count, key in enumerate(keys) if distinct(keys[: count + 1]) > distinct(keys[:count])],
+            ", ...",
+        )
+    return [", ".join(f"{key}={one[key]}" for key in keys) + more for one in settings]
+
+
+def _order(found: object) -> tuple[bool, float, str]:
+    """Numbers by size, and then the rest by name."""
+    return (False, found, "") if is_number(found) else (True, 0, str(found))

@@ -1,23 +1,48 @@
-"""What runs cost and what they scored, and which of them are one experiment with several seeds."""
+"""What runs cost and scored, at the end and on the way, and which of them differ only in their seed."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
 from typing import TypeVar
 
+import numpy as np
 from safetensors import SafetensorError
 
-from codsworth.checkpoint import checkpoints, provenance
-from codsworth.checkpoint.metrics import Record, is_custom, is_item_count, is_number, is_score, read_history
+from codsworth.checkpoint import provenance
+from codsworth.checkpoint.metrics import (
+    BEFORE,
+    Record,
+    is_custom,
+    is_item_count,
+    is_number,
+    is_score,
+    last_record,
+    read_history,
+)
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import differing_keys, value
+from codsworth.config.stages import stages
+from codsworth.errors import UserError
 from codsworth.files import digest, read_json
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
 
 Settings = dict[str, object]  # by config key
 KINDS = {"score": is_score, "count": is_item_count, "custom": is_custom}  # A custom metric is a callback's.
+TITLES = {  # These are plotted by default, and so are scores and callbacks' metrics.
+    "loss": "Training loss",
+    "val_loss": "Validation loss",
+    "val_bpb": "Validation bits per byte",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_s": "Tokens per second",
+    "extra_loss": "Extra loss",
+    "loss_scale": "Loss scale",
+}
+MAX_POINTS = 2048  # of a curve, which is several for each pixel
 
 
 class Result:
@@ -66,10 +91,8 @@ class Result:
         """As the run counted them when it finished, or else what its newest checkpoint holds."""
         if self.run.is_finished() and (count := read_json(self.run / "summary.json").get("parameters")):
             return count
-        for step in reversed(checkpoints.steps_in(self.run.checkpoints)):
-            with suppress(SafetensorError, OSError):
-                weights = TensorFiles(checkpoints.path_of(self.run.checkpoints, step), WEIGHTS)
-                return sum(map(math.prod, weights.shapes.values())) or None
+        with suppress(SafetensorError, OSError):
+            return sum(map(math.prod, TensorFiles(self.run / "checkpoints/latest", WEIGHTS).shapes.values())) or None
         return None
 
 
@@ -93,3 +116,63 @@ def group_seeds(results: list[R], step_of: Callable[[R], int]) -> list[tuple[Set
         repeats[experiment, seed] += 1
         groups.setdefault((experiment, repeats[experiment, seed]), (settings, []))[1].append(result)
     return list(groups.values())
+
+
+class Curve:
+    """Points that share a bin merge into one. That downsamples a long run in bounded memory, and pools seeds."""
+
+    def __init__(self) -> None:
+        self.bins: dict[int, tuple[float, ...]] = {}
+
+    def add(self, index: int, x: float, y: float) -> None:
+        count, sum_x, sum_y, low, high = self.bins.get(index, (0, 0, 0, y, y))
+        self.bins[index] = count + 1, sum_x + x, sum_y + y, min(low, y), max(high, y)
+
+    def columns(self) -> tuple[np.ndarray, ...]:
+        """Bin by bin: the mean x, and the mean, lowest and highest y."""
+        count, sum_x, sum_y, low, high = np.array([self.bins[index] for index in sorted(self.bins)], float).T
+        return sum_x / count, sum_y / count, low, high
+
+
+class RunCurves(Result):
+    """The metrics that match `patterns`, or else the usual ones, against `x`, which is a key of `cost`."""
+
+    def __init__(self, run: RunDir, x: str, patterns: Sequence[str]) -> None:
+        if not (last := last_record(run.metrics)):
+            raise UserError(f"{run.path} has taken no step yet. Try again when it has.")
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        self.marks: list[tuple[str, float]] = []  # the x of each "restart" and "stage"
+        self._x, self._patterns, self._steps_per_bin = x, patterns, last["step"] // MAX_POINTS + 1
+        self._wants = cache(self._is_wanted)
+        self._marked = {launch["after_step"] + 1: "restart" for launch in run.provenance()["launches"][1:]}
+        self._marked |= {stage.steps.start: "stage" for stage in stages(run.config())[1:]}
+        super().__init__(run)
+
+    def add(self, record: Record) -> None:
+        step, x_before = record["step"], self.cost[self._x] or 0
+        super().add(record)
+        if self.cost[self._x] is None:
+            raise UserError(f"{self.run.path} did not record its FLOPs. Use --x tokens.")
+        if step in self._marked:
+            self.marks.append((self._marked[step], x_before))
+        if f"{BEFORE}val_loss" in record:  # A run that starts from trained weights is scored before its first step.
+            earlier = {name.removeprefix(BEFORE): y for name, y in record.items() if name.startswith(BEFORE)}
+            self.kinds |= dict.fromkeys(earlier, "score")
+            self._add_points(step - 1, x_before, earlier)
+        self._add_points(step, self.cost[self._x], record)
+
+    def _add_points(self, step: int, x: float, record: Record) -> None:
+        index = math.ceil(step / self._steps_per_bin)
+        for name, y in record.items():
+            if self._wants(name) and is_number(y):
+                self.curves[name].add(index, x, y)
+
+    def _is_wanted(self, name: str) -> bool:
+        if self._patterns:
+            return any(matches(name, pattern) for pattern in self._patterns)
+        kind = self.kinds[name]
+        return name in TITLES or kind == "custom" or (kind == "score" and "/perplexity" not in name)
+
+
+def matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

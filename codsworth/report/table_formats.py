@@ -37,7 +37,6 @@ def write_table(path: Path, columns: list[Column]) -> None:
     formats = {".csv": _as_csv, ".json": _as_json, ".md": as_markdown, ".tex": _as_latex}
     if not (render := formats.get(path.suffix.lower())):
         raise UserError(f"{path} must end in .csv, .json, .md or .tex.")
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, render(columns))
 
 

@@ -1,5 +1,6 @@
 """`codsworth average`: the plain mean of checkpoints, as a checkpoint."""
 
+import re
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -9,20 +10,18 @@ from loguru import logger
 from torch import Tensor
 
 from codsworth.checkpoint import checkpoints as stored
-from codsworth.checkpoint.ancestry import MEAN_OF, run_of
+from codsworth.checkpoint.checkpoints import MEAN_OF
+from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.keys import leaves
 from codsworth.errors import UserError
-from codsworth.model import carried
-from codsworth.model.identity import Identity
-from codsworth.tools.export.atomic_output import atomic_output
-from codsworth.tools.export.saved_model import SavedModel
-from codsworth.tools.export.streaming import read_chunks, write_weights
+from codsworth.files import atomic_output
+from codsworth.model.identity import MODEL_FILE, Identity
+from codsworth.tools.export.saved_model import SavedModel, read_chunks, write_weights
 
 # Entries of config.json that say how a model was trained, and not what it computes.
-INCIDENTAL = (
-    *("context", "max_position_embeddings", "probe", "dropout", "attention_dropout", "init", "init_scale"),
-    *("embed_scale", "trust_remote_code", "transformers_version", "_name_or_path", "use_cache"),
-    *("eos_token_id", "bos_token_id"),
+INCIDENTAL = re.compile(
+    r"(.*\.)?(context|max_position_embeddings|probe|(attention_)?dropout|init|(init|embed)_scale|trust_remote_code"
+    r"|transformers_version|_name_or_path|use_cache|[be]os_token_id)"
 )
 
 
@@ -69,10 +68,10 @@ def _difference(one: SavedModel, other: SavedModel) -> str | None:
             return f"are different models: {key} is {ours[key]} in one and {theirs[key]} in the other"
     if differing := one.weights.shapes.items() ^ other.weights.shapes.items():
         return f"are different models: their tensors differ in name or shape, starting at {min(differing)[0]}"
-    if (code := one.state["files"].get(carried.MODEL_FILE)) and code != other.state["files"].get(carried.MODEL_FILE):
+    if (code := one.state["files"].get(MODEL_FILE)) and code != other.state["files"].get(MODEL_FILE):
         probes = [model.config["codsworth"]["probe"] for model in (one, other)]
         if not Identity(False, probes[0]).matches(probes[1]):
-            return f"are different models: each has its own edit of {carried.MODEL_FILE}"
+            return f"are different models: each has its own edit of {MODEL_FILE}"
     return None
 
 
@@ -80,4 +79,4 @@ def _architecture(model: SavedModel) -> dict[str, Any]:
     """With our own entries first, under the names of the config keys."""
     config = dict(model.config)
     entries = leaves(config.pop("codsworth", {})) | leaves(config)
-    return {key: value for key, value in entries.items() if key.rpartition(".")[2] not in INCIDENTAL}
+    return {key: value for key, value in entries.items() if not INCIDENTAL.fullmatch(key)}

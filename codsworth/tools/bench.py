@@ -6,8 +6,9 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from codsworth.training.trainer import Trainer
 from codsworth.tuning import memory
 
 DOCUMENT_TOKENS = 1000  # on average, as in web text
+PARTS = {"forward": "forward", "head and loss": "backward_through_head", "backward": "backward", "optimizer": "step"}
 LR_MULTIPLIER = 0.01  # The weights then stay as ordinary as they began.
 
 
@@ -64,7 +66,6 @@ def bench(config: Config) -> None:
         if world.is_main:
             print(_summary(figures), flush=True)
             if config.bench.output:
-                Path(config.bench.output).parent.mkdir(parents=True, exist_ok=True)
                 write_json(Path(config.bench.output), figures)
 
 
@@ -75,14 +76,14 @@ def _measure(config: Config, world: World) -> dict[str, Any]:
     model, stages = trainer.model, list(trainer.plans.tuned)
     longest = max(stages, key=lambda stage: stage.tokens)
     throughput = Throughput(model.loaded.model, stages, model.mode, world)
-    by_shape, by_stage = dict[tuple[int, int], dict[str, Any]](), {}
+    by_stage = {}
     for stage in stages:
-        if stage.shape not in by_shape:
-            enter_stage(config, stage.steps.start, model, trainer.plans)
-            trace = config.bench.trace if stage.shape == longest.shape else None
-            by_shape[stage.shape] = _measure_stage(config, stage, trainer, tokenizer_size, trace)
-        speed = by_shape[stage.shape]["tokens_per_s"]
-        by_stage[stage] = by_shape[stage.shape] | {
+        enter_stage(config, stage.steps.start, model, trainer.plans)
+        measured = _measure_stage(
+            config, stage, trainer, tokenizer_size, config.bench.trace if stage == longest else None
+        )
+        speed = measured["tokens_per_s"]
+        by_stage[stage] = measured | {
             "mfu": throughput.mfu(speed, stage),
             "hours": stage.tokens / speed / 3600,
             "flops_per_token": throughput.flops_per_token[stage],
@@ -119,7 +120,7 @@ def _measure_stage(
         _, (stop,) = trainer.finish_step(batch, result, result.began, [bool(signals.received)])
         if stop:
             raise signals.Interrupted("The benchmark stopped on a signal.")
-        if result.skipped == "non-finite":
+        if trainer.bad_steps:
             raise CodsworthError(
                 f"Step {trainer.step} had a non-finite gradient and no update, so its time would mislead."
             )
@@ -130,7 +131,11 @@ def _measure_stage(
         peak = max(world.gather(_peak_bytes(world.device)))
         parts = _time_by_part(trainer, step)
         if trace:
-            _trace(step, Path(trace), world)
+            with torch.profiler.profile(record_shapes=True) as profile:
+                _timed(step, 1, world)
+            if world.is_main:
+                Path(trace).parent.mkdir(parents=True, exist_ok=True)
+                profile.export_chrome_trace(trace)
 
     return {
         "tokens_per_s": tokens / statistics.median(seconds),
@@ -161,40 +166,22 @@ def _time_by_part(trainer: Trainer, step: Callable[[], None]) -> dict[str, float
     seconds: dict[str, float] = defaultdict(float)
     device = trainer.world.device
 
-    def stopwatch(owner: object, method: str, part: str) -> None:
-        original = getattr(owner, method)
+    def timed(part: str, method: Callable[..., object], *arguments: object) -> object:
+        _wait_for(device)
+        began = time.perf_counter()
+        result = method(*arguments)
+        _wait_for(device)
+        seconds[part] += time.perf_counter() - began
+        return result
 
-        def timed(*arguments: object) -> object:
-            _wait_for(device)
-            began = time.perf_counter()
-            result = original(*arguments)
-            _wait_for(device)
-            seconds[part] += time.perf_counter() - began
-            return result
-
-        setattr(owner, method, timed)
-
-    timed_methods = [
-        (trainer.model.module, "forward", "forward"),
-        (trainer.model.module, "backward_through_head", "head and loss"),
-        (trainer.model.module, "backward", "backward"),
-        (trainer.optimizer, "step", "optimizer"),
-    ]
-    for owner, method, part in timed_methods:
-        stopwatch(owner, method, part)
-    (whole,) = _timed(step, 1, trainer.world)
-    for owner, method, _ in timed_methods:
-        delattr(owner, method)
+    with ExitStack() as restore:
+        for part, name in PARTS.items():
+            owner = trainer.optimizer if part == "optimizer" else trainer.model.module
+            setattr(owner, name, partial(timed, part, getattr(owner, name)))
+            restore.callback(delattr, owner, name)
+        (whole,) = _timed(step, 1, trainer.world)
     seconds["backward"] -= seconds["head and loss"]  # which it contains
     return seconds | {"data, norm and the rest": whole - sum(seconds.values())}
-
-
-def _trace(step: Callable[[], None], file: Path, world: World) -> None:
-    with torch.profiler.profile(record_shapes=True) as profile:
-        _timed(step, 1, world)
-    if world.is_main:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(str(file))
 
 
 def _wait_for(device: torch.device) -> None:
@@ -210,20 +197,15 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def _summary(figures: dict[str, Any]) -> str:
-    seconds, parts, sent = figures["step_seconds"], figures["seconds_by_part"], figures["traffic_bytes"]
-    rows = [
-        ("Speed", f"{figures['tokens_per_s']:,.0f} tokens/s, MFU {figures['mfu']:.1%} of {figures['mfu_basis']}"),
-        ("Step", f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f} in {len(seconds)})"),
-        *((f"  {part}", f"{taken:.3f} s, {taken / sum(parts.values()):.0%}") for part, taken in parts.items()),
-        (
-            "Memory",
-            f"{format_size(figures['peak_bytes'])} at most, {format_size(figures['predicted_bytes'])} predicted",
-        ),
-        *([("Traffic", f"{format_size(sent)} from each rank in a step, by the plan")] if sent else []),
-        *(
-            (f"From step {one['from_step']:,}", f"{one['tokens_per_s']:,.0f} tokens/s, {one['hours']:,.2f} hours")
-            for one in figures.get("stages", ())
-        ),
-        ("Whole run", f"{figures['hours']:,.2f} hours for {figures['steps_in_run']:,} steps, without evaluation"),
-    ]
-    return table(rows)
+    seconds, parts = figures["step_seconds"], figures["seconds_by_part"]
+    rows = {
+        "Speed": f"{figures['tokens_per_s']:,.0f} tokens/s, MFU {figures['mfu']:.1%} of {figures['mfu_basis']}",
+        "Step": f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f} in {len(seconds)})",
+        **{f"  {part}": f"{taken:.3f} s, {taken / sum(parts.values()):.0%}" for part, taken in parts.items()},
+        "Memory": f"{format_size(figures['peak_bytes'])} at most, {format_size(figures['predicted_bytes'])} predicted",
+        "Traffic": f"{format_size(figures['traffic_bytes'])} from each rank in a step, by the plan",
+        "Whole run": f"{figures['hours']:,.2f} hours for {figures['steps_in_run']:,} steps, without evaluation",
+    }
+    for one in figures.get("stages", ()):
+        rows[f"  from step {one['from_step']:,}"] = f"{one['tokens_per_s']:,.0f} tokens/s, {one['hours']:,.2f} hours"
+    return table(rows.items())

@@ -68,7 +68,7 @@ def _ranking(results: list[Result]) -> list[Column]:
     if any(tags := [" ".join({result.config.run.tag: 0 for result in row if result.config.run.tag}) for row in rows]):
         columns.append(["tag", *tags])
     columns += [[key, *(one[key] for one in settings)] for key in settings[0]]
-    scored_at, lengths = [row[0].scored_at for row in rows], [value(row[0].config, "train.steps") for row in rows]
+    scored_at, lengths = [row[0].scored_at for row in rows], [row[0].config.train.steps for row in rows]
     columns.append(["step", *scored_at])
     if scored_at != lengths:
         columns.append(["of", *lengths])
@@ -107,13 +107,12 @@ def _fingerprint(result: Result) -> str:
 def _differences(one: Result, other: Result) -> list[str]:
     keys = differing_keys([one.config, other.config])
     lines = [f"From {one.run.path} to {other.run.path}:"]
-    pairs: dict[str, list[dict]] = {
-        "Recipe": [{key: value(result.config, key) for key in keys} for result in (one, other)],
-        "Data": [{"fingerprint": _fingerprint(result)} for result in (one, other)],
-        "Packages": [result.run.provenance()["versions"] for result in (one, other)],
-        "Hardware": [result.run.provenance()["hardware"] for result in (one, other)],
-    }
-    for title, pair in pairs.items():
+
+    def facts(result: Result) -> list[dict]:
+        record, recipe = result.run.provenance(), {key: value(result.config, key) for key in keys}
+        return [recipe, {"fingerprint": _fingerprint(result)}, record["versions"], record["hardware"]]
+
+    for title, *pair in zip(("Recipe", "Data", "Packages", "Hardware"), facts(one), facts(other)):
         lines.append(f"{title}: {'; '.join(provenance.differences(*pair)) or 'the same'}")
     steps = first_differences(one.run, other.run)
     for title, name in (("Batches", "batch_hash"), ("Losses", "loss")):
@@ -140,6 +139,4 @@ def first_differences(one: RunDir, other: RunDir) -> dict[str, int]:
             for name in ("batch_hash", "loss", "grad_norm"):
                 if ours.get(name) != theirs.get(name):
                     steps.setdefault(name, ours["step"])
-            if len(steps) == 3:
-                break
     return steps

@@ -5,6 +5,7 @@ import socket
 import statistics
 import time
 import uuid
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from codsworth.distributed.launch import detect
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import CodsworthError
 from codsworth.tuning import hardware
-from codsworth.tuning.mode import DTYPES
+from codsworth.tuning.hardware import DTYPES
 
 SLOW = 0.7  # of the median matmul speed
 COLUMNS = "rank node local host address device name threads TFLOP/s"
@@ -79,7 +80,7 @@ def _network(world: World) -> list[str]:
         except OSError:
             node = world.roster[endpoint.rank].node_rank
             problems.append(f"node {world.node_rank} cannot reach node {node} at {endpoint.address}:{endpoint.port}")
-    return sum(world.gather(problems), [])
+    return list(chain(*world.gather(problems)))
 
 
 def _bandwidth(world: World) -> str:

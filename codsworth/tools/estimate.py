@@ -17,8 +17,7 @@ from codsworth.model.interface import parameter_count
 from codsworth.training.optim import build_optimizer
 from codsworth.training.setup import check_config, in_longest_stage
 from codsworth.tuning import memory
-from codsworth.tuning.hardware import GPUS, Gpu
-from codsworth.tuning.mode import ComputeMode, choose_precision
+from codsworth.tuning.hardware import GPUS, ComputeMode, Gpu, choose_precision
 from codsworth.tuning.tuner import Cluster, tune_memory
 
 CUDA_CONTEXT = 700 * memory.MIB
@@ -52,20 +51,16 @@ def estimate(config: Config) -> None:
 
     tokens = total_tokens(config)
     flops = sum(model.flops_per_token(stage.seq_len) * stage.tokens for stage in plans.tuned) / tokens
-    print(f"Estimates for {gpus} x {name} in {precision}; a real run measures for itself.")
-    print(
-        f"{parameter_count(model):,} parameters, {flops / 1e9:.3g} GFLOP a token, "
-        f"{tokens:,} tokens in {train.steps:,} steps."
-    )
-    print(optimizer.describe_auto())
-    print(plans)
-    print(f"Checkpoint size: {format_size(plans.at(1).footprint.checkpoint)}")
     rate = gpus * gpu.peak_flops * config.plan.mfu / flops
-    assumed = "" if name in GPUS else f", if a GPU peaks at {UNKNOWN_PEAK / 1e12:.0f} TFLOP/s"
     hours = tokens / rate / 3600
-    print(f"Time at {config.plan.mfu:.0%} MFU (plan.mfu): {hours:,.2f} hours, at {rate:,.0f} tokens/s{assumed}")
-    if precision == "fp32":
-        print(f"That MFU is of the {gpu.precision} peak, and fp32 reaches only a fraction of it.")
+    print(f"""\
+Estimates for {gpus} x {name} in {precision}; a real run measures for itself.
+{parameter_count(model):,} parameters, {flops / 1e9:.3g} GFLOP a token, {tokens:,} tokens in {train.steps:,} steps.
+{optimizer.describe_auto()}
+{plans}
+Checkpoint size: {format_size(plans.at(1).footprint.checkpoint)}
+Time at {config.plan.mfu:.0%} MFU (plan.mfu): {hours:,.2f} hours, at {rate:,.0f} tokens/s
+That MFU is of {gpu.peak_flops / 1e12:.0f} TFLOP/s in {gpu.precision}, of which fp32 reaches only a fraction.""")
 
 
 @contextmanager

@@ -1,35 +1,46 @@
 """`codsworth eval`: score one model, or each checkpoint of a run."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from loguru import logger
 
 from codsworth import hub
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.ancestry import run_of
-from codsworth.checkpoint.metrics import EVALUATIONS, append_metrics, iter_metrics, read_metrics
-from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.checkpoints import peek_state
+from codsworth.checkpoint.metrics import EVALUATIONS, append_metrics, iter_metrics
+from codsworth.checkpoint.run_dir import RunDir, run_of
 from codsworth.cluster import requeue
 from codsworth.config.keys import changed
 from codsworth.config.schema import Config, DataConfig, EvalConfig
+from codsworth.config.stages import corpus_names, stage_at
 from codsworth.console import table
+from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed import signals
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import UserError
-from codsworth.evaluation.standalone import Scores, Text, score_model, validation_text
+from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import TASKS, VALIDATION, Item, load_tasks
+from codsworth.evaluation.validation import Validation
 from codsworth.files import digest, write_json
 from codsworth.model import storage
 from codsworth.model.creation import LoadedModel
+from codsworth.model.interface import hidden_size
+from codsworth.model.loss import ModelWithLoss
+from codsworth.model.pretrained import Pretrained
 from codsworth.tuning import memory
+from codsworth.tuning.hardware import ComputeMode
 
 T = TypeVar("T")
 ABANDONED_SECONDS = 30  # A watched run that no job has worked on for this long, and none is queued for, has ended.
+
+Scores = dict[str, dict[str, float]]
 
 
 def evaluate(config: Config) -> None:
@@ -45,13 +56,12 @@ def evaluate(config: Config) -> None:
             scores = _score_run(run, config, tasks, world)
         else:
             path = world.on_main(lambda: checkpoints.locate(name))
-            text = _text(path, config, world)
+            text = validation_text(path, config, world)
             scores = score_model(*_load(path, config), text, tasks, config, world)
             if world.is_main:
                 _show(name, scores, config.data)
         if world.is_main and config.eval.output:
-            (output := Path(config.eval.output)).parent.mkdir(parents=True, exist_ok=True)
-            write_json(output, scores)
+            write_json(Path(config.eval.output), scores)
 
 
 def model_to_score(settings: EvalConfig) -> str:
@@ -83,7 +93,7 @@ def _score_run(run: RunDir, config: Config, tasks: dict[str, list[Item]], world:
             if not (state := _unless_deleted(path, partial(checkpoints.read_state, path, lambda file: False), world)):
                 continue
             if not text or run.config().train.stages:  # Only a stage changes it from one checkpoint to the next.
-                text = _text(str(path), config, world)
+                text = validation_text(str(path), config, world)
             weights = {name: sha for name, sha in state["files"].items() if not name.startswith(checkpoints.OPTIMIZER)}
             key = world.broadcast(
                 digest([step, weights, text and text.identity(), repr(tasks), config.train.precision])
@@ -94,18 +104,18 @@ def _score_run(run: RunDir, config: Config, tasks: dict[str, list[Item]], world:
                 cached[key] = score_model(*loaded, text, tasks, config, world)
                 del loaded  # before the next one is loaded
                 if world.is_main:
-                    _cache(run, {"step": step, "asked": key, "scores": cached[key]})
+                    try:
+                        append_metrics(run / EVALUATIONS, {"step": step, "asked": key, "scores": cached[key]})
+                    except OSError as error:
+                        logger.warning(f"These scores cannot be kept in {run.path}: {error.strerror}.")
             scores = cached[key]
             if world.is_main:
                 _show(str(path), scores, config.data)
-        if signals.agreed(world):
-            raise signals.Interrupted("Evaluation stopped on a signal.")
+        signals.stop_if_agreed(world, "Evaluation")
     except signals.Interrupted as stop:  # The count of scores shows whether a requeued job makes progress.
-        raise signals.Interrupted(str(stop), run / "logs", len(read_metrics(run / EVALUATIONS))) from None
+        raise signals.Interrupted(str(stop), run / "logs", len(list(iter_metrics(run / EVALUATIONS)))) from None
     if scores is None:
         raise UserError(f"The run {run.path} has no checkpoint. Wait for its first save, or set eval.watch=true.")
-    if config.eval.watch:
-        logger.info(f"The run {run.path} has ended, and so does this watch.")
     return scores
 
 
@@ -136,10 +146,6 @@ def _load(name: str, config: Config, verify: bool = False) -> tuple[LoadedModel,
     return storage.load(name, config.model.trust_remote_code), load_tokenizer(name)
 
 
-def _text(name: str, config: Config, world: World) -> Text | None:
-    return validation_text(name, config, world) if VALIDATION in config.eval.tasks else None
-
-
 def _unless_deleted(checkpoint: Path, read: Callable[[], T], world: World) -> T | None:
     """None on every rank, if a live run deleted its checkpoint before they had all read it."""
     found = None
@@ -154,13 +160,6 @@ def _unless_deleted(checkpoint: Path, read: Callable[[], T], world: World) -> T 
     return None
 
 
-def _cache(run: RunDir, entry: dict[str, object]) -> None:
-    try:
-        append_metrics(run / EVALUATIONS, entry)
-    except OSError as error:
-        logger.warning(f"These scores cannot be kept in {run.path}: {error.strerror}.")
-
-
 def _show(name: str, scores: Scores, data: DataConfig) -> None:
     rows = [("task", "n", "metric", "value", "stderr")]
     for task, summary in scores.items():
@@ -169,18 +168,79 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
         for metric in shown:
             if metric not in ("n", "shots", "coverage") and not metric.endswith("_stderr"):
                 rows.append((label, f"{summary['n']:,}", metric, shown[metric], shown.get(f"{metric}_stderr", "")))
-    coverage = f"{_describe_coverage(scores[VALIDATION], data)}\n" if VALIDATION in scores else ""
-    print(f"{name}\n{table(rows)}\n{coverage}", flush=True)
-
-
-def _describe_coverage(summary: dict[str, float], data: DataConfig) -> str:
-    """How much of the text was scored, and how to score the rest."""
-    fraction = summary["coverage"]
-    scored = f"Scored {summary['n']:,} tokens: {'all' if fraction == 1 else f'{min(100 * fraction, 99.9):.3g}%'} of"
-    if data.source and not data.val_source:
-        return (
-            f"{scored} the held-out part of {data.source}. "
-            "For the whole text, give it as data.val_source instead, with eval.max_tokens=all."
+    print(name, table(rows), sep="\n")
+    if summary := scores.get(VALIDATION, {}):
+        percent = math.floor(1000 * summary["coverage"]) / 10
+        print(
+            f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text. eval.max_tokens=all scores all of it."
         )
-    advice = "" if fraction == 1 else " For all of it, set eval.max_tokens=all."
-    return f"{scored} {data.val_source or 'the validation split'}.{advice}"
+        if data.source and not data.val_source:
+            print(
+                f"That is the held-out part of {data.source}. For the whole text, give it as data.val_source instead."
+            )
+    print(flush=True)
+
+
+class Text(NamedTuple):
+    """What to validate on, and how. Whatever the user left open is as in the checkpoint's run."""
+
+    corpus: Corpus
+    data: DataConfig
+    seq_len: int | None  # None is the model's own context
+    max_tokens: int | Literal["all"]
+    weights: tuple[float, ...]  # of the corpora
+
+    def identity(self) -> list[object]:
+        """All that a score depends on, apart from the model."""
+        layout = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens]
+        return [self.corpus.fingerprint, *layout, *filter(None, corpus_names(self.data))]
+
+
+def validation_text(name: str, config: Config, world: World) -> Text | None:
+    """What the config names, or else what the checkpoint's run was validated on. Every rank must call this."""
+    if VALIDATION not in config.eval.tasks:
+        return None
+    data, max_tokens, run = config.data, config.eval.max_tokens, run_of(name)
+    trained = peek_state(name).get("parts", {}).get("data", {})  # its step, and its sequence length then
+    seq_len = config.eval.seq_len or trained.get("seq_len")
+    if run and max_tokens == EvalConfig.max_tokens:
+        max_tokens = run.config().eval.max_tokens
+    if data.val_source and not data.source:  # A store has both splits, and only the second is read.
+        data = replace(data, source=data.val_source)
+    if run and not (data.source or data.dir or data.mixture):
+        corpus, data = run.corpus(), run.config().data
+        weights = stage_at(run.config(), trained.get("step", 1)).weights
+    else:
+        corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world, training=False)
+        weights = tuple(corpus.weights)
+    return Text(corpus, data, seq_len, max_tokens, weights)
+
+
+def score_model(
+    loaded: LoadedModel,
+    tokenizer: Tokenizer,
+    text: Text | None,
+    tasks: dict[str, list[Item]],
+    config: Config,
+    world: World,
+) -> Scores:
+    mode = ComputeMode(world.device, "fp32" if config.train.precision == "auto" else config.train.precision)
+    most_tokens, loss_chunk = (1024, 256) if world.device.type == "cpu" else (32768, 4096)
+    module = ModelWithLoss(loaded.model.to(world.device), mode.dtype, loss_chunk).eval()
+    room = memory.tightest_budget(world, config.train.memory_limit).room - module.chunk * loaded.vocab_size * 8
+    # One block's activations, a mask, and any logits that cannot be chunked.
+    floats = 32 * hidden_size(loaded.model) + 2 * loaded.context + (0 if module.chunked else 3 * loaded.vocab_size)
+    tokens = max(1, min(most_tokens, memory.rounded(room) // (4 * floats)))
+    scores = {}
+    if text:
+        seq_len = text.seq_len or loaded.context
+        limit = loaded.model.context_limit if isinstance(loaded.model, Pretrained) else None
+        if limit and seq_len > limit:
+            raise UserError(f"{loaded.config.name} has a context of {limit}. Score it at that eval.seq_len or less.")
+        batch_size = max(1, tokens // seq_len)
+        validation = Validation(text.corpus, text.data, text.weights, seq_len, text.max_tokens, batch_size)
+        scores["val"] = validation.run(module, mode, world)
+        perplexity = math.exp(min(scores["val"]["val_loss"], 700))  # A float holds no more.
+        scores["val"] |= {"perplexity": perplexity, "coverage": validation.coverage}
+    with mode.autocast():
+        return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval.scheduler)

@@ -5,13 +5,12 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
-from loguru import logger
 
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.metrics import METRICS, is_number, is_score, iter_metrics, read_history
+from codsworth.checkpoint.metrics import iter_metrics, read_history
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.saved_config import describe_foreign
-from codsworth.console import table
+from codsworth.config.keys import describe_foreign
+from codsworth.console import describe_scores, table
 from codsworth.data.dataset import TrainData, read_tokens, read_trained
 from codsworth.data.store import Spans, Store, read_origin
 from codsworth.errors import UserError
@@ -21,11 +20,14 @@ from codsworth.tools.ladder.summary import format_results
 
 
 def inspect(path: Path, step: int | None) -> None:
-    is_run = (path / "provenance.json").exists()
-    if is_run and step is not None:
-        _inspect_step(RunDir.existing(path), step)
-    elif is_run:
-        _inspect_run(RunDir.existing(path))
+    if (path / "provenance.json").exists():
+        run = RunDir.existing(path)
+        if foreign := describe_foreign(run.config()):
+            print(f"Unknown to this Codsworth, which goes on without: {foreign}")
+        if step is not None:
+            return _inspect_step(run, step)
+        print(_progress(run))
+        print(f"Checkpoints: {checkpoints.steps_in(run.checkpoints)}. Add --step N for the text of a step's batch.")
     elif step is not None:
         raise UserError(f"--step needs a run folder, and {path} is not one.")
     elif LadderDir(path).exists():
@@ -45,17 +47,13 @@ def _inspect_ladder(ladder: LadderDir) -> None:
 
 
 def _inspect_store(store: Store) -> None:
-    print(*report(store), *(f"  warning: {one}" for one in read_origin(store.path).get("warnings", ())), sep="\n")
+    print(report(store), *(f"  warning: {one}" for one in read_origin(store.path).get("warnings", ())), sep="\n")
     if damaged := store.damaged_files():
         raise store.damage(damaged[0])
     print("All checksums match.\n\nTraining documents by length in tokens:")
     counts = np.sum([np.bincount(np.log2(one).astype(int), minlength=64) for one in store.lengths()], 0)
-    powers, bars = np.flatnonzero(counts), -(-40 * counts // counts.max())
-    rows = [
-        (f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * bars[p])
-        for p in range(powers[0], powers[-1] + 1)
-    ]
-    print(table(rows))
+    bars = -(-40 * counts // counts.max())
+    print(table((f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * bars[p]) for p in counts.nonzero()[0]))
     for index in sorted({0, store.documents // 2, store.documents - 1}):
         start, stop = store.span_of(index)
         text = _text(store, [(start, min(stop, start + 200))])
@@ -64,15 +62,7 @@ def _inspect_store(store: Store) -> None:
 
 def _progress(run: RunDir) -> str:
     [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
-    scores = "  ".join(f"{name} {x:.4f}" for name, x in last.items() if is_score(name, last) and is_number(x))
-    return f"{run.path}: step {last['step']} of {run.config().train.steps}  {scores}"
-
-
-def _inspect_run(run: RunDir) -> None:
-    print(_progress(run))
-    if foreign := describe_foreign(run.config()):
-        print(f"Unknown to this Codsworth: {foreign}")
-    print(f"Checkpoints: {checkpoints.steps_in(run / 'checkpoints')}. Add --step N for the text of a step's batch.")
+    return f"{run.path}: step {last['step']} of {run.config().train.steps}  {describe_scores(last)}"
 
 
 def _inspect_step(run: RunDir, step: int) -> None:
@@ -83,9 +73,7 @@ def _inspect_step(run: RunDir, step: int) -> None:
     if step <= provenance["after_step"]:
         raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {cfg.init.checkpoint}.")
     data = TrainData(corpus, cfg, run.first_position(corpus))
-    if foreign := describe_foreign(cfg):
-        logger.warning(f"This Codsworth does not know {foreign}. If that changed the batches, this is not the run's.")
-    record = next((record for record in iter_metrics(run / METRICS) if record["step"] == step), {"step": step})
+    record = next((record for record in iter_metrics(run.metrics) if record["step"] == step), {"step": step})
     print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
     for place, (index, spans) in enumerate(data.dataset(step).locate(step)):
         where = ", ".join(f"{start} to {stop}" for start, stop in spans)

@@ -1,12 +1,11 @@
 """Getting a run's inputs ready ahead of it: `codsworth fetch` and `codsworth prepare`."""
 
-from itertools import chain
 from pathlib import Path
 
 from loguru import logger
 
 from codsworth import hub
-from codsworth.checkpoint.branch import with_parent_located
+from codsworth.checkpoint.start import with_parent_located
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
 from codsworth.data.corpus import open_corpus
@@ -44,5 +43,6 @@ def prepare(config: Config) -> None:
     ):
         config = world.on_main(lambda: with_parent_located(config))
         if folders := world.on_main(lambda: prepared_folders(config)):
-            logger.info("\n".join(["Already prepared.", *chain(*(health.report(Store(one)) for one in folders))]))
+            for folder in folders:
+                logger.info(f"Already prepared. {health.report(Store(folder))}")
         open_corpus(config, world, stage=False, folders=folders)

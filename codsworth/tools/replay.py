@@ -18,7 +18,8 @@ from codsworth.config.keys import changed
 from codsworth.config.stages import corpus_names
 from codsworth.config.yaml_files import PACKAGE, to_yaml
 from codsworth.distributed.launch import detect
-from codsworth.errors import CodsworthError, UserError
+from codsworth.errors import CodsworthError, UserError, some
+from codsworth.files import write_text
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.tools.compare import first_differences
@@ -44,7 +45,8 @@ def verify(run: Path, step: int | None) -> None:
         _replay(folder, scratch := RunDir(Path(name)), saved.get(first), state)
         again = checkpoints.path_of(scratch.checkpoints, last)
         differences, new_state = first_differences(scratch, folder), checkpoints.read_state(again)
-        same_weights = _same_weights(saved[last], again)
+        ours, theirs = TensorFiles(saved[last], WEIGHTS), TensorFiles(again, WEIGHTS)
+        same_weights = ours.shapes == theirs.shapes and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
     if differences:
         metric, at = next(iter(differences.items()))
@@ -111,7 +113,7 @@ def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: dict[str
         wandb={"mode": "disabled"},
         dist={"file": None, "rendezvous": "auto"},
     )
-    (file := scratch / "replay.yaml").write_text(to_yaml(config), encoding="utf-8")
+    write_text(file := scratch / "replay.yaml", to_yaml(config))
 
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
     command = [sys.executable, *launcher, *TRAIN, str(file)]
@@ -123,14 +125,8 @@ def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: dict[str
 
 
 def _changed_code(folder: RunDir) -> list[str]:
-    """After an upgrade that is every file, so only the first few are named."""
-    causes = [f"code: {name} changed" for name in provenance.changed_source(folder)]
-    return [*causes[:8], f"code: {len(causes) - 8} more files changed"] if len(causes) > 9 else causes
-
-
-def _same_weights(one: Path, other: Path) -> bool:
-    ours, theirs = TensorFiles(one, WEIGHTS), TensorFiles(other, WEIGHTS)
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    changed = provenance.changed_source(folder)
+    return [f"code: {some(changed, 8)} changed"] if changed else []
 
 
 def _environment(code: Path) -> dict[str, str]:

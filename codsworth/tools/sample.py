@@ -2,55 +2,41 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from codsworth.checkpoint import checkpoints
-from codsworth.data.chat import Chat, open_chat
-from codsworth.data.templates import Message, Refused
+from codsworth.data.chat import open_chat
+from codsworth.data.templates import Refused
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.distributed.world import connect
 from codsworth.errors import UserError
 from codsworth.evaluation.sampling import Sampling, answer, generate
 from codsworth.model import storage
 from codsworth.model.cache import lay_out_for_sampling
-from codsworth.model.creation import LoadedModel
 
 
-def sample(
-    checkpoint: str,
-    prompt: str,
-    chat: bool,
-    max_tokens: int,
-    temperature: float,
-    top_p: float,
-    seed: int,
-    trust_remote_code: bool,
-) -> None:
-    if not (temperature >= 0 and 0 < top_p <= 1 and max_tokens > 0):
+def sample(checkpoint: str, prompt: str, chat: bool, trust_remote_code: bool, **options: Any) -> None:
+    sampling = Sampling(**options)
+    if not (sampling.temperature >= 0 and 0 < sampling.top_p <= 1 and sampling.max_tokens > 0):
         raise UserError("--temperature must be 0 or more, --top-p above 0 and at most 1, and --max-tokens 1 or more.")
     name = checkpoints.locate(checkpoint)
     with connect(rank=0, world_size=1) as world:
-        loaded = storage.load(name, trust_remote_code)
+        loaded, tokenizer = storage.load(name, trust_remote_code), load_tokenizer(name)
         loaded.model.to(world.device)
         lay_out_for_sampling(loaded)
-        tokenizer = load_tokenizer(name)
         if not chat:
             print(_checked(prompt), end="", flush=True)
-            _stream(generate(loaded, tokenizer, prompt, max_tokens, temperature, top_p, seed))
-        elif tokenizer.template:
-            turns = [prompt] if prompt else _typed_turns()
-            _converse(loaded, open_chat(tokenizer, name), turns, Sampling(max_tokens, temperature, top_p, seed))
-        else:
+            _stream(generate(loaded, tokenizer, prompt, sampling))
+            return
+        if not tokenizer.template:
             raise UserError(f"{checkpoint} has no chat template. Leave out --chat, or train it on chat data first.")
-
-
-def _converse(loaded: LoadedModel, chat: Chat, turns: Iterable[str], sampling: Sampling) -> None:
-    messages: list[Message] = []
-    for turn in turns:
-        messages.append({"role": "user", "content": _checked(turn)})
-        try:
-            messages.append({"role": "assistant", "content": _stream(answer(loaded, chat, messages, sampling))})
-        except Refused as error:
-            raise UserError(f"The model's chat template {error}. Start a new conversation.") from None
+        template, messages = open_chat(tokenizer, name), []
+        for turn in [prompt] if prompt else _typed_turns():
+            messages.append({"role": "user", "content": _checked(turn)})
+            try:
+                messages.append({"role": "assistant", "content": _stream(answer(loaded, template, messages, sampling))})
+            except Refused as error:
+                raise UserError(f"The model's chat template {error}. Start a new conversation.") from None
 
 
 def _typed_turns() -> Iterator[str]:

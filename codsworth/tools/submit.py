@@ -16,22 +16,23 @@ from typing import Any
 
 import torch
 
-from codsworth.checkpoint.branch import with_parent_located
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.provenance import snapshot
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.cluster.submitted import run_command
+from codsworth.checkpoint.start import with_parent_located
+from codsworth.cli import main  # It imports nothing slow, so a job soon has its signal handlers.
 from codsworth.config.checks import corpora
 from codsworth.config.keys import changed
 from codsworth.config.schema import ClusterConfig, Config
 from codsworth.config.yaml_files import to_yaml
 from codsworth.data.corpus import Corpus
 from codsworth.errors import CodsworthError, UserError, first_line, require
+from codsworth.files import write_text
 from codsworth.prepare.build import prepared_folders
 from codsworth.tools.evaluate import model_to_score
 from codsworth.tools.ladder.prediction import plan_ladder
-from codsworth.tools.ladder.train_ladder import check_ranks, claim, log_plan, waiting_rungs
-from codsworth.training.optim import check_optimizer
+from codsworth.tools.ladder.train_ladder import claim, log_plan, waiting_rungs
+from codsworth.training.setup import check_config
 
 Jobs = dict[str, list[Config]]  # for each command, in the order in which they run, a config for each of its jobs
 WITHOUT_GPUS = ("prepare", "ladder")  # A ladder's own job only fits the scaling law.
@@ -47,7 +48,7 @@ def submit(command: str, configs: list[Config]) -> None:
         raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
     local = cluster.launcher == "local" or not has_slurm
     user_flags, setup = _user_flags(cluster), _setup(cluster)
-    jobs = _ladder_jobs(configs, local) if command == "ladder" else _jobs(command, configs)
+    jobs = _ladder_jobs(configs, local) if command == "ladder" else _jobs(command, configs, local)
     if not jobs:
         return
     frozen = Path(cluster.log_dir.split("%")[0], f"code-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
@@ -82,7 +83,7 @@ def submit(command: str, configs: list[Config]) -> None:
         executor = submitit.SlurmExecutor(cluster.log_dir, python=python)
         executor.update_parameters(**parameters)
         try:
-            queued = executor.map_array(run_command, argvs) if argvs[1:] else [executor.submit(run_command, argvs[0])]
+            queued = executor.map_array(main, argvs) if argvs[1:] else [executor.submit(main, argvs[0])]
         except submitit.core.utils.FailedJobError as error:
             if not after:  # Otherwise a queued job needs it.
                 shutil.rmtree(frozen)
@@ -92,7 +93,7 @@ def submit(command: str, configs: list[Config]) -> None:
         after = queued[0].job_id.split("_")[0]
 
 
-def _jobs(command: str, configs: list[Config]) -> Jobs:
+def _jobs(command: str, configs: list[Config], local: bool) -> Jobs:
     """Whatever can be checked is checked here, and not after hours in the queue."""
     if command == "eval":
         for config in configs:
@@ -103,7 +104,11 @@ def _jobs(command: str, configs: list[Config]) -> Jobs:
         return {command: configs}
     unfinished = []
     for config in configs:
-        check_optimizer(config.optim)
+        check_config(
+            config,
+            1 if local else config.cluster.nodes * _tasks(config.cluster, config.cluster.gpus),
+            config.train.steps,
+        )
         folder = RunDir(run_path(config))
         folder.check_recipe(config)
         if folder.is_finished():
@@ -117,10 +122,7 @@ def _jobs(command: str, configs: list[Config]) -> Jobs:
 def _ladder_jobs(ladders: list[Config], local: bool) -> Jobs:
     """The rungs are an array of ordinary runs, and a small job fits each law when they have ended."""
     waiting = {run_path(rung): rung for ladder in ladders for rung in waiting_rungs(ladder).values()}
-    cluster = ladders[0].cluster
-    if not local:
-        check_ranks(waiting.values(), cluster.nodes * _tasks(cluster, cluster.gpus))
-    jobs = _jobs("train", list(waiting.values()))
+    jobs = _jobs("train", list(waiting.values()), local)
     for ladder in ladders:
         if stores := prepared_folders(ladder):
             log_plan(ladder, plan_ladder(ladder, Corpus.open(stores, [weight for _, weight in corpora(ladder.data)])))
@@ -134,7 +136,7 @@ def _tasks(cluster: ClusterConfig, gpus: int) -> int:
 
 def _freeze(command: str, config: Config, file: Path) -> list[str]:
     """Write the config to `file`, and return the job's command line."""
-    file.write_text(to_yaml(config), encoding="utf-8")
+    write_text(file, to_yaml(config))
     argv = [command, "--config", str(file)]
     if config.model.trust_remote_code:  # A file cannot grant this: only a command line can.
         argv.append("model.trust_remote_code=true")
@@ -219,7 +221,7 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
     executor = submitit.LocalExecutor(cluster.log_dir, python=python)
     tasks = 1 if command == "ladder" else _tasks(cluster, gpus)
     executor.update_parameters(tasks_per_node=tasks, timeout_min=10**7, stderr_to_stdout=True)
-    job = executor.submit(run_command, argv)
+    job = executor.submit(main, argv)
     _announce(command, job, config)
     print("It runs on this machine. Waiting for it to end.", flush=True)
     while not job.done():

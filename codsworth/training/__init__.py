@@ -1,1 +1,1 @@
-"""The loop, one step, optimizers, schedules, the memory plan and replay. Start reading at loop.py."""
+"""The loop, one step, optimizers, schedules and data parallelism. Start reading at loop.py."""

@@ -29,7 +29,7 @@ class WeightAverage:
     def update(self, step: int) -> None:
         if step < self._first:
             return
-        self._allocate()
+        self._means = self._means or {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
         self._count += 1
         means, weights = ([local(tensor) for tensor in named.values()] for named in (self._means, self._weights))
         torch._foreach_lerp_(means, weights, 1 / self._count)
@@ -44,9 +44,4 @@ class WeightAverage:
         """A branch whose average begins at another step starts its own."""
         if state["count"] and state["first_step"] == self._first:
             self._count = state["count"]
-            self._allocate()
-            for name, mean in self._means.items():
-                local(mean).copy_(local(read_like(mean, state, name)))
-
-    def _allocate(self) -> None:
-        self._means = self._means or {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
+            self._means = {name: read_like(like, state, name).to(like.device) for name, like in self._weights.items()}

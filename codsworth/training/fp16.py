@@ -4,10 +4,9 @@ torch's GradScaler drops a batch that overflows. Whether one does depends on the
 the data depend on the cluster. Here the same batch is taken again at a smaller scale.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from codsworth.checkpoint.metrics import Record
 from codsworth.data.dataset import Batch
 from codsworth.training.trainer import StepResult, Trainer
 
@@ -18,22 +17,21 @@ class Fp16Trainer(Trainer):
     loss_scale, steps_without_overflow = 2.0**16, 0
 
     def train_step(self, step: int, batch: Batch, lr_multiplier: float) -> StepResult:
-        self.model.loss_scale = self.loss_scale
-        while (result := super().train_step(step, batch, lr_multiplier)).skipped == "non-finite":
-            if self.model.loss_scale <= 1:  # This gradient is bad in its own right.
+        scale = self.loss_scale
+        while True:
+            self.model.loss_scale = scale
+            result = super().train_step(step, batch, lr_multiplier)
+            result.record["loss_scale"] = scale
+            if result.record.get("skipped") != "non-finite":
+                break
+            if scale <= 1:  # This gradient is bad in its own right.
                 return result
-            self.model.loss_scale = max(1.0, self.model.loss_scale / 4)
-        self.steps_without_overflow = self.steps_without_overflow + 1 if self.model.loss_scale == self.loss_scale else 0
-        self.loss_scale = self.model.loss_scale
+            scale = max(1.0, scale / 4)
+        self.steps_without_overflow = self.steps_without_overflow + 1 if scale == self.loss_scale else 0
+        self.loss_scale = scale
         if self.steps_without_overflow == GROWTH_INTERVAL:
             self.loss_scale, self.steps_without_overflow = min(2 * self.loss_scale, LARGEST_SCALE), 0
         return result
-
-    def finish_step(
-        self, batch: Batch, result: StepResult, began: float, flags: Sequence[bool] = ()
-    ) -> tuple[Record, list[bool]]:
-        record, raised = super().finish_step(batch, result, began, flags)
-        return record | {"loss_scale": self.model.loss_scale}, raised
 
     def state_dict(self) -> dict[str, Any]:
         scale = {"value": self.loss_scale, "steps_without_overflow": self.steps_without_overflow}

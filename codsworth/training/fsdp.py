@@ -19,10 +19,10 @@ from codsworth.config.schema import TrainConfig
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.model.checks import preserving_state
-from codsworth.model.loss import IGNORE, ModelWithLoss, Outputs
-from codsworth.model.shards import full_norm, is_sharded
+from codsworth.model.loss import IGNORE_INDEX, ModelWithLoss, Outputs
+from codsworth.model.shards import full_norm, is_sharded, local
 from codsworth.training.parallel import DataParallel
-from codsworth.tuning.mode import DTYPES, ComputeMode
+from codsworth.tuning.hardware import DTYPES, ComputeMode
 
 
 class FullySharded(DataParallel):
@@ -51,7 +51,7 @@ class FullySharded(DataParallel):
     def finish_grad_sync(self) -> None:
         inputs, targets, *masking = self._last_arguments
         while self._passes_left:  # Every pass needs all ranks, so one with fewer micro-batches makes up for them.
-            nothing = torch.full_like(targets, IGNORE)
+            nothing = torch.full_like(targets, IGNORE_INDEX)
             with preserving_state(self.module):
                 with self.mode.autocast():
                     outputs = self(inputs, nothing, *masking)
@@ -60,6 +60,9 @@ class FullySharded(DataParallel):
         for buffer in self.module.buffers():  # As under DDP, one that changes in training follows rank 0's.
             dist.broadcast(buffer, 0)
         super().finish_grad_sync()
+
+    def grads(self) -> list[Any]:
+        return list(map(local, super().grads()))
 
     def grad_norm(self) -> Tensor:
         return full_norm(super().grad_norm(), like=self.parameters[0])

@@ -1,18 +1,22 @@
-"""How a run begins, and the ways in which it ends: finished, stopped, diverged, or out of memory."""
+"""How a run begins, what it says and records then, and how it ends: finished, stopped, diverged, or out of memory."""
 
 import gc
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from loguru import logger
 
 from codsworth.checkpoint import checkpoints, provenance
-from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, last_record
+from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, copy_metrics, last_record
 from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.start import Start, optimizer_name
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
+from codsworth.config.stages import stages, stages_from
 from codsworth.console import describe_scores, log_to_file, quoted
+from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, init_distributed
@@ -20,12 +24,16 @@ from codsworth.errors import Diverged
 from codsworth.files import write_json
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import parameter_count
-from codsworth.report.plot import draw
+from codsworth.report.plot import can_draw, draw
 from codsworth.report.results import Result
+from codsworth.training.averaging import first_averaged_step
+from codsworth.training.schedule import lr_multiplier
 from codsworth.training.setup import check_config
 from codsworth.training.trainer import Trainer
 from codsworth.tuning import memory
 from codsworth.tuning.tuner import OutOfMemory
+
+MOST_TRUNCATED = 0.1  # of the conversations
 
 
 @contextmanager
@@ -60,11 +68,61 @@ def has_finished(cfg: Config, run_dir: RunDir, world: World) -> bool:
     if finished := world.on_main(run_dir.is_finished):
         logger.info(run_dir.finished_notice(cfg))
         provenance.warn_of_changed_source(run_dir)
-        steps = checkpoints.steps_in(run_dir.checkpoints)
-        if world.is_main and steps and not (run_dir.checkpoints / checkpoints.LATEST).is_dir():
+        if (
+            world.is_main
+            and (newest := checkpoints.newest(run_dir.checkpoints))
+            and not (newest.parent / "latest").is_dir()
+        ):
             with suppress(OSError):  # A copy lost the link, and may be read-only.
-                checkpoints.link_latest(checkpoints.path_of(run_dir.checkpoints, steps[-1]))
+                checkpoints.link_latest(newest)
     return finished
+
+
+def record_launch(
+    cfg: Config, run_dir: RunDir, start: Start, data: TrainData, trainer: Trainer, world: World
+) -> dict[str, Any]:
+    """Returns what each of this launch's checkpoints says about it. Every rank must call this."""
+    machine = provenance.describe_machine(trainer.model.mode, world)
+
+    def write() -> None:
+        provenance.record_launch(run_dir, cfg, data, machine, start.step, start.checkpoint)
+        trainer.plans.write(run_dir.plan)
+        # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
+        origin = RunDir(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else run_dir
+        copy_metrics(origin.metrics, run_dir.metrics, start.step)
+        if not cfg.optim.factory:  # Its own arguments may win.
+            logger.info(trainer.optimizer.describe_auto())
+        _log_outlook(cfg, data)
+
+    world.on_main(write)
+    return {
+        "optimizer": optimizer_name(cfg.optim),
+        "auto": trainer.optimizer.auto,
+        "data": data.corpus.fingerprint,
+        "hardware": machine,
+        "versions": provenance.versions(),
+    }
+
+
+def _log_outlook(cfg: Config, data: TrainData) -> None:
+    """How much of the data the run will read, and what is likely to spoil it."""
+    train = cfg.train
+    for index, (store, (_, epochs)) in enumerate(zip(data.corpus.train, data.epochs())):
+        logger.info(f"{train.steps:,} steps take {epochs:.3g} epochs of {store.path} ({store.tokens:,} tokens).")
+        seq_len = max((stage.seq_len for stage in stages(cfg) if stage.weights[index]), default=0)
+        if store.has_masks and seq_len and (longer := (next(store.lengths()) > seq_len + 1).mean()) > MOST_TRUNCATED:
+            logger.warning(
+                f"{longer:.0%} of the conversations in {store.path} are longer than the context of {seq_len}. "
+                "They are cut, so answers lose their questions, and a sequence may have nothing to train on. "
+                "Raise train.seq_len."
+            )
+    if train.average and len({stage.rope_theta for stage in stages_from(cfg, first_averaged_step(train))}) > 1:
+        logger.warning("train.average reaches back over a change of the RoPE base, so it mixes two models. Lower it.")
+    if lr_multiplier(cfg, min(cfg.schedule.warmup, train.steps)) < 0.9:
+        logger.warning(
+            f"This run is too short for schedule.warmup={cfg.schedule.warmup}: it ends, or decays, before it reaches "
+            "its peak learning rate. Lower schedule.warmup or schedule.decay."
+        )
 
 
 def finish(run_dir: RunDir, loaded: LoadedModel, samples: list[str], world: World) -> None:
@@ -73,14 +131,11 @@ def finish(run_dir: RunDir, loaded: LoadedModel, samples: list[str], world: Worl
     def write() -> None:
         logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
         curves, last = run_dir / "report.png", last_record(run_dir.metrics) or {}
-        try:
+        if can_draw("`codsworth report`"):
             draw([run_dir], curves)
-        except ModuleNotFoundError as error:  # A bare GPU image trains, and may have no matplotlib.
-            logger.warning(f"No picture without {error.name}. `codsworth report` draws it on another machine.")
         totals = Result(run_dir).totals() | {"parameters": parameter_count(loaded.model)}
         write_json(run_dir / "summary.json", last | totals | {"samples": samples})
-        lines = [f"Finished: {describe_scores(last)}", f"  model   {run_dir.checkpoints / 'latest'}"]
-        logger.info("\n".join([*lines, f"  curves  {curves}"] if curves.exists() else lines))
+        logger.info(f"Finished: {describe_scores(last)}\n  model   {run_dir.checkpoints}/latest\n  curves  {curves}")
 
     world.on_main(write)
 

@@ -4,22 +4,21 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from codsworth.callbacks.dispatcher import Callbacks
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.metrics import append_metrics
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.save import Checkpointer
 from codsworth.checkpoint.start import find_start, open_run_corpus
 from codsworth.config.schema import Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
 from codsworth.distributed.world import World
-from codsworth.evaluation.scheduled import Evaluator
 from codsworth.evaluation.tasks import Item, load_tasks
 from codsworth.training import job
-from codsworth.training.launch_log import log_launch
-from codsworth.training.schedule import decay_start, lr_multiplier
+from codsworth.training.callbacks import Callbacks
+from codsworth.training.checkpointer import Checkpointer
+from codsworth.training.evaluator import Evaluator
+from codsworth.training.schedule import lr_multiplier
 from codsworth.training.setup import build_trainer
 from codsworth.training.staging import staged_batches
 
@@ -39,14 +38,12 @@ def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: dict[str, list[I
     start = world.on_main(lambda: find_start(cfg, run_dir, corpus))  # from step 0, a resume, or a branch
     data = TrainData(corpus, cfg, start.first_position)
     trainer = build_trainer(cfg, corpus.tokenizer.size, start, world)  # the model, its memory plan and its optimizer
-    model, plans = trainer.model, trainer.plans
-    evaluator = Evaluator(cfg, corpus, tasks, model.loaded, model.module, model.mode, plans, world)
-    callbacks = Callbacks(cfg, run_dir, model.loaded, model.mode, world)
-    parts = trainer.parts() | {"callbacks": callbacks}  # With the model and the data, these make up a checkpoint.
-    last_stable_step = decay_start(cfg.schedule, cfg.train.steps)
-    checkpointer = Checkpointer(cfg, run_dir, model.loaded, data, parts, plans, last_stable_step, world)
+    model, metrics = trainer.model, run_dir.metrics
+    evaluator = Evaluator(cfg, corpus, tasks, model, trainer.plans)
+    callbacks = Callbacks(cfg, run_dir, model)
+    checkpointer = Checkpointer(cfg, run_dir, trainer, data, callbacks)
     checkpointer.load(start)
-    checkpointer.about = log_launch(cfg, run_dir, start, data, trainer, checkpointer, world)
+    checkpointer.about = job.record_launch(cfg, run_dir, start, data, trainer, world)
 
     steps = range(start.step + 1, min(cfg.train.steps, cfg.train.stop_at or cfg.train.steps) + 1)
     if cfg.train.stages:
@@ -55,18 +52,17 @@ def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: dict[str, list[I
         batches = data.batches(steps, model.plan.micro_batch, model.mode.compiled, world)
 
     with job.replanning_on_oom(cfg, run_dir, trainer), closing(checkpointer), closing(callbacks), closing(batches):
-        scores = evaluator.on_start(start, run_dir.metrics)
+        scores = evaluator.on_start(start, metrics)
         stop = signals.agreed(world)
         callbacks.on_start(start.step)
-        checkpointer.check_storable()
+        checkpointer.check()
 
         for step in steps:
             if stop:
                 break
             began = time.perf_counter()
             batch = next(batches)
-            multiplier = lr_multiplier(cfg.schedule, cfg.train.steps, step, skip_warmup=cfg.init.state == "all")
-            result = trainer.train_step(step, batch, multiplier)
+            result = trainer.train_step(step, batch, lr_multiplier(cfg, step))
 
             # Only some ranks may know that it is time to stop or to save, so that travels with the loss.
             flags = bool(signals.received), checkpointer.is_overdue()
@@ -78,7 +74,7 @@ def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: dict[str, list[I
             record, scores = record | scores, {}
             callbacks.on_step(step, record)
             if world.is_main:
-                append_metrics(run_dir.metrics, record)
+                append_metrics(metrics, record)
 
             if trainer.bad_steps or step == cfg.train.steps:
                 job.check_divergence(cfg, run_dir, step, trainer.bad_steps, record)

@@ -5,15 +5,13 @@ singular value to about 1 moves all directions equally far.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-
-from codsworth.model.shards import local
 
 ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
@@ -75,6 +73,8 @@ class Muon(torch.optim.Optimizer):
     three dimensions holds one matrix for each expert.
     """
 
+    _local: Callable[..., list[Tensor]] = list  # This rank's part of each tensor, which here is all of it.
+
     def __init__(
         self,
         matrices: list[Tensor],
@@ -133,8 +133,8 @@ class Muon(torch.optim.Optimizer):
         """Fold the gradients into the momentum buffers, and look one step ahead (Nesterov)."""
         cold = 1 - self.param_groups[0]["warm_steps"] / self.warmup if self.warmup else 0
         momentum = self.param_groups[0]["momentum"] * (1 - COLD_START * cold)
-        grads = [local(matrix.grad) for matrix in stack]
-        means = [local(self._momentum_buffer(matrix)) for matrix in stack]
+        grads = self._local(matrix.grad for matrix in stack)
+        means = self._local(map(self._momentum_buffer, stack))
         torch._foreach_lerp_(means, grads, 1 - momentum)
         return list(torch._foreach_lerp(grads, means, momentum))  # the mean after one more such gradient
 
@@ -143,7 +143,7 @@ class Muon(torch.optim.Optimizer):
         rows, columns = self._rows[stack[0]], stack[0].shape[-1]
         # An orthogonal matrix that is tall has smaller entries. This gives each output the same change at any shape.
         size = lr * max(1, rows / columns) ** 0.5
-        weights = [local(matrix) for matrix in stack]
+        weights = self._local(stack)
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_add_(weights, update.float().reshape(len(stack), *weights[0].shape).unbind(), alpha=-size)
 

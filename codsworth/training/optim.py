@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from codsworth.config.schema import Config, OptimConfig
 from codsworth.config.stages import total_tokens
-from codsworth.errors import UserError, first_line, suggest
+from codsworth.errors import UserError
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import Role, hidden_size
 from codsworth.model.shards import is_sharded
@@ -100,11 +100,6 @@ def build_optimizer(
     return Optimizers(optimizers, {parameter: name for name, parameter in loaded.module.named_parameters()}, auto)
 
 
-def check_optimizer(optim: OptimConfig) -> None:
-    if optim.name not in OPTIMIZERS and not optim.factory:
-        raise UserError(f"optim.name={optim.name} is not in training/optim.py. {suggest(optim.name, OPTIMIZERS)}")
-
-
 def head_sizes(model: nn.Module) -> dict[Tensor, int]:
     """For each matrix of queries or keys, the rows of one head. This goes by the names that transformers uses too."""
     return {
@@ -125,13 +120,8 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
             group["weight_decay"] = optim.factory["weight_decay"]
     try:
         created = instantiate("optim.factory", optim.factory, groups)
-    except UserError:
-        raise
     except ValueError as error:  # how torch's optimizers refuse their arguments
-        raise UserError(
-            f"{optim.factory['_target_']} refuses its arguments: {first_line(error)}. It gets one group for each role, "
-            "and the keys under optim.factory."
-        ) from error
+        raise UserError(f"{optim.factory['_target_']} cannot be made from optim.factory: {error}") from error
     optimizers = list(created) if isinstance(created, list | tuple) else [created]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise UserError(f"{optim.factory['_target_']} must return a torch.optim.Optimizer, or a list of them.")
@@ -148,10 +138,11 @@ class Optimizers:
         self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
         self._peak_lrs = [group["lr"] for group in self._groups]
 
-    def set_lr(self, multiplier: float) -> None:
-        self.lr = self._peak_lrs[0] * multiplier  # that of the hidden matrices, which is logged
+    def set_lr(self, multiplier: float) -> float:
+        """Returns that of the hidden matrices, which is logged."""
         for group, peak in zip(self._groups, self._peak_lrs):
             group["lr"] = peak * multiplier
+        return self._groups[0]["lr"]
 
     def step(self) -> None:
         for optimizer in self.optimizers:
@@ -161,7 +152,13 @@ class Optimizers:
         return f"Set by rule: {' '.join(f'optim.{key}={value:.3g}' for key, value in self.auto.items()) or 'nothing'}."
 
     def memory(self) -> OptimizerMemory:
-        return OptimizerMemory(*map(sum, zip(*(OptimizerMemory(*_memory(one)) for one in self.optimizers))))
+        """An optimizer that doesn't say is taken to be like Adam, with a copy for scratch unless it is fused."""
+        each = []
+        for one in self.optimizers:
+            size = sum(parameter.nbytes for parameter in _parameters(one))
+            like_adam = 2 * size, 2 * size, 0 if one.defaults.get("fused") else size, 0, 0
+            each.append(one.memory() if isinstance(one, Muon) else like_adam)
+        return OptimizerMemory(*map(sum, zip(*each)))
 
     def state_dict(self) -> dict[str, Any]:
         """Whole on rank 0, or sharded as the weights are, with keys such as "lm_head.weight/exp_avg". All must call."""
@@ -224,11 +221,3 @@ def _settings(group: Group) -> Group:
 def _same(value: object, configured: object) -> bool:
     """A function among the settings is no state either."""
     return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(configured))
-
-
-def _memory(optimizer: Optimizer) -> tuple[int, ...]:
-    """One that doesn't say is taken to be like Adam, with a copy for scratch unless it is fused."""
-    if hasattr(optimizer, "memory"):
-        return optimizer.memory()
-    size = sum(parameter.nbytes for parameter in _parameters(optimizer))
-    return 2 * size, 2 * size, 0 if optimizer.defaults.get("fused") else size

@@ -20,8 +20,7 @@ from codsworth.distributed.world import World
 from codsworth.model.checks import preserving_state
 from codsworth.model.creation import LoadedModel, materialize
 from codsworth.model.loss import ModelWithLoss, Outputs, fusable_cross_entropy, fusable_cross_entropy_grad
-from codsworth.model.shards import local
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.plan import Plan
 
 
@@ -67,7 +66,7 @@ class DataParallel:
         for parameter in self.parameters:
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)
-        torch._foreach_zero_([parameter.grad for parameter in self.parameters])  # type: ignore[misc]
+        torch._foreach_zero_(self.grads())
 
     def no_sync(self) -> AbstractContextManager[None]:
         return self.wrapped.no_sync() if isinstance(self.wrapped, DistributedDataParallel) else nullcontext()
@@ -81,10 +80,13 @@ class DataParallel:
     def finish_grad_sync(self) -> None:
         """Afterwards .grad is that of the whole global batch. DDP has done its part during the last backward pass."""
         if self.loss_scale != 1:
-            torch._foreach_div_([local(parameter.grad) for parameter in self.parameters], self.loss_scale)
+            torch._foreach_div_(self.grads(), self.loss_scale)
+
+    def grads(self) -> list[Any]:
+        return [parameter.grad for parameter in self.parameters]
 
     def grad_norm(self) -> Tensor:
-        return get_total_norm([local(parameter.grad) for parameter in self.parameters])
+        return get_total_norm(self.grads())
 
 
 def checkpoint_activations(blocks: Sequence[nn.Module], count: int) -> None:

@@ -6,7 +6,7 @@ For another schedule, write a function like `cosine`, enter it in SCHEDULES, and
 import math
 from collections.abc import Callable
 
-from codsworth.config.schema import ScheduleConfig
+from codsworth.config.schema import Config, ScheduleConfig
 
 
 def wsd(schedule: ScheduleConfig, steps: int, step: int) -> float:
@@ -23,11 +23,13 @@ def cosine(schedule: ScheduleConfig, steps: int, step: int) -> float:
 SCHEDULES: dict[str, Callable[[ScheduleConfig, int, int], float]] = {"wsd": wsd, "cosine": cosine}
 
 
-def lr_multiplier(schedule: ScheduleConfig, steps: int, step: int, skip_warmup: bool = False) -> float:
+def lr_multiplier(cfg: Config, step: int) -> float:
     """Steps count from 1, and neither the first nor the last has a learning rate of zero."""
-    decay = SCHEDULES[schedule.name](schedule, steps, step)
+    schedule = cfg.schedule
+    decay = SCHEDULES[schedule.name](schedule, cfg.train.steps, step)
     decayed = 1.0 if decay == 1 else schedule.floor + (1 - schedule.floor) * decay
-    return decayed if skip_warmup or step >= schedule.warmup else min(decayed, step / schedule.warmup)
+    is_warm = step >= schedule.warmup or cfg.init.state == "all"  # Such a branch goes on from a warm optimizer.
+    return decayed if is_warm else min(decayed, step / schedule.warmup)
 
 
 def decay_start(schedule: ScheduleConfig, steps: int) -> int | None:

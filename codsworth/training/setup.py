@@ -10,23 +10,21 @@ from codsworth.config.sizing import size_of
 from codsworth.config.stages import in_stage, stages, stages_from
 from codsworth.distributed.world import World
 from codsworth.errors import UserError, suggest
-from codsworth.model.context import check_base_can_change
 from codsworth.model.creation import LoadedModel, check_takes_masks, create_model, padded_vocab
 from codsworth.model.interface import parameter_count
 from codsworth.model.pretrained import read_settings
 from codsworth.model.storage import init_weights
 from codsworth.training.bitwise import BitwiseParallel
 from codsworth.training.fp16 import Fp16Trainer
-from codsworth.training.optim import build_optimizer, check_optimizer
+from codsworth.training.optim import OPTIMIZERS, build_optimizer
 from codsworth.training.parallel import DataParallel
 from codsworth.training.schedule import SCHEDULES
+from codsworth.training.staging import check_base_can_change
 from codsworth.training.trainer import Trainer
 from codsworth.tuning import hardware, memory
-from codsworth.tuning.mode import ComputeMode, choose_mode, configure_torch
+from codsworth.tuning.hardware import ComputeMode, choose_mode, configure_torch
 from codsworth.tuning.plan import shard_sizes
 from codsworth.tuning.tuner import Cluster, Plans, tune_memory
-
-MOST_IN_GAINS = 0.2  # of the weights. Even a model of a few thousand parameters has far fewer gains and biases.
 
 
 def build_trainer(cfg: Config, tokenizer_size: int, start: Start, world: World) -> Trainer:
@@ -68,11 +66,8 @@ def build_model(cfg: Config, tokenizer_size: int, world: World) -> LoadedModel:
     if loaded.identity and not loaded.identity.is_qwen3:
         logger.info("The model's maths is not Qwen3's, so transformers loads it only with trust_remote_code=True.")
     gains = sum(parameter.numel() for parameter, role in loaded.model.roles().items() if role == "gain")
-    if (fraction := gains / parameter_count(loaded.model)) > MOST_IN_GAINS:
-        logger.warning(
-            f"{fraction:.0%} of the weights are no matrices, so they train at optim.gain_lr with no weight decay. "
-            "If that is wrong, subclass codsworth.LanguageModel and say what they are in roles()."
-        )
+    if gains > parameter_count(loaded.model) / 5:  # Even a tiny transformer has far fewer gains and biases.
+        logger.warning(f"{gains:,} weights are no matrices, and train at optim.gain_lr. See LanguageModel.roles.")
     return loaded
 
 
@@ -95,17 +90,17 @@ def in_longest_stage(cfg: Config) -> Config:
     return in_stage(cfg, max(stages(cfg), key=lambda stage: stage.seq_len))
 
 
-def check_config(cfg: Config, world_size: int, from_step: int = 1) -> None:
+def check_config(cfg: Config, world_size: int = 1, from_step: int = 1) -> None:
     """What the schema alone cannot know."""
-    check_optimizer(cfg.optim)
-    if (name := cfg.schedule.name) not in SCHEDULES:
-        raise UserError(f"schedule.name={name} is not in training/schedule.py. {suggest(name, SCHEDULES)}")
+    for section, name, known in ("optim", cfg.optim.name, OPTIMIZERS), ("schedule", cfg.schedule.name, SCHEDULES):
+        if name not in known:
+            raise UserError(f"{section}.name={name} is not in training/{section}.py. {suggest(name, known)}")
     # Bitwise mode can leave a rank idle, since it needs no backward pass to take part in the sum.
     for stage in () if cfg.train.bitwise else stages_from(cfg, from_step):
         if stage.global_batch < world_size:
-            key = "train.global_batch" if stage.global_batch == cfg.train.global_batch else "A stage's global_batch"
             raise UserError(
-                f"{key}={stage.global_batch} cannot be shared among {world_size} ranks. Use fewer ranks, or raise it."
+                f"A global_batch of {stage.global_batch} cannot be split among {world_size} ranks. Use fewer ranks, or "
+                "raise train.global_batch, that of the stage, or the smallest of ladder.sizes."
             )
 
 

@@ -4,7 +4,7 @@ So in each round every rank receives one stack from the ranks of its shard group
 rank of the job its rows. No matrix is done twice, however many replicas there are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,9 @@ from codsworth.training.muon import Muon, Stack, Transfer
 
 
 class ShardedMuon(Muon):
+    def _local(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return list(map(local, tensors))
+
     def _send(self, stacks: list[Stack]) -> Transfer:
         shards, like = shard_group(stacks[0][0]).size(), local(stacks[0][0])
         ranks, first = range(self.world_size), self.rank - self.rank % shards

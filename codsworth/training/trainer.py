@@ -15,7 +15,6 @@ import torch
 from torch.nn.utils import clip_grads_with_norm_
 
 from codsworth.checkpoint.metrics import LARGEST_LOSS, Record
-from codsworth.checkpoint.parts import Stateful
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
 from codsworth.data.dataset import HASH_BITS, Batch
@@ -30,8 +29,7 @@ LOSS_UNIT = 2**40  # Losses are summed as integers, so that the logged value doe
 
 class StepResult(NamedTuple):
     losses: list[float]  # for each of this rank's micro-batches in turn: the summed cross-entropy, and any other terms
-    grad_norm: float  # the same on every rank, and so is every decision that follows from it
-    skipped: str | None  # why there was no update
+    record: Record  # the metrics that are the same on every rank, and why the update was skipped, if it was
     began: float
     backward_done: float
 
@@ -67,12 +65,16 @@ class Trainer:
         grad_norm, *values = torch.cat([total_norm[None], *losses]).tolist()  # the step's one wait for the device
         backward_done = time.perf_counter()
 
-        self.optimizer.set_lr(lr_multiplier)
-        if not (skipped := self._reason_to_skip(grad_norm)):
+        record = {"lr": self.optimizer.set_lr(lr_multiplier), "grad_norm": grad_norm}
+        if not math.isfinite(grad_norm):
+            record["skipped"] = "non-finite"
+        elif self.spikes.is_spike(grad_norm, self.spike_factor):
+            record["skipped"] = "spike"
+        else:
             if 0 < self.max_grad_norm < grad_norm:
                 clip_grads_with_norm_(model.parameters, self.max_grad_norm, total_norm)
             self.optimizer.step()  # the weight update: Muon in muon.py, and torch's AdamW
-        return StepResult(values, grad_norm, skipped, began, backward_done)
+        return StepResult(values, record, began, backward_done)
 
     def finish_step(
         self, batch: Batch, result: StepResult, began: float, flags: Sequence[bool] = ()
@@ -87,7 +89,7 @@ class Trainer:
         )
         done = time.perf_counter()
         self.tokens += batch.targets
-        self.bad_steps = self.bad_steps + 1 if overflows or result.skipped == "non-finite" else 0
+        self.bad_steps = self.bad_steps + 1 if overflows or result.record.get("skipped") == "non-finite" else 0
         if self.average:
             self.average.update(self.step)
 
@@ -95,8 +97,7 @@ class Trainer:
             "step": self.step,
             "loss": math.nan if overflows else loss / LOSS_UNIT,
             "batch_hash": f"{batch_hash % 2**HASH_BITS:012x}",
-            "lr": self.optimizer.lr,
-            "grad_norm": result.grad_norm,
+            **result.record,
             "tokens": self.tokens,
             "tokens_per_s": batch.targets / (done - began),
             "data_s": result.began - began,
@@ -105,14 +106,7 @@ class Trainer:
         }
         if extra_loss:
             record["extra_loss"] = extra_loss / LOSS_UNIT
-        if result.skipped:
-            record["skipped"] = result.skipped
         return record, [vote > 0 for vote in votes]
-
-    def _reason_to_skip(self, grad_norm: float) -> str | None:
-        if not math.isfinite(grad_norm):
-            return "non-finite"
-        return "spike" if self.spikes.is_spike(grad_norm, self.spike_factor) else None
 
     def _seed_dropout(self, step: int, place: int) -> None:
         """Random state is never saved. It follows from how many sequences of the run come before this micro-batch."""
@@ -122,19 +116,12 @@ class Trainer:
         if (device := self.model.mode.device).type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
 
-    def parts(self) -> dict[str, Stateful]:
-        """What a checkpoint holds of it, by name."""
-        return {"optimizer": self.optimizer, "trainer": self, **({"average": self.average} if self.average else {})}
-
     def state_dict(self) -> dict[str, Any]:
         return {"tokens": self.tokens, "bad_in_a_row": self.bad_steps, "spikes": asdict(self.spikes)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.tokens, self.bad_steps, self.spikes = (
-            state["tokens"],
-            state["bad_in_a_row"],
-            SpikeFilter(**state["spikes"]),
-        )
+        self.tokens, self.bad_steps = state["tokens"], state["bad_in_a_row"]
+        self.spikes = SpikeFilter(**state["spikes"])
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,10 @@ from codsworth.config.checks import parse_size
 from codsworth.distributed.launch import detect
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
+from codsworth.model.checks import preserving_state
 from codsworth.model.interface import device_of
 from codsworth.tuning import memory
 from codsworth.tuning.plan import Estimate, Plan, choose
-from codsworth.tuning.probe import dry_run
 
 MARGIN = 1.1  # for what kernels allocate out of autograd's sight
 
@@ -65,8 +65,9 @@ def tune_batch_size(
 
     probed, used, slope = 1, 0, 0.0
     if (room := budget.room - sum(state.values())) > 0:
-        with dry_run(model):
+        with preserving_state(model), ExitStack() as restore:
             for parameter in model.parameters():
+                restore.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
             probed, used, slope = _probe(step, per_rank, room)
     needs = {
@@ -96,7 +97,11 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
     size, before, slope = 1, 0, 0.0
     while True:
         try:
-            used = int(_peak_bytes(step, size) * MARGIN)
+            with _Allocations() as allocations, torch.enable_grad():
+                loss = step(size)
+                if isinstance(loss, torch.Tensor) and loss.requires_grad and not allocations.saw_backward:
+                    loss.backward()
+            used, loss = int(allocations.peak * MARGIN), None
         except Exception as error:
             if isinstance(error, ValueError) and size == 1 < largest:  # as from batch norm, which needs two samples
                 size = 2
@@ -115,35 +120,22 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
         size, before = size * 2, used
 
 
-def _peak_bytes(step: Callable[[int], object], size: int) -> int:
-    with _Allocations() as allocations, torch.enable_grad():
-        loss = step(size)
-        if isinstance(loss, torch.Tensor) and loss.requires_grad and not allocations.saw_backward:
-            loss.backward()
-    return allocations.peak
-
-
 class _Allocations(TorchDispatchMode):
     """Follows the bytes of every tensor that an operation creates, on any device."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.live, self.peak, self.saw_backward = 0, 0, False
+    live, peak, saw_backward = 0, 0, False
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def storages(tree: object) -> dict[int, torch.UntypedStorage]:
-            tensors = (
-                leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-            )
-            return {tensor.untyped_storage()._cdata: tensor.untyped_storage() for tensor in tensors}
+        def storages(tree: object) -> set[torch.UntypedStorage]:
+            return {
+                leaf.untyped_storage() for leaf in tree_leaves(tree) if getattr(leaf, "layout", None) == torch.strided
+            }
 
         self.saw_backward |= torch._C._current_graph_task_id() != -1
         result = operation(*args, **(kwargs or {}))
-        given = storages((args, kwargs))
-        for key, storage in storages(result).items():
-            if key not in given:
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
+        for storage in storages(result) - storages((args, kwargs)):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
         return result
 
     def _add(self, size: int) -> None:

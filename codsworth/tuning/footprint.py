@@ -1,18 +1,25 @@
-"""The memory and the traffic of a training step under any plan. One sequence's forward pass tells all that is needed.
+"""The memory and the traffic of a training step under any plan. Sizes are in bytes.
 
-Sizes are in bytes.
+One sequence's forward pass tells all that is needed, and it never uses the memory that it measures.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from loguru import logger
+from torch import nn
 
 from codsworth.config.schema import Config
+from codsworth.errors import first_line
+from codsworth.model.checks import preserving_state
 from codsworth.model.interface import hidden_size
 from codsworth.model.loss import ModelWithLoss
+from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.memory import LARGEST_ON_HEAP, MIB
-from codsworth.tuning.mode import ComputeMode
 from codsworth.tuning.plan import Plan
-from codsworth.tuning.probe import Activations, count_activations
 
 # Resident memory that parts of torch take when they are first used, after the budget was read.
 COMPILER, LIBRARIES = 256 * MIB, 160 * MIB
@@ -148,3 +155,70 @@ class Footprint:
         between_replicas = 2 * (replicas - 1) / replicas * gradients / shard
         to_and_from_owners = muon / ranks * (shard - 1) / shard + muon / shard * (ranks - 1) / ranks
         return int(plan.accumulation * each_micro_batch + between_replicas + to_and_from_owners)
+
+
+class Activations(NamedTuple):
+    """Bytes for one sequence. They include autocast's copies of the weights."""
+
+    blocks: int  # all blocks together, as they will run
+    eager_blocks: int
+    outside: int
+
+
+def count_activations(module: ModelWithLoss, mode: ComputeMode, length: int, masked: bool) -> Activations:
+    """Run one sequence of `length` tokens through the real model."""
+    inputs = torch.zeros(1, length, dtype=torch.long, device=mode.device)
+    positions = torch.arange(length, device=mode.device)[None]
+    arguments = mode.to_device(inputs, inputs, positions if masked else None, inputs.new_tensor([0, length]))
+    blocks, kept, outside = module.model.get_blocks(), list[int](), list[int]()
+    first_call: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def before(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        outside.append(collect())
+        if not first_call:
+            first_call.append((args, kwargs))
+
+    with preserving_state(module), _counting(module) as collect:
+        with ExitStack() as hooks, mode.autocast():
+            for block in blocks:
+                hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(lambda *_: kept.append(collect())))
+            module.train()(*arguments)
+        outside.append(collect())
+        fraction = 1.0
+        if mode.compiled and kept and kept[0]:
+            fraction = min(1.0, _kept_when_compiled(blocks[0], *first_call[0], mode, collect) / kept[0])
+    return Activations(int(sum(kept) * fraction), sum(kept), sum(outside))
+
+
+def _kept_when_compiled(
+    block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ComputeMode, collect: Callable[[], int]
+) -> float:
+    """The compiler keeps less, since it redoes cheap operations in the backward pass.
+
+    This backend decides that as the real one does, and then generates no code, so it takes seconds and not minutes.
+    """
+    try:
+        with mode.autocast():
+            torch.compile(block, backend="aot_eager_decomp_partition", dynamic=False)(*args, **kwargs)
+        return collect()
+    except Exception as error:
+        logger.debug(f"Planning for eager blocks, because one cannot be traced: {first_line(error)}")
+        return float("inf")
+    finally:
+        torch.compiler.reset()
+
+
+@contextmanager
+def _counting(model: nn.Module) -> Iterator[Callable[[], int]]:
+    """Count what autograd would keep, and keep nothing. The function given says how much since it was last called."""
+    permanent = {tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())}
+    held: set[torch.UntypedStorage] = set()
+
+    def collect() -> int:
+        size = sum(storage.nbytes() for storage in held - permanent)
+        held.clear()
+        return size
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.untyped_storage()), id):
+        yield collect

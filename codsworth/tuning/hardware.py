@@ -1,16 +1,112 @@
-"""What a processor is good at: its fastest precision, and its peak speed."""
+"""What a processor is good at, and so how a model is computed on it: in which precision, and whether compiled.
 
+Every `auto` follows from the config and the hardware, and never from a timing.
+"""
+
+import os
 import platform
 import re
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from loguru import logger
+from torch import Tensor
+
+from codsworth.config.schema import Config, TrainConfig
+from codsworth.config.stages import stages
+from codsworth.distributed.world import World
+from codsworth.errors import first_line
+from codsworth.model.creation import LoadedModel
+from codsworth.model.interface import hidden_size
+from codsworth.model.kernels import document_mask
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_COMPILE_FLOPS = 3e14  # about an hour on two cores; a shorter run doesn't win back its compilation
+NARROWEST_FOR_CPU_BF16 = 128  # Below this width, casting costs more than the faster matmuls save.
 
 
 @dataclass(frozen=True)
-class Gpu:
+class ComputeMode:
+    device: torch.device
+    precision: str = "fp32"  # of matmuls; weights, gradients and optimizer state are always fp32
+    compiled: bool = False
+    gpu: bool = False  # Take the code paths that suit a GPU. `codsworth plan` and the tests take them on CPU tensors.
+    varlen: bool = False  # Attention takes the documents' offsets, which is faster than a mask.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+
+    def force_eager(self) -> AbstractContextManager[object]:
+        """For work that comes in many shapes, such as tasks and sampling. Each shape would be compiled anew."""
+        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
+
+    def to_device(
+        self, inputs: Tensor, targets: Tensor, positions: Tensor | None, starts: Tensor | None
+    ) -> list[Tensor]:
+        """A micro-batch as ModelWithLoss's arguments. From pinned memory, the host does not wait for the copy."""
+        tensors = [inputs, targets] if positions is None or starts is None else [inputs, targets, positions, starts]
+        tensors = [tensor.to(self.device, non_blocking=self.device.type == "cuda") for tensor in tensors]
+        if positions is not None:
+            tensors[3] = tensors[3].int() if self.varlen else document_mask(tensors[2])
+            if self.varlen and self.compiled:
+                torch._dynamo.maybe_mark_dynamic(tensors[3], 0)  # Every batch has another number of documents.
+        return tensors
+
+
+def configure_torch(train: TrainConfig, device: torch.device) -> None:
+    if train.threads != "auto" or train.bitwise:  # CPU results change with the thread count.
+        torch.set_num_threads(1 if train.threads == "auto" else train.threads)
+    if train.bitwise and device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def choose_mode(cfg: Config, loaded: LoadedModel, began_in: str | None, world: World) -> ComputeMode:
+    """`began_in` is the precision of the run's earlier steps, if it has any. Every rank must call this."""
+    train, device = cfg.train, world.device
+    too_narrow = device.type == "cpu" and hidden_size(loaded.model) < NARROWEST_FOR_CPU_BF16
+    fastest = world.gather("fp32" if too_narrow else fastest_precision(device))
+    precision = choose_precision(train, fastest, began_in)
+
+    compiled = train.compile
+    if compiled == "auto":
+        flops = sum(loaded.model.flops_per_token(stage.seq_len) * stage.tokens for stage in stages(cfg))
+        compiled = not train.bitwise and (device.type == "cuda" or (device.type == "cpu" and flops > CPU_COMPILE_FLOPS))
+    if compiled and (problem := next(filter(None, world.gather(compiler_problem(device))), None)):
+        logger.warning(f"Running in eager mode, because torch.compile does not work here: {problem[:200]}.")
+        compiled = False
+    varlen = device.type == "cuda" and precision == "bf16" and bool(loaded.identity) and not cfg.model.dropout
+    return ComputeMode(device, precision, compiled, gpu=device.type != "cpu", varlen=varlen)
+
+
+def choose_precision(train: TrainConfig, fastest: list[str], began_in: str | None = None) -> str:
+    """`fastest` has each rank's own fastest precision."""
+    if train.precision != "auto":
+        return train.precision
+    if began_in and not (train.bitwise and began_in == "fp16"):
+        return began_in
+    if "fp32" in fastest or ("fp16" in fastest and train.bitwise):  # Bitwise mode's own scale would overflow fp16.
+        return "fp32"
+    return "fp16" if "fp16" in fastest else "bf16"
+
+
+def compiler_problem(device: torch.device) -> str | None:
+    try:
+        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(64, device=device))
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
+class Gpu(NamedTuple):
     pattern: str  # matches the name that the driver reports
     memory_gib: float
     peak_flops: float  # dense, in its fastest precision with fp32 accumulation, from NVIDIA's data sheets
@@ -67,16 +163,8 @@ def device_name(device: torch.device) -> str:
     return f"{_cpu_info('model name') or platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def known_peak_flops(device: torch.device) -> tuple[float, str] | None:
-    """From the data sheet of a GPU that we know, with a description. It is shown, and decides nothing."""
-    for name, gpu in GPUS.items():
-        if re.search(gpu.pattern, device_name(device)):
-            return gpu.peak_flops, f"the {name}'s dense {gpu.precision} peak"
-    return None
-
-
-def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = None) -> float:
-    size = size or (8192 if device.type == "cuda" else 768)
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 768
     matrix, best = torch.ones(size, size, device=device, dtype=dtype), float("inf")
     for _ in range(4):
         start = time.perf_counter()

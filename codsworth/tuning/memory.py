@@ -3,7 +3,7 @@
 import ctypes
 import os
 import resource
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -20,8 +20,7 @@ LARGEST_ON_HEAP = MIB  # A larger CPU tensor gets pages of its own, and gives th
 _LIBC = ctypes.CDLL(None)
 
 
-@dataclass(frozen=True, order=True)
-class Budget:
+class Budget(NamedTuple):
     room: int  # bytes that tensors may take, beyond those that exist now
     limit: str
 

@@ -6,6 +6,7 @@ These are pure functions, with no device in sight.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from codsworth.config.checks import format_size
 from codsworth.config.schema import TrainConfig
@@ -25,12 +26,11 @@ class Plan:
         sharded = f", sharded over {self.shard} ranks" if self.shard > 1 else ""
         return (
             f"micro-batch {self.micro_batch}, accumulation {self.accumulation}, "
-            f"{self.activation_checkpointing} blocks recomputed, loss chunk {self.loss_chunk}{sharded}"
+            f"{self.activation_checkpointing} blocks checkpointed, loss chunk {self.loss_chunk}{sharded}"
         )
 
 
-@dataclass(frozen=True)
-class Sizes:
+class Sizes(NamedTuple):
     """In tokens."""
 
     enough: int  # A larger micro-batch is no faster.
@@ -43,8 +43,7 @@ CPU_SIZES, GPU_SIZES = Sizes(1024, 1, (512, 256, 64)), Sizes(65536, 4096, (8192,
 BITWISE_TOKENS, BITWISE_LOSS_CHUNK = 2048, 512
 
 
-@dataclass(frozen=True)
-class ShardSizes:
+class ShardSizes(NamedTuple):
     """The sizes of shard group that a run may have. 1 is DDP."""
 
     sizes: tuple[int, ...] = (1,)  # in order of preference

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -20,9 +20,9 @@ from codsworth.model.creation import LoadedModel, describe_model
 from codsworth.model.interface import LanguageModel
 from codsworth.model.kernels import SHORT_SEQ_LEN
 from codsworth.model.loss import ModelWithLoss
-from codsworth.tuning import hardware, memory
+from codsworth.tuning import memory
 from codsworth.tuning.footprint import Footprint, OptimizerMemory
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode, device_name
 from codsworth.tuning.plan import Estimate, Plan, ShardSizes, candidates, choose, shard_sizes
 
 TUNED_KEYS = ("micro_batch", "activation_checkpointing", "loss_chunk")
@@ -48,8 +48,7 @@ class Cluster:
         return Cluster(world.world_size, node_size, lambda: memory.own_budget(world, limit), world.gather, world.rank)
 
 
-@dataclass(frozen=True)
-class Tuned:
+class Tuned(NamedTuple):
     """A stage's plan, and the grounds for it."""
 
     plan: Plan
@@ -70,17 +69,46 @@ def tune_memory(
 ) -> "Plans":
     """For the stage of `from_step` and those after it. `saved` is an earlier plan.json. All ranks call this."""
     module = ModelWithLoss(loaded.model, mode.dtype, config=cfg.model)
-    records = [*reversed(saved.get("stages", [])), saved] if saved else []
+    records = [saved, *saved.get("stages", [])] if saved else []
     remaining = stages_from(cfg, from_step)
 
+    weights = sum(parameter.nbytes for parameter in module.parameters())
+    # What they take now, which is less while the blocks share their placeholders.
+    held = sum(storage.nbytes() for storage in {parameter.untyped_storage() for parameter in module.parameters()})
+
     def tune(stage: Stage, shards: ShardSizes) -> Tuned:
-        try:
-            return _tune_stage(
-                module, loaded.vocab_size, optimizer, mode, in_stage(cfg, stage), shards, cluster, records
-            )
-        except UserError as error:
-            where = f"In the stage of {describe(stage, None)}: " if len(remaining) > 1 else ""
-            raise UserError(f"{where}{error}") from None
+        train = (staged := in_stage(cfg, stage)).train
+        made_for = {
+            "device": device_name(mode.device),
+            "world_size": cluster.world_size,
+            "compiled": mode.compiled,
+            **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},
+            **({} if train.shard == "auto" else {"shard": str(train.shard)}),
+            "recipe": [*stage.shape, train.bitwise, weights + optimizer.whole_state],
+        }
+        plans, earlier = (
+            list(candidates(train, len(module.model.get_blocks()), mode.gpu, shards, cluster.world_size)),
+            None,
+        )
+        for record in records:
+            # The ranks may lie otherwise on the nodes now.
+            if record.get("made_for") == made_for and record.get("shard", 1) in shards.sizes:
+                earlier = Plan(*(record.get(field.name, 1) for field in fields(Plan)))
+        remedies = [f"train.{key}=auto" for key in (*TUNED_KEYS, "shard") if getattr(train, key) != "auto"]
+        remedies.append("train.micro_batch=1" if train.bitwise else "more ranks to shard over")
+        remedies.append(f"a shorter train.seq_len than {stage.seq_len} from step {stage.steps.start}")
+
+        # A short probe first, with the same attention kernel. If nothing fits, a full one might cross the limit.
+        for probe_len in sorted({min(2 * SHORT_SEQ_LEN.get(mode.dtype, 64), train.seq_len), train.seq_len}):
+            footprint = Footprint(module, loaded.vocab_size, optimizer, mode, staged, cluster.world_size, probe_len)
+            needs, free = {plan: footprint.by_part(plan) for plan in filter(None, [*plans, earlier])}, cluster.budget()
+            # Against the unrounded room and half the headroom, so that a reading which wobbles changes no saved plan.
+            still_fits = earlier and sum(needs[earlier].values()) <= free.room + held + memory.CPU_HEADROOM // 2
+            budget = memory.Budget(memory.rounded(free.room + held), free.limit)
+            estimate = Estimate(needs, budget, ", ".join(remedies), earlier if still_fits else None)
+            plan, tightest = choose(cluster.gather(estimate))
+        in_use = torch.cuda.memory_allocated() if mode.device.type == "cuda" else psutil.Process().memory_info().rss
+        return Tuned(plan, tightest, footprint, made_for, in_use - held + tightest.total(plan))
 
     # Stages of one shape share a plan. The weights are laid out once, so all take the widest sharding of any.
     shapes, shards = {stage.shape: stage for stage in reversed(remaining)}, _shard_sizes(loaded, mode, cfg, cluster)
@@ -90,49 +118,6 @@ def tune_memory(
         if tuned[shape].plan.shard != widest:
             tuned[shape] = tune(stage, ShardSizes((widest,), widest))
     return Plans({stage: tuned[stage.shape] for stage in remaining}, widest, bool(cfg.train.stages))
-
-
-def _tune_stage(
-    module: ModelWithLoss,
-    vocab_size: int,
-    optimizer: OptimizerMemory,
-    mode: ComputeMode,
-    cfg: Config,
-    shards: ShardSizes,
-    cluster: Cluster,
-    records: list[Any],
-) -> Tuned:
-    train, layers = cfg.train, len(module.model.get_blocks())
-    weights = sum(parameter.nbytes for parameter in module.parameters())
-    # What they take now, which is less while the blocks share their placeholders.
-    held = sum({p.untyped_storage()._cdata: p.untyped_storage().nbytes() for p in module.parameters()}.values())
-    made_for = {
-        "device": hardware.device_name(mode.device),
-        "world_size": cluster.world_size,
-        "compiled": mode.compiled,
-        **{key: getattr(train, key) for key in (*TUNED_KEYS, "memory_limit")},
-        **({} if train.shard == "auto" else {"shard": str(train.shard)}),
-        "recipe": [train.global_batch, train.seq_len, train.bitwise, weights + optimizer.whole_state],
-    }
-    plans, saved = list(candidates(train, layers, mode.gpu, shards, cluster.world_size)), None
-    if record := next((one for one in records if one.get("made_for") == made_for), None):
-        saved = Plan(**{field.name: record[field.name] for field in fields(Plan) if field.name in record})
-        saved = saved if saved.shard in shards.sizes else None  # The ranks may lie otherwise on the nodes now.
-    remedies = [f"train.{key}=auto" for key in (*TUNED_KEYS, "shard") if getattr(train, key) != "auto"]
-    remedies += ["a shorter train.seq_len", "train.micro_batch=1" if train.bitwise else "more ranks to shard over"]
-
-    # A short probe first, with the same attention kernel: if nothing fits by that, a full one might cross the limit.
-    for probe_len in sorted({min(2 * SHORT_SEQ_LEN.get(mode.dtype, 64), train.seq_len), train.seq_len}):
-        footprint = Footprint(module, vocab_size, optimizer, mode, cfg, cluster.world_size, probe_len)
-        needs, free = {plan: footprint.by_part(plan) for plan in filter(None, [*plans, saved])}, cluster.budget()
-        # Against the unrounded room and half the headroom, so that a reading which wobbles changes no saved plan.
-        still_fits = saved and sum(needs[saved].values()) <= free.room + held + memory.CPU_HEADROOM // 2
-        budget = memory.Budget(memory.rounded(free.room + held), free.limit)
-        plan, tightest = choose(
-            cluster.gather(Estimate(needs, budget, ", ".join(remedies), saved if still_fits else None))
-        )
-    in_use = torch.cuda.memory_allocated() if mode.device.type == "cuda" else psutil.Process().memory_info().rss
-    return Tuned(plan, tightest, footprint, made_for, in_use - held + tightest.total(plan))
 
 
 def _shard_sizes(loaded: LoadedModel, mode: ComputeMode, cfg: Config, cluster: Cluster) -> ShardSizes:
@@ -173,14 +158,10 @@ class Plans:
         return next(tuned for stage, tuned in self.tuned.items() if step < stage.steps.stop)
 
     def __str__(self) -> str:
-        lines, before = [], None
-        for stage, tuned in self.tuned.items():
-            if len(self.tuned) > 1:
-                lines.append(f"Stage: {describe(stage, before)}.")
-            if not before or stage.shape != before.shape:
-                lines.append(_explain(tuned))
-            before = stage
-        return "\n".join(lines)
+        return "\n".join(
+            f"Stage: {describe(stage)}.\n{_explain(tuned)}" if self.is_staged else _explain(tuned)
+            for stage, tuned in self.tuned.items()
+        )
 
     def fits_background_save(self) -> bool:
         """Whether the host has room for a copy of a checkpoint while training goes on. Ask before the first step."""

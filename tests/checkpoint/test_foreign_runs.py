@@ -9,8 +9,8 @@ import yaml
 from harness import metrics, run
 
 from codsworth.api import compose
+from codsworth.checkpoint.migrate import read_config
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.saved_config import read_config
 from codsworth.config.keys import to_dict
 from codsworth.errors import UserError
 from codsworth.tools.compare import compare, report

@@ -10,8 +10,8 @@ from harness import ROOT, read
 
 from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
+from codsworth.checkpoint.migrate import read_config
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.saved_config import read_config
 from codsworth.config.keys import changed, differing_keys
 from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError

@@ -8,7 +8,7 @@ import torch
 from harness import column, command, read, run, same_weights
 from transformers import AutoModelForCausalLM
 
-from codsworth.checkpoint.parts import Unpacked, pack
+from codsworth.checkpoint.checkpoints import Unpacked, pack
 from codsworth.model.tensor_files import TensorFiles, write_tensors
 
 

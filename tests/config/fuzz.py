@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from codsworth.api import compose
 from codsworth.app import parse_command_line
 from codsworth.checkpoint.locate import run_path
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import KEYS, SECTIONS, differing_keys
 from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError

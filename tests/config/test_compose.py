@@ -11,7 +11,7 @@ from harness import ROOT
 from omegaconf import OmegaConf
 
 from codsworth.api import compose
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import KEYS, differing_keys, to_dict
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import CONF, to_yaml

@@ -12,7 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from codsworth.api import compose
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml
 from codsworth.distributed.launch import detect

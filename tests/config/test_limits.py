@@ -4,7 +4,7 @@ import pytest
 from command_line import configs
 
 from codsworth.api import compose
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.errors import UserError
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.config.checks import unused_key_warnings
 from codsworth.config.stages import Stage, stages, total_tokens
 from codsworth.config.yaml_files import to_yaml

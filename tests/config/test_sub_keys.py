@@ -5,7 +5,7 @@ from command_line import configs
 
 from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import differing_keys, value
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml

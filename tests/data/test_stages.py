@@ -12,7 +12,7 @@ import pytest
 
 from codsworth import create_distributed_dataloader
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.branch import continue_data
+from codsworth.checkpoint.start import continue_data
 from codsworth.config.keys import changed
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages

@@ -10,7 +10,7 @@ from harness import ROOT, column, edited_copy, read, run, spawn, stories, write_
 
 from codsworth import TokenStore
 from codsworth.checkpoint.checkpoints import LATEST
-from codsworth.checkpoint.saved_config import read_config
+from codsworth.checkpoint.migrate import read_config
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 

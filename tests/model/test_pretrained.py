@@ -12,13 +12,13 @@ from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model import storage
-from codsworth.model.context import check_base_can_change, set_context
 from codsworth.model.creation import check_takes_masks, create_model
 from codsworth.model.kernels import document_mask
 from codsworth.model.loss import ModelWithLoss
 from codsworth.model.pretrained import load_pretrained
+from codsworth.training.staging import check_base_can_change, set_context
 from codsworth.tuning.footprint import Footprint, OptimizerMemory
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SHAPE |= {"eos_token_id": 256, "bos_token_id": 256, "pad_token_id": None}

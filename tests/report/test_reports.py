@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.errors import UserError
-from codsworth.report.curves import MAX_POINTS, RunCurves, over_key, over_training
-from codsworth.report.results import Result
+from codsworth.report.plot import over_key, over_training
+from codsworth.report.results import MAX_POINTS, Result, RunCurves
 from codsworth.report.table_formats import number_column, write_table
 from codsworth.tools.compare import compare, report
 

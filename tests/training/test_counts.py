@@ -20,9 +20,9 @@ from codsworth.training import parallel
 from codsworth.training.bitwise import BitwiseParallel
 from codsworth.training.optim import build_optimizer
 from codsworth.training.trainer import Trainer
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.footprint import count_activations
+from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.plan import Plan
-from codsworth.tuning.probe import count_activations
 
 WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 CPU = torch.device("cpu")

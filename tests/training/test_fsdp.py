@@ -25,14 +25,14 @@ from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model import pretrained, transformer
-from codsworth.model.converted import stored_weights
 from codsworth.model.creation import LoadedModel, construct, create_model
 from codsworth.model.loss import ModelWithLoss
+from codsworth.model.storage import stored_weights
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.training import fsdp
 from codsworth.training.optim import build_optimizer
 from codsworth.tuning.footprint import Footprint
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.plan import Plan
 
 ALL = pytest.mark.exhaustive

@@ -8,7 +8,7 @@ from models import fresh_model
 from codsworth.api import compose
 from codsworth.model.loss import ModelWithLoss
 from codsworth.training.parallel import DataParallel
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.plan import Plan
 
 

@@ -8,7 +8,7 @@ from codsworth.config.schema import TrainConfig
 from codsworth.training.fp16 import GROWTH_INTERVAL, Fp16Trainer
 from codsworth.training.trainer import Trainer
 from codsworth.tuning import hardware as chips
-from codsworth.tuning.mode import choose_precision
+from codsworth.tuning.hardware import choose_precision
 
 
 def test_auto_goes_by_what_the_hardware_has():

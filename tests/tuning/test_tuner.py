@@ -17,10 +17,9 @@ from codsworth.distributed.launch import cpu_quota, memory_room
 from codsworth.errors import UserError
 from codsworth.model.creation import create_model
 from codsworth.tuning import footprint, memory
-from codsworth.tuning.footprint import OptimizerMemory
-from codsworth.tuning.mode import ComputeMode
+from codsworth.tuning.footprint import Activations, OptimizerMemory
+from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.plan import shard_sizes
-from codsworth.tuning.probe import Activations
 from codsworth.tuning.tuner import Cluster, tune_memory
 
 MIB, GIB = 2**20, 2**30

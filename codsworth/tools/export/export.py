@@ -5,12 +5,9 @@ from pathlib import Path
 
 from codsworth.config.checks import format_size
 from codsworth.errors import UserError
-from codsworth.files import write_json
-from codsworth.tools.export.atomic_output import atomic_output
-from codsworth.tools.export.gguf_file import write_gguf
+from codsworth.files import atomic_output, write_json
 from codsworth.tools.export.model_card import write_card
-from codsworth.tools.export.saved_model import GENERATION, SavedModel
-from codsworth.tools.export.streaming import read_chunks, write_weights
+from codsworth.tools.export.saved_model import GENERATION, SavedModel, read_chunks, write_weights
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16")}  # as safetensors and config.json call them
 OTHER_FORMATS = (".onnx", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ggml", ".zip", ".tar", ".gz")
@@ -19,7 +16,9 @@ OTHER_FORMATS = (".onnx", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ggml
 def export(checkpoint: Path, output: Path, dtype: str) -> None:
     if (suffix := output.suffix.lower()) in OTHER_FORMATS:
         raise UserError(f"export writes no {suffix} file. Name a .gguf file, or a folder for transformers.")
-    model, write = SavedModel(checkpoint), write_gguf if suffix == ".gguf" else _write_folder
+    model, write = SavedModel(checkpoint), _write_folder
+    if suffix == ".gguf":
+        from codsworth.tools.export.gguf_file import write_gguf as write
     with atomic_output(output) as path:
         write(model, path, dtype)
     size = sum(file.stat().st_size for file in [output, *output.glob("*")] if file.is_file())

@@ -13,21 +13,36 @@ from typing import Any
 import numpy as np
 import torch
 
-from codsworth.data.tokenizer import END, Tokenizer
+from codsworth.data.tokenizer import END
 from codsworth.errors import UserError, require
+from codsworth.hub import end_ids
 from codsworth.tools.export.saved_model import SavedModel
 
+gguf = require("gguf", "gguf", "A .gguf file")
 ELSEWHERE = "Export a folder instead, and give that to llama.cpp's convert_hf_to_gguf.py, which knows published ones."
+SHAPE = {  # GGUF's names, and config.json's
+    "context_length": "max_position_embeddings",
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "head_count": "num_attention_heads",
+    "head_count_kv": "num_key_value_heads",
+    "key_length": "head_dim",
+    "value_length": "head_dim",
+    "rope_freq_base": "rope_theta",
+    "layer_norm_rms_eps": "rms_norm_eps",
+}
 EMBEDDINGS = ("model.embed_tokens.weight", "lm_head.weight")  # These have a row for each id.
 
 
 def write_gguf(model: SavedModel, path: Path, dtype: str) -> None:
-    gguf = require("gguf", "gguf", "A .gguf file")
     _check_architecture(model)
     with closing(gguf.GGUFWriter(path, "qwen3")) as writer:
         writer.add_name(path.stem.encode(errors="replace").decode())
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if dtype == "bf16" else gguf.LlamaFileType.ALL_F32)
-        _add_shape(writer, model.config)
+        settings = model.config | model.config.get("rope_parameters", {})
+        for name, key in SHAPE.items():
+            getattr(writer, f"add_{name}")(settings[key])
         _add_tokenizer(writer, model)
         _write_tensors(writer, model, dtype)
 
@@ -45,19 +60,6 @@ def _check_architecture(model: SavedModel) -> None:
         )
 
 
-def _add_shape(writer: Any, settings: dict[str, Any]) -> None:
-    writer.add_context_length(settings["max_position_embeddings"])
-    writer.add_block_count(settings["num_hidden_layers"])
-    writer.add_embedding_length(settings["hidden_size"])
-    writer.add_feed_forward_length(settings["intermediate_size"])
-    writer.add_head_count(settings["num_attention_heads"])
-    writer.add_head_count_kv(settings["num_key_value_heads"])
-    writer.add_key_length(settings["head_dim"])
-    writer.add_value_length(settings["head_dim"])
-    writer.add_rope_freq_base(settings.get("rope_parameters", settings)["rope_theta"])
-    writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
-
-
 def _add_tokenizer(writer: Any, model: SavedModel) -> None:
     tokenizer = model.tokenizer
     pipeline = json.loads(tokenizer.backend.to_str())
@@ -68,20 +70,23 @@ def _add_tokenizer(writer: Any, model: SavedModel) -> None:
         )
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    _add_vocabulary(writer, tokenizer)
+    tokens = [tokenizer.backend.id_to_token(index) for index in range(tokenizer.size)]
+    kinds = [gguf.TokenType.UNUSED if token is None else gguf.TokenType.NORMAL for token in tokens]
+    for index, added in tokenizer.added.items():
+        kinds[index] = gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
+    writer.add_token_list([f"[UNUSED{index}]" if token is None else token for index, token in enumerate(tokens)])
+    writer.add_token_types(kinds)
     # llama.cpp insists on a merge, and `bytes` has none. This one never applies, since no single byte spells END.
     writer.add_token_merges([" ".join(pair) for pair in pipeline["model"]["merges"]] or [f"{END} {END}"])
 
     writer.add_add_bos_token(tokenizer.start_id is not None)
     writer.add_bos_token_id(tokenizer.end_id if tokenizer.start_id is None else tokenizer.start_id)
-    named = model.generation_config()["eos_token_id"]
-    ends = list(dict.fromkeys([tokenizer.end_id, *(named if isinstance(named, list) else [named])]))
+    ends = dict.fromkeys([tokenizer.end_id, *end_ids(model.generation_config())])
     # llama.cpp stops at each of these: the end of a text, of a turn, and of a message.
     for add, end in zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends):
-        if end is not None:
-            add(end)
-    if template := model.chat_template():
-        writer.add_chat_template(template)
+        add(end)
+    if tokenizer.template:
+        writer.add_chat_template(tokenizer.template.text)
 
 
 def _works_like_gpt2(pipeline: dict[str, Any]) -> bool:
@@ -92,21 +97,8 @@ def _works_like_gpt2(pipeline: dict[str, Any]) -> bool:
     return splits_alike and bpe["type"] == "BPE" and not (extras or pipeline["normalizer"])
 
 
-def _add_vocabulary(writer: Any, tokenizer: Tokenizer) -> None:
-    from gguf import TokenType
-
-    tokens = [tokenizer.backend.id_to_token(index) for index in range(tokenizer.size)]
-    kinds = [TokenType.UNUSED if token is None else TokenType.NORMAL for token in tokens]
-    for index, added in tokenizer.backend.get_added_tokens_decoder().items():
-        kinds[index] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    writer.add_token_list([f"[UNUSED{index}]" if token is None else token for index, token in enumerate(tokens)])
-    writer.add_token_types(kinds)
-
-
 def _write_tensors(writer: Any, model: SavedModel, dtype: str) -> None:
     """The header lists them all, and then they follow one at a time."""
-    import gguf
-
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config["num_hidden_layers"])
     # The rows that pad the vocabulary are left out, or llama.cpp could sample ids that stand for no text.
     shapes = {

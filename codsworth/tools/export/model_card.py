@@ -6,11 +6,13 @@ from typing import Any
 
 import yaml
 
-from codsworth.checkpoint.ancestry import averaged, run_of
+from codsworth.checkpoint.checkpoints import MEAN_OF
+from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.checks import corpora
 from codsworth.config.keys import flatten, nest, recipe_keys, to_dict
 from codsworth.config.schema import Config
-from codsworth.model import carried
+from codsworth.files import write_text
+from codsworth.model.identity import MODEL_FILE
 from codsworth.report.plot import draw
 from codsworth.report.results import Result
 from codsworth.report.table_formats import as_markdown, escape_markdown, number_column
@@ -19,7 +21,7 @@ from codsworth.tools.export.saved_model import SavedModel
 
 def write_card(model: SavedModel, folder: Path, dtype: str) -> None:
     """A checkpoint that was copied away from its run knows only itself, and gets a short card."""
-    state, count = model.state, len(averaged(model.path))
+    state, count = model.state, len(model.state.get(MEAN_OF, ()))
     weights = f"the mean of {count} checkpoints up to" if count else "those of"
     card = f"""\
 ---
@@ -71,7 +73,7 @@ Trained with codsworth {origin["versions"]["codsworth"]}, torch {origin["version
         if result.metrics("score"):
             draw([run], folder / "curves.png", "tokens", ["loss", "val_loss*"], label=folder.name)
             card += "\n## Curves\n\n![The losses of the whole run](curves.png)\n"
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    write_text(folder / "README.md", card)
 
 
 def _usage(model: SavedModel, name: str) -> str:
@@ -79,8 +81,8 @@ def _usage(model: SavedModel, name: str) -> str:
         return (
             "Install Codsworth and the package that defines the model. Then: `codsworth sample --trust-remote-code .`"
         )
-    has_code = carried.MODEL_FILE in model.state["files"] or "auto_map" in model.config
-    prompt = '[{"role": "user", "content": "Hello"}]' if model.chat_template() else '"Once upon a time"'
+    has_code = MODEL_FILE in model.state["files"] or "auto_map" in model.config
+    prompt = '[{"role": "user", "content": "Hello"}]' if model.tokenizer.template else '"Once upon a time"'
     return f"""\
 ```python
 from transformers import pipeline
@@ -94,7 +96,7 @@ def _scores(model: SavedModel, result: Result) -> str:
     if not (scores := result.metrics("score")):
         return "The run had not been scored by this step.\n"
     whose = "these weights"
-    if averaged(model.path):
+    if MEAN_OF in model.state:
         whose = f"the run at step {result.scored_at:,}, and not of the mean"
     elif result.scored_at != model.state["step"]:
         whose = f"step {result.scored_at:,}, the last that was scored before these weights"

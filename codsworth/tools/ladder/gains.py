@@ -87,8 +87,8 @@ def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], lis
 def _finished_results(folder: LadderDir) -> Results:
     if not (results := folder.results()):
         raise UserError(f"{folder.path} is a ladder that has not finished. Wait for it, or run its command again.")
-    if count := len(results["warnings"]):
-        logger.warning(f"{folder.path} has warnings of its own ({count}), which `codsworth inspect` shows.")
+    if results["warnings"]:
+        logger.warning(f"{folder.path} has warnings of its own, which `codsworth inspect` shows.")
     return results
 
 

@@ -1,13 +1,13 @@
 """A ladder's folder, and whether a config may resume in it."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from codsworth.checkpoint.run_dir import LADDER, RunDir
-from codsworth.checkpoint.saved_config import read_config
-from codsworth.config.keys import changed, differing_keys, value
+from codsworth.checkpoint.locate import LADDER
+from codsworth.checkpoint.migrate import read_config
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.config.keys import changed, describe_changes, differing_keys
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml
 from codsworth.data.store import MANIFEST
@@ -50,14 +50,9 @@ class LadderDir:
     def check(self, ladder: Config) -> None:
         """Refuse a folder that is something else, or whose rungs were trained or scored in another way."""
         if not self.exists():
-            taken = [
-                name
-                for name in ("provenance.json", "config.yaml", MANIFEST, *OUTPUTS)
-                if os.path.lexists(self.path / name)
-            ]
-            taken += [f"run called {path.parent.name}" for path in self.path.glob("*/provenance.json")]
-            if taken:
-                raise UserError(f"{self.path} has a {taken[0]} and is not a ladder's folder. Choose another run.dir.")
+            for name in "provenance.json", "*/provenance.json", "config.yaml", MANIFEST, *OUTPUTS:
+                for path in self.path.glob(name):
+                    raise UserError(f"{self.path} has {path} and is not a ladder's folder. Choose another run.dir.")
             if ladder.ladder.fit_only:
                 raise UserError(f"{self.path} holds no ladder to fit. Check run.dir, or remove ladder.fit_only.")
         self.results()
@@ -67,8 +62,7 @@ class LadderDir:
             if "train.steps" in keys:  # These are what the user chose it by.
                 before, now = replace(before, ladder=self.config().ladder), replace(now, ladder=ladder.ladder)
                 keys += ["ladder.tokens_per_parameter", "ladder.scale_batch"]
-            if keys := [key for key in keys if value(before, key) != value(now, key)]:
-                changes = "".join(f"\n  {key}: {value(before, key)} there, {value(now, key)} now" for key in keys)
+            if changes := describe_changes(before, now, keys):
                 raise UserError(
                     f"{self.path} holds a ladder with other settings. For its rung {run.path.name}:{changes}\n"
                     f"To resume it, undo these or use --config {self.path / LADDER}. Or choose another run.dir."

@@ -56,10 +56,8 @@ def plan_ladder(ladder: Config, corpus: Corpus) -> Results:
             "epochs": epochs * total_tokens(config) / total_tokens(ladder),
         }
 
-    rows, target = (
-        list(itertools.starmap(describe, rungs(ladder).items())),
-        describe(target_size, predicted_run(ladder)),
-    )
+    rows = [describe(*pair) for pair in rungs(ladder).items()]
+    target = describe(target_size, predicted_run(ladder))
     is_starved = bool(differing_keys([rung(ladder, target_size), ladder]))
     return {
         "tokens_per_parameter": ratio,
@@ -176,5 +174,4 @@ def _validation_hashes(ladder: Config, corpus: Corpus) -> dict[str, str]:
 
 
 def _naming(rows: list[Row]) -> str:
-    sizes = " and ".join(f"{row['size']:,}" for row in rows)
-    return f"the rungs of size {sizes}" if len(rows) > 1 else f"the rung of size {sizes}"
+    return " and ".join(f"the rung of size {row['size']:,}" for row in rows)

@@ -5,12 +5,12 @@ A rung follows from its own size alone, so that a ladder can gain sizes, or pred
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from codsworth.config.keys import Tree, changed, checked, recipe_keys, value
 from codsworth.config.schema import Config, LadderConfig, TrainConfig
-from codsworth.config.sizing import SHAPE_KEYS, shape_for, size_of
+from codsworth.config.sizing import SHAPE_KEYS, Shape, shape_for, size_of
 from codsworth.config.stages import stages, total_tokens, with_tokens
 from codsworth.errors import UserError, suggest
 
@@ -47,7 +47,13 @@ def completed(config: Config, typed: Collection[str]) -> Config:
         has_length = not ladder.predict and config.train.steps != TrainConfig.steps
         ratio = _rounded(total_tokens(config) / own_size) if has_length else USUAL_TOKENS
     predict = ladder.predict or int(own_size)
-    settled = {"sizes": _sizes(ladder.sizes, predict), "tokens_per_parameter": ratio, "keep": tuple(sorted(keep))}
+    sizes = sorted(set(ladder.sizes)) or [size for size in USUAL_SIZES if size * LEAST_REACH <= predict][-USUAL_RUNGS:]
+    if len(sizes) < FEWEST_RUNGS:
+        raise UserError(
+            f"A ladder needs {FEWEST_RUNGS} different sizes or more, and has {len(sizes)} below {predict:,}. Name them, "
+            "as in ladder.sizes=[2e4,4e4,8e4], or raise ladder.predict."
+        )
+    settled = {"sizes": tuple(sizes), "tokens_per_parameter": ratio, "keep": tuple(sorted(keep))}
     return _sized(changed(config, ladder=settled | {"predict": predict}), predict)
 
 
@@ -85,7 +91,7 @@ def _sized(config: Config, size: int) -> Config:
     """As `model=sized model.size=SIZE train.tokens=...` would be."""
     tokens = max(1, round(size * float(config.ladder.tokens_per_parameter)))
     kept = {name: getattr(config.model, name) for name in config.ladder.keep}
-    return with_tokens(changed(config, model=asdict(shape_for(size, **kept))), checked("train.tokens", tokens))
+    return with_tokens(changed(config, model=shape_for(size, **kept)._asdict()), checked("train.tokens", tokens))
 
 
 def _with_smaller_batch(config: Config) -> Config:
@@ -107,39 +113,18 @@ def _with_smaller_batch(config: Config) -> Config:
     return changed(config, train=train, eval={"every": config.eval.every * before // batch})
 
 
-def _sizes(given: tuple[int, ...], predict: int) -> tuple[int, ...]:
-    sizes = sorted(set(given)) or [size for size in USUAL_SIZES if size * LEAST_REACH <= predict][-USUAL_RUNGS:]
-    if len(sizes) >= FEWEST_RUNGS:
-        return tuple(sizes)
-    if given:
-        raise UserError(
-            f"ladder.sizes needs {FEWEST_RUNGS} different sizes or more, to fit a law and to check it, "
-            "such as [2e4,4e4,8e4]."
-        )
-    raise UserError(
-        f"A model of {predict:,} parameters is too small for a ladder to stand below it. Train it, raise "
-        "ladder.predict, or name the rungs in ladder.sizes."
-    )
-
-
 def _check_scalable(config: Config) -> None:
     """Refuse what has no meaning at another size or length."""
-    if config.model.name or config.model.factory:
-        key = "model.name" if config.model.name else "model.factory"
-        raise UserError(f"A ladder sizes Codsworth's own model, and {key} names one of a fixed size. Remove it.")
-    if config.init.checkpoint:
-        raise UserError("A ladder's rungs differ in size, so they cannot branch from init.checkpoint. Remove it.")
-    if config.schedule.decay_start is not None:
+    for key in "model.name", "model.factory", "init.checkpoint":
+        if value(config, key):
+            raise UserError(f"A ladder's rungs differ in size, and {key} names a model of one size. Remove it.")
+    if config.schedule.decay_start is not None or any("from_step" in entry for entry in config.train.stages):
         raise UserError(
-            "A ladder's rungs differ in length. Replace schedule.decay_start by a fraction, schedule.decay."
+            "A ladder's rungs differ in length. Replace schedule.decay_start by schedule.decay, and a stage's "
+            "from_step by from_share."
         )
-    for index, entry in enumerate(config.train.stages):
-        if "from_step" in entry:
-            raise UserError(f"A ladder's rungs differ in length. Give train.stages[{index}] a from_share, not a step.")
-    names = [key.removeprefix("model.") for key in SHAPE_KEYS]
-    for name in config.ladder.keep:
-        if name not in names:
-            raise UserError(f"ladder.keep has {name}, which is no key of the model's shape. {suggest(name, names)}")
+    for name in set(config.ladder.keep) - set(Shape._fields):
+        raise UserError(f"ladder.keep has {name}, which is no key of the model's shape. {suggest(name, Shape._fields)}")
 
 
 def _rounded(number: float) -> float:

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import numpy as np
-from loguru import logger
 
 from codsworth.checkpoint.locate import run_path
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml
 from codsworth.files import write_json, write_text
-from codsworth.report.plot import figure_saved_to
+from codsworth.report.plot import can_draw, figure_saved_to
 from codsworth.report.table_formats import Column, as_markdown, as_plain, escape_markdown, number_column
 from codsworth.tools.ladder.ladder_dir import PLOT, PREDICTED, RESULTS, TABLE, Results
 from codsworth.tools.ladder.prediction import fit_rows
@@ -25,10 +24,8 @@ def write_results(ladder: Config, results: Results) -> None:
     write_text(folder / PREDICTED, to_yaml(predicted_run(ladder)))
     prose = "".join(f"\n{escape_markdown(line)}\n" for line in _sentences(results))
     write_text(folder / TABLE, as_markdown(_columns(results)) + prose)
-    try:
+    if can_draw("ladder.fit_only=true"):
         _draw(results, folder / PLOT)
-    except ModuleNotFoundError as error:  # A bare GPU image trains, and may have no matplotlib.
-        logger.warning(f"No plot without {error.name}. ladder.fit_only=true draws it on another machine.")
     write_json(folder / RESULTS, results)
     print(f"{format_results(results)}\nWrote {RESULTS}, {TABLE} and {PLOT} in {folder}.", flush=True)
 

@@ -1,6 +1,5 @@
 """`codsworth ladder`: train a few small sizes, and predict the score of a large one."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 
 from loguru import logger
@@ -10,29 +9,28 @@ from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
-from codsworth.config.stages import stages
 from codsworth.data.corpus import open_corpus
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, connect, init_distributed
-from codsworth.errors import Diverged, UserError
+from codsworth.errors import Diverged
 from codsworth.tools.ladder.ladder_dir import LadderDir, Results
 from codsworth.tools.ladder.prediction import plan_ladder, predict, with_scores
 from codsworth.tools.ladder.rungs import rungs
 from codsworth.tools.ladder.summary import format_plan, write_results
 from codsworth.training.loop import train
-from codsworth.training.optim import check_optimizer
+from codsworth.training.setup import check_config
 from codsworth.tuning import memory
 
 
 def ladder(config: Config) -> None:
     """Under any launcher, and only the rungs that have not finished. rungs.py has completed `config`."""
     folder, fit_only = LadderDir(run_path(config)), config.ladder.fit_only
-    check_optimizer(config.optim)
     memory.steady_allocator()
     with init_distributed(config.dist, folder.path, device="cpu" if fit_only else None) as world, ExitStack() as held:
         waiting = world.on_main(lambda: waiting_rungs(config))
-        check_ranks(waiting.values(), world.world_size)
+        for rung in waiting.values():
+            check_config(rung, world.world_size)
         world.on_main(lambda: held.enter_context(locked(folder.path, world)))
         try:
             corpus = open_corpus(config, world, stage=False)  # This prepares the one store that all rungs read.
@@ -58,15 +56,6 @@ def claim(config: Config) -> None:
     """For a ladder that other jobs will train."""
     with connect(rank=0, world_size=1, device="cpu") as world, locked(run_path(config), world):
         LadderDir(run_path(config)).save_config(config)
-
-
-def check_ranks(waiting: Iterable[Config], world_size: int) -> None:
-    for rung in waiting:
-        if (batch := min(stage.global_batch for stage in stages(rung))) < world_size and not rung.train.bitwise:
-            raise UserError(
-                f"The rung {run_path(rung)} has a batch of {batch}, which cannot be split among {world_size} ranks. "
-                "Use fewer ranks, or raise train.global_batch or the smallest of ladder.sizes."
-            )
 
 
 def log_plan(config: Config, plan: Results) -> None:

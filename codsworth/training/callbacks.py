@@ -12,15 +12,13 @@ from codsworth.callbacks.tensorboard import TensorBoard
 from codsworth.callbacks.throughput import Throughput
 from codsworth.callbacks.tracing import Tracing
 from codsworth.callbacks.wandb import Wandb
-from codsworth.checkpoint.metrics import Record
+from codsworth.checkpoint.metrics import METRICS, Record
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
-from codsworth.distributed.world import World
 from codsworth.errors import UserError
-from codsworth.model.creation import LoadedModel
 from codsworth.plugins import instantiate
-from codsworth.tuning.mode import ComputeMode
+from codsworth.training.parallel import DataParallel
 
 HOOKS = ("on_start", "on_step", "on_save", "on_end")
 RESERVED = ("val_loss", "val_bpb", "skipped")  # even in the records that lack them
@@ -29,9 +27,10 @@ RESERVED = ("val_loss", "val_bpb", "skipped")  # even in the records that lack t
 class Callbacks:
     """The user's come after those that measure and before the loggers, so that what they add to a record is logged."""
 
-    def __init__(self, cfg: Config, run_dir: RunDir, loaded: LoadedModel, mode: ComputeMode, world: World) -> None:
-        self._run, self._run_dir = Run(cfg, loaded.callable, 0, world, run_dir.path), run_dir
-        self._throughput = Throughput(loaded.model, stages(cfg), mode, world)
+    def __init__(self, cfg: Config, run_dir: RunDir, model: DataParallel) -> None:
+        loaded, world = model.loaded, model.world
+        self._run = Run(cfg, loaded.callable, 0, world, run_dir.path)
+        self._throughput = Throughput(loaded.model, stages(cfg), model.mode, world)
         self._meters: list[object] = []
         if cfg.log.profile:
             self._meters.append(Tracing(cfg.log.profile))
@@ -61,7 +60,7 @@ class Callbacks:
     def on_start(self, step: int) -> None:
         """Once in each launch, when any checkpoint has been loaded."""
         self._run.step = step
-        self._throughput.resume(self._run_dir.metrics)
+        self._throughput.resume(self._run.folder / METRICS)
         _call(self._all, "on_start", self._run)
 
     def on_step(self, step: int, record: Record) -> None:
@@ -75,7 +74,14 @@ class Callbacks:
                 raise UserError(
                     f"A callback set {changed[0]!r} in the record, which is the run's own. Use another name."
                 )
-            record.update({name: _plain(name, value) for name, value in record.items()})
+            for name, value in record.items():
+                record[name] = value = value.tolist() if hasattr(value, "tolist") else value  # a tensor, or numpy's
+                try:
+                    json.dumps(value)
+                except TypeError:
+                    raise UserError(
+                        f"A callback put a {type(value).__name__} in the record as {name!r}. Give a number."
+                    ) from None
         record.setdefault("flops", flops)  # A user's callback may have its own count.
         _call(self._loggers, "on_step", self._run, record)
 
@@ -105,15 +111,3 @@ def _call(callbacks: list[object], hook: str, *arguments: object) -> None:
     for callback in callbacks:
         if method := getattr(callback, hook, None):
             method(*arguments)
-
-
-def _plain(name: str, value: Any) -> Any:
-    """A tensor or a numpy number as Python's own."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    try:
-        json.dumps({name: value})
-    except TypeError:
-        raise UserError(
-            f"A callback put a {type(value).__name__} in the record as {name!r}. Give a number, or text."
-        ) from None
-    return value

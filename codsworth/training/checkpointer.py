@@ -1,5 +1,6 @@
 """A checkpoint is the model, the data position, and other parts' state_dicts. Training goes on as it is written."""
 
+import shutil
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,49 +12,42 @@ from loguru import logger
 from torch import Tensor
 
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.parts import Stateful, pack
+from codsworth.checkpoint.checkpoints import Stateful, pack
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.sharded import ShardWriter
+from codsworth.checkpoint.sharded import ShardWriter, Tensors
 from codsworth.checkpoint.start import Start
+from codsworth.config.checks import format_size
 from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
 from codsworth.data.chat import equip_for_chat
 from codsworth.data.dataset import TrainData
-from codsworth.data.tokenizer import tokenizer_files
-from codsworth.distributed.world import World
+from codsworth.data.tokenizer import inherited_files
 from codsworth.files import aside, sync
 from codsworth.model import storage
-from codsworth.model.creation import LoadedModel
-from codsworth.model.pretrained import side_files
 from codsworth.model.shards import is_sharded
-from codsworth.model.tensor_files import Grown, write_tensors
-from codsworth.tuning.tuner import Plans
-
-Tensors = dict[str, Tensor]
+from codsworth.model.tensor_files import with_new_ids, write_tensors
+from codsworth.training.schedule import decay_start
+from codsworth.training.trainer import Trainer
 
 
 class Checkpointer:
-    def __init__(
-        self,
-        cfg: Config,
-        run_dir: RunDir,
-        loaded: LoadedModel,
-        data: TrainData,
-        parts: Mapping[str, Stateful],
-        plans: Plans,
-        decay_start: int | None,
-        world: World,
-    ) -> None:
-        self._cfg, self._run_dir, self._loaded, self._data, self._parts = cfg, run_dir, loaded, data, parts
-        self._plans, self._decay_start, self._world = plans, decay_start, world
+    def __init__(self, cfg: Config, run_dir: RunDir, trainer: Trainer, data: TrainData, callbacks: Stateful) -> None:
+        self._cfg, self._run_dir, self._data = cfg, run_dir, data
+        self._loaded, self._plans, self._world = trainer.model.loaded, trainer.plans, trainer.world
+        # With the model and the data position, these make up a checkpoint.
+        self._parts: dict[str, Stateful] = {"optimizer": trainer.optimizer, "trainer": trainer, "callbacks": callbacks}
+        if trainer.average:
+            self._parts["average"] = trainer.average
+        self._decay_start = decay_start(cfg.schedule, cfg.train.steps)
         self.about: dict[str, Any] = {}  # what each checkpoint says of this launch
-        self.in_background = plans.fits_background_save()
-        original = cfg.model.name if loaded.is_pretrained else None
-        self._inherited_files = tokenizer_files(original) | side_files(original) if original else {}
-        self._shards = ShardWriter(loaded, world) if plans.shard > 1 else None
+        self.in_background = self._plans.fits_background_save()
+        self._shards = ShardWriter(self._loaded, self._world) if self._plans.shard > 1 else None
+        self._inherited_files = inherited_files(str(cfg.model.name)) if self._loaded.is_pretrained else {}
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[Any] | None = None
         self._saved_at = time.monotonic()
+        if not self.in_background:
+            logger.info("Training will wait for each save, since a copy of the state does not fit in host memory.")
 
     def load(self, start: Start) -> None:
         if not start.checkpoint:
@@ -62,15 +56,21 @@ class Checkpointer:
         for name, part in self._parts.items():
             if start.state and name in start.state["parts"]:  # A branch may have a part that its parent lacked.
                 stored = checkpoints.read_part(start.checkpoint, start.state, name, self._world.device)
-                part.load_state_dict(Grown(stored, grown) if grown else stored)
+                part.load_state_dict(with_new_ids(stored, grown))
         if start.position:
             self._data.go_to(start.position)
         logger.info(f"{'Resuming' if start.resuming else 'Branching'} from {start.checkpoint}.")
 
-    def check_storable(self) -> None:
-        """State that a checkpoint cannot hold is refused now, and not hours later. The optimizer has none yet."""
-        for name in sorted(self._parts.keys() - {checkpoints.OPTIMIZER}):
-            pack(name, self._parts[name].state_dict())
+    def check(self) -> None:
+        """Before the first step, and not hours later: whether the callbacks' state can be saved, and there is room."""
+        pack("callbacks", self._parts["callbacks"].state_dict())
+        settings, footprint = self._cfg.checkpoint, self._plans.at(0).footprint
+        lasting = settings.keep_every and self._cfg.train.steps // settings.keep_every
+        needed = (settings.keep + 2) * footprint.checkpoint  # with the one before the decay, and one being written
+        needed += lasting * (footprint.weights if settings.keep_weights_only else footprint.checkpoint)
+        free = shutil.disk_usage(self._run_dir.path).free
+        message = f"Peak disk use: up to {format_size(needed)}, and {format_size(free)} is free."
+        logger.log("WARNING" if needed > free else "INFO", message)
 
     def is_due(self, step: int) -> bool:
         settings = self._cfg.checkpoint
@@ -88,16 +88,15 @@ class Checkpointer:
         A run that is diverging does not `prune`, and so keeps the checkpoints from before. Every rank must call this.
         """
         self.wait()
-        began, copy = time.monotonic(), self.in_background and not wait
+        copy = self.in_background and not wait
         values = {"data": self._data.position(step).to_dict() | {"seq_len": stage_at(self._cfg, step).seq_len}}
         tensors = {storage.WEIGHTS: self._loaded.state_dict()}
         for name, part in self._parts.items():
             values[name], tensors[name] = pack(name, part.state_dict())
         decayed = step > (self._cfg.schedule.warmup if self._decay_start is None else self._decay_start)
-        state = {
+        state = self.about | {
             "step": step,
             "decayed": decayed,
-            **self.about,
             "plan": asdict(self._plans.at(step).plan),
             "parts": values,
         }
@@ -114,7 +113,7 @@ class Checkpointer:
                     self.wait()
         if self._world.is_main:
             tensors = {name: _on_host(own, copy) for name, own in tensors.items()}
-            self._writing = self._writer.submit(self._write, path, partial, state, tensors, prune, began)
+            self._writing = self._writer.submit(self._write, path, partial, state, tensors, prune)
         elif self._shards:
             self._writing = self._writer.submit(self._shards.finish)
         if not copy:
@@ -122,7 +121,6 @@ class Checkpointer:
         if wait:
             self._world.barrier()
         self._saved_at = time.monotonic()
-        logger.debug(f"The save of step {step} held up training for {self._saved_at - began:.2f} s.")
         return path
 
     def wait(self) -> None:
@@ -135,7 +133,7 @@ class Checkpointer:
         self._writer.shutdown()
 
     def _write(
-        self, path: Path, partial: Path, state: dict[str, Any], tensors: dict[str, Tensors], prune: bool, began: float
+        self, path: Path, partial: Path, state: dict[str, Any], tensors: dict[str, Tensors], prune: bool
     ) -> None:
         tokenizer = self._data.corpus.tokenizer
         storage.check_finite(self._loaded, tensors.get(storage.WEIGHTS, {}), state["step"])
@@ -158,7 +156,7 @@ class Checkpointer:
         checkpoints.write(path, state, fill, partial)
         if prune:
             checkpoints.prune(path.parent, state["step"], self._cfg.checkpoint, self._decay_start)
-        logger.info(f"Saved {path} in {time.monotonic() - began:.1f} s.")
+        logger.info(f"Saved {path}.")
 
 
 def _on_host(tensors: Mapping[str, Tensor], copy: bool) -> Tensors:

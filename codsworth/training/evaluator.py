@@ -1,6 +1,5 @@
 """Evaluation during training. Its batches are no larger than training's, so it fits wherever training does."""
 
-from contextlib import nullcontext
 from pathlib import Path
 
 from loguru import logger
@@ -12,16 +11,13 @@ from codsworth.config.stages import stage_at
 from codsworth.console import describe_scores
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
-from codsworth.distributed.world import World
 from codsworth.evaluation.lockstep import in_lockstep
-from codsworth.evaluation.sampling import generate
+from codsworth.evaluation.sampling import Sampling, generate
 from codsworth.evaluation.scoring import Scorer
 from codsworth.evaluation.tasks import Item
 from codsworth.evaluation.validation import Validation
 from codsworth.model.checks import evaluating
-from codsworth.model.creation import LoadedModel
-from codsworth.model.loss import ModelWithLoss
-from codsworth.tuning.mode import ComputeMode
+from codsworth.training.parallel import DataParallel
 from codsworth.tuning.tuner import Plans
 
 
@@ -29,18 +25,10 @@ class Evaluator:
     """Every rank must call each of its methods. A signal ends any of them with Interrupted."""
 
     def __init__(
-        self,
-        cfg: Config,
-        corpus: Corpus,
-        tasks: dict[str, list[Item]],
-        loaded: LoadedModel,
-        module: ModelWithLoss,
-        mode: ComputeMode,
-        plans: Plans,
-        world: World,
+        self, cfg: Config, corpus: Corpus, tasks: dict[str, list[Item]], model: DataParallel, plans: Plans
     ) -> None:
-        self._cfg, self._corpus, self._tasks, self._plans, self._world = cfg, corpus, tasks, plans, world
-        self._loaded, self._module, self._mode = loaded, module, mode
+        self._cfg, self._corpus, self._tasks, self._plans = cfg, corpus, tasks, plans
+        self._loaded, self._module, self._mode, self._world = model.loaded, model.module, model.mode, model.world
         self._validations = {
             stage: Validation(
                 corpus, cfg.data, stage.weights, stage.seq_len, cfg.eval.max_tokens, tuned.plan.micro_batch
@@ -48,7 +36,7 @@ class Evaluator:
             for stage, tuned in plans.tuned.items()
         }
         # A pretrained model's own tokenizer may add a start token, which the store's copy never does.
-        self._tokenizer = load_tokenizer(str(cfg.model.name)) if loaded.is_pretrained else corpus.tokenizer
+        self._tokenizer = load_tokenizer(str(cfg.model.name)) if model.loaded.is_pretrained else corpus.tokenizer
         if corpus.tokenizer.size > self._tokenizer.size:  # This run has added a chat template's tokens.
             self._tokenizer = corpus.tokenizer
         self.last_scored = 0  # the step
@@ -84,13 +72,11 @@ class Evaluator:
 
     def generate_samples(self) -> list[str]:
         """Continuations of the validation text's first words, which rank 0 gets."""
-        sharded = self._plans.shard > 1
-        count, tokens = (1, 16) if sharded else (2, 48)  # Sharded, each token gathers the model.
+        count, tokens = (1, 16) if self._plans.shard > 1 else (2, 48)  # Sharded, each token gathers the model.
         opening = self._tokenizer.decode(self._corpus.val[0].read(0, min(8, self._loaded.context)))
-        lockstep = in_lockstep(self._module, self._world) if sharded else nullcontext()
-        with evaluating(self._module), self._mode.force_eager(), lockstep:
-            seeds = range(count if self._world.is_main else 0)
-            return [opening + "".join(generate(self._loaded, self._tokenizer, opening, tokens, seed=n)) for n in seeds]
+        with evaluating(self._module), self._mode.force_eager(), in_lockstep(self._module, self._world):
+            draws = [Sampling(tokens, seed=seed) for seed in range(count) if self._world.is_main]
+            return [opening + "".join(generate(self._loaded, self._tokenizer, opening, one)) for one in draws]
 
     def _validate(self, step: int) -> dict[str, float]:
         """At the sequence length and the mixture of the step's stage."""
