@@ -147,9 +147,8 @@ def _agreed_time(started: datetime, values: Mapping[str, Any]) -> datetime:
         if not (job := slurm_job()):
             return started.isoformat()
         job_id, restarts = job
-        which = digest(
-            [str(values.get(key)) for key in ["run.dir", *recipe_keys(Config())]]
-        )  # A job may train several.
+        # A job may train several runs.
+        which = digest([str(values.get(key)) for key in ["run.dir", *recipe_keys(Config())]])
         record = RUNS / "jobs" / job_id / f"now-{which[:12]}.json"
         if not (restarts and record.exists()):
             write_json(record, started.isoformat())

@@ -64,8 +64,8 @@ def run_hydra_app(line: "CommandLine") -> None:
             if request.swept is not None:
                 report("Any later runs of this sweep have not begun.")
             sys.exit(bool(diverged))
-        summary = run_path(config) / "summary.json"  # A run that had finished before gives its score again.
-        return read_json(summary)["val_bpb"] if summary.exists() else math.inf
+        # A run that had finished before gives its score again.
+        return read_json(run_path(config) / "summary.json", {}).get("val_bpb", math.inf)
 
     with reporting(on_every_rank=True), TemporaryDirectory() as scratch:
         sweep_settings = _prepare_sweep(line, scratch) if line.options.multirun and not line.only_shows else []

@@ -192,16 +192,10 @@ def _parser(name: str, description: str) -> Parser:
             add("overrides", nargs="*", metavar="KEY=VALUE", help="the new run goes to RUN-rerun, or to run.dir")
         case "doctor":
             add("--dir", dest="folder", type=Path, default=Path("runs"), help=f"the folder to be shared {default}")
-            add("--timeout", type=_seconds, default=120, help=f"seconds to wait for a rank {default}")
+            add("--timeout", type=float, default=120, help=f"seconds to wait for a rank {default}")
     return parser
 
 
 def _path(text: str) -> Path:
     """A shell leaves the ~ of --output=~/x as it is."""
     return Path(os.path.expanduser(text))
-
-
-def _seconds(text: str) -> float:
-    if not 0 < float(text) <= 1e9:
-        raise argparse.ArgumentTypeError(f"{text} is not above 0 and within the limit of 1e9")
-    return float(text)

@@ -61,7 +61,9 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, if_absent: dict | None = None) -> Any:
+    if if_absent is not None and not path.exists():
+        return if_absent
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -118,3 +120,12 @@ def atomic_output(output: Path) -> Iterator[Path]:
         raise OSError(number, os.strerror(number), str(output)) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def read_versioned(path: Path, known: int) -> Any:
+    """A JSON file of ours, of a format up to the `known` one."""
+    match content := read_json(path):
+        case {"format": int(found)}:
+            check_format(path, found, known)
+            return content
+    raise UserError(f"{path} is not ours, or is damaged. Move it, restore it, or use another folder.")

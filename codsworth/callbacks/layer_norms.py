@@ -12,8 +12,8 @@ from codsworth.model.shards import full_norm, local
 
 
 class LayerNorms:
-    def __init__(self, blocks: Sequence[nn.Module], clip: float) -> None:
-        self._layers, self._clip = [list(block.parameters()) for block in blocks], clip
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        self._layers = [list(block.parameters()) for block in blocks]
 
     def on_start(self, run: Run) -> None:
         self._before = [[local(parameter).detach().clone() for parameter in layer] for layer in self._layers]
@@ -23,7 +23,7 @@ class LayerNorms:
         if "skipped" in record or not self._layers:
             return
         # The gradients have been clipped by now, so this factor gives them their own size again.
-        unclipping = max(1.0, record["grad_norm"] / self._clip) if self._clip else 1.0
+        unclipping = max(1.0, record["grad_norm"] / (run.config.optim.clip or torch.inf))
         norms = {}
         for index, (layer, before) in enumerate(zip(self._layers, self._before)):
             grads = [local(parameter.grad) for parameter in layer if parameter.grad is not None]

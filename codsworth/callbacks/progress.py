@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 
 class Progress:
-    def __init__(self, last: int, every: int) -> None:
-        self._last, self._every = last, every
-        self._bar: progress.Progress | None = None
+    _bar: "progress.Progress | None" = None
 
     def on_start(self, run: Run) -> None:
         self._first, self._began = run.step + 1, time.monotonic()
@@ -27,22 +25,21 @@ class Progress:
 
             columns = progress.BarColumn(None), progress.TextColumn("{task.description}")
             self._bar = progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=2)
-            self._task = self._bar.add_task("starting", total=self._last, completed=run.step)
+            self._task = self._bar.add_task("starting", total=run.config.train.steps, completed=run.step)
             self._bar.start()
 
     def on_step(self, run: Run, record: Record) -> None:
-        step = run.step
+        step, last = run.step, run.config.train.steps
+        pace = (time.monotonic() - self._began) / max(step - self._first, 1)
         if step == self._first:  # It may have spent minutes compiling.
-            self._began, pace = time.monotonic(), time.monotonic() - self._began
-        else:
-            pace = (time.monotonic() - self._began) / (step - self._first)
+            self._began = time.monotonic()
         line = (
-            f"step {step}/{self._last}  loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
-            f"MFU {record['mfu']:.0%}  {timedelta(seconds=round(pace * (self._last - step)))} left"
+            f"step {step}/{last}  loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
+            f"MFU {record['mfu']:.0%}  {timedelta(seconds=round(pace * (last - step)))} left"
         )
         if self._bar:
             self._bar.update(self._task, completed=step, description=line)
-        if step % self._every == 0 or step in (self._first, self._last):
+        if step % run.config.log.every == 0 or step in (self._first, last):
             logger.log("DEBUG" if self._bar else "INFO", line)
         if "skipped" in record:
             logger.warning(
@@ -52,9 +49,8 @@ class Progress:
         if "val_loss" in record:
             logger.info(f"step {step}  {describe_scores(record)}")
 
-    def on_end(self, run: Run) -> None:
-        self.close()
-
-    def close(self) -> None:
+    def close(self, *_: Run) -> None:
         if self._bar:
             self._bar.stop()
+
+    on_end = close

@@ -44,8 +44,7 @@ class Wandb:
             )
             # wandb drops a point whose own step is lower than before, as it is after a resume. Ours is just a value.
             self._run.define_metric("*", step_metric="step")
-            if self._file.exists():
-                self._last |= read_json(self._file)
+            self._last |= read_json(self._file, {})
             delivered = self._last["step"], self._last["fields"]
             if self._run.resumed and (on_server := self._run.summary.get("step", 0)) > delivered[0]:
                 delivered = on_server + 1, 0
@@ -63,8 +62,7 @@ class Wandb:
     def close(self) -> None:
         if self._run:
             with self._forgiving():
-                if self._folder.is_finished():
-                    summary = read_json(self._folder / "summary.json")
+                if summary := self._folder.summary():
                     samples = self._wandb.Table(["text"], [[text] for text in summary["samples"]])
                     self._run.log({"step": summary["step"], "samples": samples})
                 self._run.finish()

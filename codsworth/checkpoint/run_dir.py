@@ -20,7 +20,7 @@ from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
-from codsworth.files import check_format, read_json
+from codsworth.files import read_json, read_versioned
 
 FORMAT = 3
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
@@ -66,6 +66,10 @@ class RunDir:
 
     def is_finished(self) -> bool:
         return self.exists() and (self / "summary.json").exists()
+
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        return read_json(self / "summary.json", {})
 
     def has_diverged(self) -> bool:
         """Whether it is unfinished, and its last step was a bad one."""
@@ -131,11 +135,7 @@ class RunDir:
         return read_config(self / "config.yaml")
 
     def provenance(self) -> dict[str, Any]:
-        found = read_json(self / "provenance.json")
-        if not (isinstance(found, dict) and isinstance(found.get("format"), int)):
-            raise UserError(f"{self.path} has a provenance.json that is not ours, so it is no run folder. Use another.")
-        check_format(self.path, found["format"], FORMAT)
-        return found
+        return read_versioned(self / "provenance.json", FORMAT)
 
     def check_recipe(self, config: Config) -> None:
         if not (self / "provenance.json").exists():

@@ -3,6 +3,7 @@
 A branch goes on from its parent's data position, or says how much it will see again.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Start:
     position: Position | None = None  # this launch's, if it resumes
     precision: str | None = None  # of the steps that came before
     auto: dict[str, float] = field(default_factory=dict)  # the values of the optimizer's `auto` keys in those steps
-    plan: dict[str, Any] | None = None  # an earlier launch's plan.json
+    plans: Sequence[dict[str, Any]] = ()  # from an earlier launch's plan.json
 
 
 def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
@@ -47,7 +48,7 @@ def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
 
 
 def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:
-    start = Start(plan=read_json(run_dir.plan) if run_dir.plan.exists() else None)
+    start = Start(plans=[plan := read_json(run_dir.plan, {}), *plan.get("stages", [])])
     if state := checkpoints.latest_valid(run_dir.checkpoints):
         start.checkpoint, start.resuming = checkpoints.path_of(run_dir.checkpoints, state["step"]), True
         start.position = checkpoints.data_position(state, corpus, cfg, run_dir)

@@ -52,7 +52,7 @@ def requeue(settings: ClusterConfig, folder: Path, progress: int, received: Coll
         if not wants_requeue(_show(job_id), received):
             return False
         record = folder / "requeues.json"
-        last = read_json(record) if record.exists() else {}
+        last = read_json(record, {})
         fruitless = last["count"] if (last.get("job"), last.get("progress")) == (job_id, progress) else 0
         if fruitless >= settings.max_requeues:
             logger.error(f"Not requeueing: {fruitless} requeues made no progress. Raise the job's time limit.")

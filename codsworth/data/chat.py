@@ -140,7 +140,7 @@ def equip_for_chat(folder: Path, tokenizer: Tokenizer) -> None:
     except Refused:  # It came with the model, and nothing was trained with it.
         return
     file = folder / "generation_config.json"
-    settings = read_json(file) if file.exists() else {"pad_token_id": tokenizer.end_id}
+    settings = read_json(file, {"pad_token_id": tokenizer.end_id})
     ends = end_ids(settings) or [tokenizer.end_id]
     if turn_end_id not in ends or not file.exists():
         settings.pop("_from_model_config", None)  # With it, transformers would take config.json's values instead.

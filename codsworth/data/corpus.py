@@ -86,8 +86,8 @@ def open_corpus(
                 if not store.was_cut_by(wanted):
                     logger.warning(
                         f"{folder} has {wanted.describe_marks(*store.marks)}, where {owner or 'the config'} wants "
-                        f"{wanted.describe_marks(*wanted.marks)}, or its tokenizer cuts text differently. It is used as "
-                        "it is. A new data.dir mends that, and data.start_token and data.end_token choose other marks."
+                        f"{wanted.describe_marks(*wanted.marks)}, or it cuts text differently. It is used "
+                        "as it is. A new data.dir mends that, and data.start_token and data.end_token choose other marks."
                     )
     return corpus
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.files import check_format, digest, read_json, sha256
+from codsworth.files import digest, read_json, read_versioned, sha256
 
 MANIFEST, ORIGIN = "store.json", "origin.json"
 PLAIN_FORMAT, CHAT_FORMAT = 1, 2  # The second adds the masks and the chat template.
@@ -254,7 +254,7 @@ def is_finished(folder: str | Path | None) -> bool:
 
 
 def read_origin(folder: Path) -> Origin:
-    return read_json(folder / ORIGIN) if (folder / ORIGIN).exists() else {"settings": {}, "inputs": {}}
+    return read_json(folder / ORIGIN, {"settings": {}, "inputs": {}})
 
 
 def id_type(vocab_size: int) -> str:
@@ -274,9 +274,8 @@ def fingerprint(checksums: Mapping[str, str], tokenizer: str) -> str:
 def _read_manifest(folder: Path) -> Manifest:
     if not is_finished(folder):
         raise UserError(f"{folder} is not a finished token store. Make or finish it with `codsworth prepare`.")
-    manifest: Manifest = read_json(folder / MANIFEST)
+    manifest: Manifest = read_versioned(folder / MANIFEST, CHAT_FORMAT)
     try:
-        check_format(folder, manifest["format"], CHAT_FORMAT)
         is_sound = all(_figures_agree(manifest))
     except (KeyError, TypeError, AttributeError):
         is_sound = False

@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -255,8 +254,10 @@ def own_template_text(folder: Path) -> str | None:
 
 
 def _settings(folder: Path) -> Settings:
-    described = [folder / f"{part}.json" for part in ("config", "special_tokens_map", "tokenizer_config")]
-    return {key: value for path in described if path.exists() for key, value in read_json(path).items()}
+    config, tokens, own = (
+        read_json(folder / f"{name}.json", {}) for name in ("config", "special_tokens_map", "tokenizer_config")
+    )
+    return config | tokens | own
 
 
 def _is_ours(settings: Settings) -> bool:
@@ -265,12 +266,6 @@ def _is_ours(settings: Settings) -> bool:
 
 
 def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:
-    if file.suffix == ".model":
-        raise UserError(f"{name} is not a tokenizer.json. Name its folder, which needs a tokenizer_config.json too.")
-    # sentencepiece's files begin with this byte, and tiktoken's, which have the same extension, with text.
-    pieces = [] if file.exists() else [path for path in file.parent.glob("*.model") if path.read_bytes()[:1] == b"\n"]
-    if pieces and not find_spec("sentencepiece"):
-        raise UserError(f"{name} has only {pieces[0].name}, which needs: pip install sentencepiece protobuf")
     try:
         if file.exists():
             return tokenizers.Tokenizer.from_file(str(file))
@@ -279,7 +274,8 @@ def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:
         return AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False).backend_tokenizer
     except Exception as error:
         raise UserError(
-            f"{name} holds no tokenizer: {first_line(error)}. Use bytes, bpe or a tokenizer.json."
+            f"{name} holds no tokenizer: {first_line(error)}. Use bytes, bpe or a tokenizer.json. For a .model file, "
+            "name its folder, which needs a tokenizer_config.json too, and pip install sentencepiece protobuf."
         ) from error
 
 

@@ -1,15 +1,13 @@
 """The ranks of one job: joining it, and passing Python objects among them. One process is a job of one rank."""
 
-import io
 import itertools
 import os
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,7 +24,6 @@ from codsworth.errors import CodsworthError, UserError, explaining_disk_errors
 T = TypeVar("T")
 TIMEOUT = 600.0
 FILE_TIMEOUT = 3600.0  # Ranks that share only a filesystem may be started far apart.
-CHUNK_BYTES = 1 << 28
 
 
 class World:
@@ -88,20 +85,11 @@ class World:
         return values
 
     def broadcast(self, value: T | None = None) -> T:
-        """Rank 0's value, on every rank. Unlike broadcast_object_list, it makes no copies of a large pickle."""
-        if self.world_size == 1:
-            return cast(T, value)
-        pickled = io.BytesIO()
-        if self.is_main:
-            pickle.dump(value, pickled, protocol=5)
-        (size,) = self.sum([pickled.tell()])
-        if self.is_main:
-            buffer = torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8)
-        else:
-            buffer = torch.empty(size, dtype=torch.uint8)
-        for chunk in buffer.split(CHUNK_BYTES):
-            dist.broadcast(chunk, 0, self._control)
-        return cast(T, value if self.is_main else pickle.loads(buffer.numpy().data))
+        """Rank 0's value, on every rank."""
+        box: list[Any] = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, 0, self._control)
+        return box[0]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do something on rank 0 alone, however long it takes, and give every rank the result."""

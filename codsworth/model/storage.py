@@ -71,11 +71,8 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
 
     Returns the old and new number of rows of the weights that grew with the vocabulary.
     """
-    own, files = loaded.state_dict(), TensorFiles(folder, WEIGHTS)
-    stored: Mapping[str, Tensor] = files
-    shapes = files.shapes
-    if isinstance(loaded.model, Pretrained):
-        stored, shapes = stored_weights(loaded, folder, files)
+    own = loaded.state_dict()
+    stored, shapes = _stored_weights(loaded, folder)
     grown = {
         name: (shapes[name][0], len(tensor))
         for name, tensor in own.items()
@@ -83,41 +80,30 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
     }
     shapes = shapes | {name: (new, *shapes[name][1:]) for name, (_, new) in grown.items()}
     saved = read_json(folder / "config.json").get("codsworth", {})
-    if differing := shapes.items() ^ {name: tuple(tensor.shape) for name, tensor in own.items()}.items():
-        problem = f"its parameters differ from this model's, starting at {min(differing)[0]}"
-    elif loaded.identity and not (saved and _has_the_maths_of(loaded.config, saved)):
-        problem = "this model's maths gives another output on its probe"
-    else:
-        stored = with_new_ids(stored, grown)
-        for name, tensor in own.items():
-            local(tensor).copy_(local(read_like(tensor, stored, name)))
-        return grown
-    raise UserError(f"{folder} holds a different model: {problem}. {_way_back(loaded, saved)}")
-
-
-def _way_back(loaded: LoadedModel, saved: dict[str, Any]) -> str:
-    theirs, ours = saved.get("model", {}), asdict(loaded.config)
-    names = Shape._fields if loaded.identity and not theirs.get("factory") else ()
-    if words := [
-        f"model.{name}={theirs[name]}".lower() for name in names if theirs.get(name) not in (None, ours[name])
-    ]:
-        return f"Add {' '.join(words)}, or take all of its run's settings with --config RUN/config.yaml."
-    return (
-        "Go back to its model config and code (its run folder has both), or start afresh, with a new run.tag and no "
-        "init.checkpoint."
-    )
-
-
-def _has_the_maths_of(config: ModelConfig, saved: dict[str, Any]) -> bool:
-    """But for the RoPE base, which a stage or a branch may change."""
-    as_saved = replace(config, rope_theta=saved["model"]["rope_theta"])
-    return identify(as_saved, saved["context"]).matches(saved["probe"])
+    theirs = saved.get("model", {})
+    if differing := shapes.items() ^ _shapes(own).items():
+        keys = " ".join(f"model.{name}={theirs[name]}".lower() for name in Shape._fields if name in theirs)
+        raise UserError(
+            f"{folder} holds a different model: its parameters differ from this model's, starting at "
+            f"{min(differing)[0]}. Take its run's settings with --config RUN/config.yaml, or add {keys or 'its keys'}."
+        )
+    if loaded.identity:  # But for the RoPE base, which a stage or a branch may change.
+        as_saved = replace(loaded.config, rope_theta=theirs.get("rope_theta"))
+        if not (saved and identify(as_saved, saved["context"]).matches(saved["probe"])):
+            raise UserError(
+                f"{folder} holds a different model: this model's maths gives another output on its probe. Go back to "
+                "its model config and code (its run folder has both), or start afresh, with a new run.tag and no "
+                "init.checkpoint."
+            )
+    stored = with_new_ids(stored, grown)
+    for name, tensor in own.items():
+        local(tensor).copy_(local(read_like(tensor, stored, name)))
+    return grown
 
 
 def load(name: str, trust_code: bool) -> LoadedModel:
     """A checkpoint of ours, or any transformers causal LM, for inference."""
-    description = Path(name, "config.json")
-    ours = read_json(description).get("codsworth") if description.exists() else None
+    ours = read_json(Path(name, "config.json"), {}).get("codsworth")
     if ours and (loaded := _load_ours(Path(name), ours, trust_code)):
         return loaded
     stock = load_pretrained(name, trust_code).eval()
@@ -223,11 +209,11 @@ def as_on_disk(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Ten
     return {name: one.contiguous() for name, one in revert_weight_conversion(loaded.module, weights).items()}
 
 
-def stored_weights(
-    loaded: LoadedModel, folder: Path, files: TensorFiles
-) -> tuple[Mapping[str, Tensor], dict[str, tuple[int, ...]]]:
+def _stored_weights(loaded: LoadedModel, folder: Path) -> tuple[Mapping[str, Tensor], dict[str, tuple[int, ...]]]:
     """The folder's weights and their shapes, under the model's names. Where it can, it reads each when asked for."""
-    shapes = {name: tuple(tensor.shape) for name, tensor in loaded.state_dict().items()}
+    files, shapes = TensorFiles(folder, WEIGHTS), _shapes(loaded.state_dict())
+    if not isinstance(loaded.model, Pretrained):
+        return files, files.shapes
     if shapes.keys() <= files.keys():
         return files, {name: files.shapes[name] for name in shapes}
 
@@ -245,4 +231,8 @@ def stored_weights(
             return LazyDict(shapes, joined), shapes
     whole = load_pretrained(str(folder), loaded.config.trust_remote_code, dtype="auto")  # maps the files
     weights = replace(loaded, model=whole).state_dict()
-    return weights, {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    return weights, _shapes(weights)
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in weights.items()}

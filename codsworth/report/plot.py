@@ -63,7 +63,7 @@ def figure_saved_to(output: Path) -> Iterator[Any]:
     import matplotlib.figure
 
     with matplotlib.rc_context(STYLE):
-        yield (figure := matplotlib.figure.Figure())
+        yield (figure := matplotlib.figure.Figure(layout="constrained"))
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output)
 
@@ -100,9 +100,9 @@ def draw(
                 if name in ("lr", "grad_norm", "tokens_per_s") or "/acc" in name:
                     axes.set_ylim(bottom=0)
         legend.pop("", None)
-        _lay_out(figure, rows, columns, legend)
-        if is_swept:  # Its tick labels can be of any length.
-            figure.tight_layout(rect=(0, 0, 1, 3.1 * rows / figure.get_figheight()))
+        width = max(4 * columns, 1 + 0.085 * max(map(len, legend), default=0))  # in inches
+        figure.set_size_inches(min(width, 24), 3.1 * rows + 0.22 * len(legend))
+        figure.legend(legend.values(), list(map(printable, legend)), loc="outside upper center")
 
 
 def _panel_names(runs: list[RunCurves], patterns: Sequence[str], only_scores: bool) -> list[str]:
@@ -149,17 +149,6 @@ def _set_ticks(axes: Any, ticks: dict[float, object]) -> None:
     if len(ticks) <= 8 or list(ticks) != list(ticks.values()):  # Many numbers are better served by a plain scale.
         labels = [f"{tick:.4g}" if isinstance(tick, float) else printable(tick) for tick in ticks.values()]
         axes.set_xticks(list(ticks), labels, rotation=30 if len("".join(labels)) > 30 else 0)
-
-
-def _lay_out(figure: Any, rows: int, columns: int, legend: dict[str, Any]) -> None:
-    """With the legend on top, and margins in inches. A layout engine would double the time that every run pays."""
-    entry_width = min(24, 0.7 + 0.085 * max(map(len, legend), default=0))
-    width = max(4 * columns, 4.5, entry_width)
-    across = min(columns + 1, int(width / entry_width))
-    height = 3.1 * rows + 0.15 + 0.22 * math.ceil(len(legend) / across)
-    figure.set_size_inches(width, height)
-    figure.subplots_adjust(0.75 / width, 0.55 / height, 1 - 0.2 / width, (3.1 * rows - 0.3) / height, 0.25, 0.42)
-    figure.legend(legend.values(), list(map(printable, legend)), loc="upper center", ncols=across)
 
 
 @dataclass

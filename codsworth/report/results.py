@@ -26,7 +26,7 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import differing_keys, value
 from codsworth.config.stages import stages
 from codsworth.errors import UserError
-from codsworth.files import digest, read_json
+from codsworth.files import digest
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
 
@@ -89,7 +89,7 @@ class Result:
 
     def parameters(self) -> int | None:
         """As the run counted them when it finished, or else what its newest checkpoint holds."""
-        if self.run.is_finished() and (count := read_json(self.run / "summary.json").get("parameters")):
+        if count := self.run.summary().get("parameters"):
             return count
         with suppress(SafetensorError, OSError):
             return sum(map(math.prod, TensorFiles(self.run / "checkpoints/latest", WEIGHTS).shapes.values())) or None

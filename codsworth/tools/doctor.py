@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from codsworth.checkpoint.provenance import differences, versions
+from codsworth.config.keys import checked
 from codsworth.config.schema import DistConfig
 from codsworth.console import table
 from codsworth.distributed.heartbeat import name_ranks
@@ -26,7 +27,7 @@ COLUMNS = "rank node local host address device name threads TFLOP/s"
 
 
 def doctor(folder: Path, timeout: float) -> None:
-    with init_distributed(DistConfig(timeout=timeout), folder) as world:
+    with init_distributed(DistConfig(timeout=checked("dist.timeout", timeout)), folder) as world:
         tflops = hardware.matmul_rate(world.device, DTYPES[hardware.fastest_precision(world.device)]) / 1e12
         member = vars(world.roster[world.rank]).values()
         rows = world.gather([*member, hardware.device_name(world.device), torch.get_num_threads(), f"{tflops:.3g}"])

@@ -1,14 +1,12 @@
 """`codsworth plan`: the tuner's own probe and rule, on tensors that have a shape and no memory."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from codsworth.config.checks import format_size, parse_size
-from codsworth.config.schema import Config, ModelConfig
+from codsworth.config.schema import Config
 from codsworth.config.stages import total_tokens
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError, first_line, suggest
@@ -39,15 +37,21 @@ def estimate(config: Config) -> None:
     mode = ComputeMode(torch.device("cpu"), precision, compiled, gpu=True)
     tokenizer_size = expected_tokenizer_size(config)
     longest = in_longest_stage(config)
-    with _shapes_only(config.model):
-        model, vocab_size = construct(longest.model, tokenizer_size, longest.train.seq_len, read_weights=False)
-        loaded = LoadedModel(model, longest.model, vocab_size, longest.train.seq_len)
-        free = memory.usable_on_gpu(size - CUDA_CONTEXT) - sum(weight.nbytes for weight in model.parameters())
-        cluster = Cluster(
-            gpus, min(gpus, GPUS_IN_A_NODE), lambda: memory.Budget(free, f"the {name}"), lambda one: [one]
-        )
-        optimizer = build_optimizer(loaded, config, mode.dtype, cluster)
-        plans = tune_memory(loaded, mode, optimizer.memory(), config, cluster)
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model, vocab_size = construct(longest.model, tokenizer_size, longest.train.seq_len, read_weights=False)
+            loaded = LoadedModel(model, longest.model, vocab_size, longest.train.seq_len)
+            free = memory.usable_on_gpu(size - CUDA_CONTEXT) - sum(weight.nbytes for weight in model.parameters())
+            cluster = Cluster(
+                gpus, min(gpus, GPUS_IN_A_NODE), lambda: memory.Budget(free, f"the {name}"), lambda one: [one]
+            )
+            optimizer = build_optimizer(loaded, config, mode.dtype, cluster)
+            plans = tune_memory(loaded, mode, optimizer.memory(), config, cluster)
+    except RuntimeError as error:
+        raise UserError(
+            f"{describe_model(config.model)} does not run on tensors that have only a shape "
+            f"({first_line(error)[:120]}). Measure it on the machine itself, with `codsworth bench`."
+        ) from error
 
     tokens = total_tokens(config)
     flops = sum(model.flops_per_token(stage.seq_len) * stage.tokens for stage in plans.tuned) / tokens
@@ -61,18 +65,6 @@ Estimates for {gpus} x {name} in {precision}; a real run measures for itself.
 Checkpoint size: {format_size(plans.at(1).footprint.checkpoint)}
 Time at {config.plan.mfu:.0%} MFU (plan.mfu): {hours:,.2f} hours, at {rate:,.0f} tokens/s
 That MFU is of {gpu.peak_flops / 1e12:.0f} TFLOP/s in {gpu.precision}, of which fp32 reaches only a fraction.""")
-
-
-@contextmanager
-def _shapes_only(model: ModelConfig) -> Iterator[None]:
-    try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            yield
-    except RuntimeError as error:
-        raise UserError(
-            f"{describe_model(model)} does not run on tensors that have only a shape ({first_line(error)[:120]}). "
-            "Measure it on the machine itself, with `codsworth bench`."
-        ) from error
 
 
 def _find_gpu(text: str) -> tuple[str, Gpu]:

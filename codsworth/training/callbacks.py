@@ -33,9 +33,9 @@ class Callbacks:
         self._throughput = Throughput(loaded.model, stages(cfg), model.mode, world)
         self._meters: list[object] = []
         if cfg.log.profile:
-            self._meters.append(Tracing(cfg.log.profile))
+            self._meters.append(Tracing())
         if cfg.log.layer_norms:
-            self._meters.append(LayerNorms(loaded.model.get_blocks(), cfg.optim.clip))
+            self._meters.append(LayerNorms(loaded.model.get_blocks()))
 
         # By name, so that the order in which they were typed changes nothing.
         self._own = {
@@ -47,9 +47,9 @@ class Callbacks:
             if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
                 raise UserError(f"callbacks.{name} needs both state_dict and load_state_dict to resume, or neither.")
 
-        self._loggers: list[object] = [Progress(cfg.train.steps, cfg.log.every)] if world.is_main else []
+        self._loggers: list[object] = [Progress()] if world.is_main else []
         if world.is_main and cfg.log.tensorboard:
-            self._loggers.append(TensorBoard(run_dir))
+            self._loggers.append(TensorBoard())
         if world.is_main and cfg.wandb.mode != "disabled":
             self._loggers.append(Wandb(run_dir))
         self._all = [*self._meters, *self._own.values(), *self._loggers]

@@ -94,7 +94,6 @@ def _shard(root: ModelWithLoss, mesh: DeviceMesh, mode: ComputeMode, reduce_dtyp
     if dist.get_backend() == "gloo":
         for module in (*blocks, root):
             module.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
-            module.set_custom_reduce_scatter(_ReduceScatterOverGloo())  # type: ignore[operator]
 
 
 @torch.compiler.disable
@@ -158,15 +157,3 @@ def _make_callable(model: nn.Module, root: Any, mode: ComputeMode) -> None:
 
     model.register_forward_pre_hook(enter)
     model.register_forward_hook(lambda *_: during_call.close(), always_call=True)
-
-
-class _ReduceScatterOverGloo:
-    """gloo's own is an all-reduce of a copy, which sends twice the bytes."""
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: object) -> None:
-        arrived = torch.empty_like(input_tensor)
-        dist.all_to_all_single(arrived, input_tensor, group=group)
-        torch.sum(arrived.view(group.size(), -1), 0, out=output_tensor)

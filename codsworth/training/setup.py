@@ -39,7 +39,7 @@ def build_trainer(cfg: Config, tokenizer_size: int, start: Start, world: World) 
     optimizer_memory = build_optimizer(loaded, cfg, mode.dtype, world).memory()
     cluster = Cluster.of(world, cfg.train.memory_limit)
     # From the step that was taken last, whose evaluation a signal may have cut short.
-    plans = tune_memory(loaded, mode, optimizer_memory, cfg, cluster, start.step, start.plan)
+    plans = tune_memory(loaded, mode, optimizer_memory, cfg, cluster, start.step, start.plans)
     logger.info(plans)
 
     model = parallelize(loaded, mode, plans, cfg, world)

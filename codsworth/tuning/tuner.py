@@ -1,6 +1,6 @@
 """The tuner: a memory plan for every stage before the first step, so that a run which begins can also end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,11 +65,10 @@ def tune_memory(
     cfg: Config,
     cluster: Cluster,
     from_step: int = 1,
-    saved: Mapping[str, Any] | None = None,
+    saved: Sequence[dict[str, Any]] = (),
 ) -> "Plans":
-    """For the stage of `from_step` and those after it. `saved` is an earlier plan.json. All ranks call this."""
+    """For the stage of `from_step` and those after it. `saved` has the plans of earlier launches. All ranks call this."""
     module = ModelWithLoss(loaded.model, mode.dtype, config=cfg.model)
-    records = [saved, *saved.get("stages", [])] if saved else []
     remaining = stages_from(cfg, from_step)
 
     weights = sum(parameter.nbytes for parameter in module.parameters())
@@ -90,7 +89,7 @@ def tune_memory(
             list(candidates(train, len(module.model.get_blocks()), mode.gpu, shards, cluster.world_size)),
             None,
         )
-        for record in records:
+        for record in saved:
             # The ranks may lie otherwise on the nodes now.
             if record.get("made_for") == made_for and record.get("shard", 1) in shards.sizes:
                 earlier = Plan(*(record.get(field.name, 1) for field in fields(Plan)))
@@ -180,7 +179,7 @@ class Plans:
             for stage, tuned in self.tuned.items()
         ]
         listed = [{"from_step": stage.steps.start} | record for stage, record in zip(self.tuned, records)]
-        earlier = read_json(file).get("stages", []) if file.exists() else []
+        earlier = read_json(file, {}).get("stages", [])
         over = [record for record in earlier if record["from_step"] < listed[0]["from_step"]]
         write_json(file, records[0] | ({"stages": over + listed} if self.is_staged else {}))
 

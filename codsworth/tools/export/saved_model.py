@@ -38,22 +38,19 @@ class SavedModel:
             raise UserError(
                 f"{name} is not a checkpoint. Name a run folder, or one such as RUN/checkpoints/step_00000100."
             )
-        self.config = self._json("config.json")
+        self.config = read_json(self.path / "config.json")
         self.weights, self.tokenizer = TensorFiles(self.path, WEIGHTS), load_tokenizer(self.path)
 
     def generation_config(self) -> dict[str, Any]:
         """How a text starts and ends, and any sampling settings that a pretrained model brought."""
         special = {name: self.config.get(name) for name in ("bos_token_id", "eos_token_id")}
-        return {"pad_token_id": self.tokenizer.end_id} | special | self._json(GENERATION)
+        return {"pad_token_id": self.tokenizer.end_id} | special | read_json(self.path / GENERATION, {})
 
     def copy_side_files(self, folder: Path) -> None:
         """All that makes it a model, apart from tensors: its config, its tokenizer, and any code or licence."""
         for name in self.state["files"]:
             if not name.endswith((".safetensors", ".safetensors.index.json")):
                 shutil.copyfile(self.path / name, folder / name)
-
-    def _json(self, name: str) -> dict[str, Any]:
-        return read_json(self.path / name) if name in self.state["files"] else {}
 
 
 def read_chunks(weights: TensorFiles, name: str) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
-from codsworth.files import check_format, read_json, write_text
+from codsworth.files import read_versioned, write_text
 from codsworth.tools.ladder.rungs import rung
 
 FORMAT = 1
@@ -34,13 +34,7 @@ class LadderDir:
 
     def results(self) -> Results | None:
         """None until the rungs of the last launch have ended."""
-        if not (file := self.path / RESULTS).exists():
-            return None
-        results = read_json(file)
-        if not (isinstance(results, dict) and isinstance(results.get("format"), int)):
-            raise UserError(f"{file} is not ours. Move it, and run the ladder's command again.")
-        check_format(file, results["format"], FORMAT)
-        return results
+        return read_versioned(file, FORMAT) if (file := self.path / RESULTS).exists() else None
 
     def begun(self) -> dict[int, RunDir]:
         """By size, the rungs that have taken a step, whether or not the last launch named them."""

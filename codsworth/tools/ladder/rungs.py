@@ -50,7 +50,7 @@ def completed(config: Config, typed: Collection[str]) -> Config:
     sizes = sorted(set(ladder.sizes)) or [size for size in USUAL_SIZES if size * LEAST_REACH <= predict][-USUAL_RUNGS:]
     if len(sizes) < FEWEST_RUNGS:
         raise UserError(
-            f"A ladder needs {FEWEST_RUNGS} different sizes or more, and has {len(sizes)} below {predict:,}. Name them, "
+            f"A ladder needs {FEWEST_RUNGS} different sizes, and has {len(sizes)} below {predict:,}. Name them, "
             "as in ladder.sizes=[2e4,4e4,8e4], or raise ladder.predict."
         )
     settled = {"sizes": tuple(sizes), "tokens_per_parameter": ratio, "keep": tuple(sorted(keep))}
