@@ -16,7 +16,18 @@ from codsworth.checkpoint.locate import RUNS, locate
 from codsworth.checkpoint.migrate import upgrade_config
 from codsworth.config import load
 from codsworth.config.checks import build, unused_key_warnings
-from codsworth.config.keys import KEYS, changed, describe_foreign, flatten, nest, owner, recipe_keys, scalars, to_dict
+from codsworth.config.keys import (
+    KEYS,
+    Tree,
+    changed,
+    describe_foreign,
+    flatten,
+    nest,
+    owner,
+    recipe_keys,
+    scalars,
+    to_dict,
+)
 from codsworth.config.load import Loaded
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.distributed.launch import detect, slurm_job
@@ -69,7 +80,7 @@ class Request:
                 for path, item in scalars(given, "The config"):
                     if "${" in str(item):
                         logger.warning(f"{path[-1]}={item} is taken as typed. To resolve it, pass a DictConfig.")
-                return self._from_values(given)
+                return self._from_values(dict(given))
             words = given.split() if isinstance(given, str) else given
             if not (isinstance(words, Sequence) and all(isinstance(word, str) for word in words)):
                 raise UserError('A config is a list of overrides such as ["train.steps=5"], a dict or a DictConfig.')
@@ -77,9 +88,9 @@ class Request:
             with load.initialized():
                 return self.load(hydra.compose("config", overrides), overrides)
 
-    def _from_values(self, tree: Mapping[str, Any]) -> Loaded:
+    def _from_values(self, tree: Tree) -> Loaded:
         is_whole = len(flatten(tree)) > len(KEYS) / 2  # such as a config.yaml that the caller has loaded
-        values = flatten(upgrade_config(dict(tree)) if is_whole else tree)
+        values = flatten(upgrade_config(tree) if is_whole else tree)
         is_fine_tuning = values.get("model.name") and values.get("model.weights") != "fresh"
         with load.initialized():
             cfg = hydra.compose("config", ["model=pretrained"] if is_fine_tuning else [])
@@ -119,7 +130,7 @@ class Request:
         given = KEYS if loaded.is_whole else loaded.typed
         label = None
         if self.swept is not None and (self.shares_run_dir or not config.run.dir):
-            label = _label(config, [word for word in overrides if word.lstrip("+").partition("=")[0] in self.swept])
+            label = _label(config, overrides, self.swept)
         if command == "train":
             return locate(config, given, label)
         if command == "ladder":
@@ -140,7 +151,7 @@ class Request:
         OmegaConf.register_new_resolver("now", now, replace=True)
 
 
-def _agreed_time(started: datetime, values: Mapping[str, Any]) -> datetime:
+def _agreed_time(started: datetime, values: Tree) -> datetime:
     """Rank 0's. Slurm resets a job's own times on a requeue, so the first start's is kept on disk."""
 
     def first_start() -> str:
@@ -163,11 +174,11 @@ def _agreed_time(started: datetime, values: Mapping[str, Any]) -> datetime:
         return datetime.fromisoformat(world.on_main(first_start))
 
 
-def _label(config: Config, words: list[str]) -> str:
+def _label(config: Config, words: Sequence[str], swept: list[str]) -> str:
     """The swept values that decide the result, since runs that differ in no other are one run."""
     parts = []
     for key, _, text in (word.lstrip("+").partition("=") for word in words):
-        if owner(key) not in KEYS or owner(key) in recipe_keys(config):
+        if key in swept and (owner(key) not in KEYS or owner(key) in recipe_keys(config)):
             ending = re.sub(r"[^\w.-]+", "_", text).strip("_").encode()[-32:]  # Paths differ at their ends.
             parts.append(f"{key.replace('/', '_')}={ending.decode(errors='ignore')}")
     return "+".join(parts).encode()[:120].decode(errors="ignore")  # A file's name may have 255 bytes in all.

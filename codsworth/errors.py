@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 
 class CodsworthError(Exception):
     """The job cannot go on, through no fault of its input: a full disk, a lost rank, a diverged run."""
@@ -57,7 +59,7 @@ def explaining_disk_errors() -> Iterator[None]:
         yield
     except OSError as error:
         path = error.filename
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             raise CodsworthError(
                 f"{path or 'The output'} cannot be written: the disk is full or the quota used up ({error.strerror}). "
                 "What was saved before is intact. Free some space, and run the same command to go on."

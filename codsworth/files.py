@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 
 from codsworth.errors import UserError
 
+Json = dict[str, Any]  # a JSON object
+
 
 def aside(path: Path) -> Path:
     """A hidden sibling to write into before renaming, which no other process on any node will choose."""

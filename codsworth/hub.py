@@ -3,7 +3,6 @@
 Whatever was downloaded once is used from then on without asking the hub, which pins its revision.
 """
 
-import errno
 import re
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from loguru import logger
 
-from codsworth.errors import UserError, causes, first_line
+from codsworth.errors import DISK_FULL, UserError, causes, first_line
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 10
@@ -35,7 +34,7 @@ def request(what: str, call: Callable[[], T]) -> T:
         try:
             return call()
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
                 raise OSError(error.errno, error.strerror, "The hub's cache in HF_HOME") from error
             status, asked = busy_answer(error)
             waited += (seconds := 2.0**attempt if asked is None else asked)

@@ -25,8 +25,8 @@ from codsworth.config.schema import CheckpointConfig, Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
 from codsworth.errors import UserError
-from codsworth.files import aside, check_format, digest, sha256, sync, write_json
-from codsworth.model.tensor_files import LazyDict, TensorFiles
+from codsworth.files import Json, aside, check_format, digest, sha256, sync, write_json
+from codsworth.model.tensor_files import LazyDict, StateDict, TensorFiles, Tensors
 
 FORMAT = 3
 STATE, LATEST = "state.json", "latest"
@@ -69,19 +69,19 @@ def locate(name: str) -> str:
     return str(path)
 
 
-def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) -> dict[str, Any]:
+def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) -> Json:
     """The state in today's format, once it and the chosen files have passed their checksums."""
     state = _stored_state(path, verify)
     return migrate.upgrade_state(state) if state["format"] < FORMAT else state
 
 
-def peek_state(name: str | Path) -> dict[str, Any]:
+def peek_state(name: str | Path) -> Json:
     """Without checking the other files. Empty for what is no checkpoint of ours."""
     path = Path(name).expanduser()
     return read_state(path, verify=lambda file: False) if (path / STATE).exists() else {}
 
 
-def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
+def _stored_state(path: Path, verify: Callable[[str], bool]) -> Json:
     try:
         state = json.loads((path / STATE).read_bytes())
         version, checksum = int(state["format"]), state.pop("checksum")
@@ -96,7 +96,7 @@ def _stored_state(path: Path, verify: Callable[[str], bool]) -> dict[str, Any]:
     return state
 
 
-def read_part(path: Path, state: dict[str, Any], name: str, device: torch.device) -> Mapping[str, Any]:
+def read_part(path: Path, state: Json, name: str, device: torch.device) -> StateDict:
     """What that part's state_dict() gave."""
     files = TensorFiles(path, name)
     stored = Unpacked(state["parts"][name], files, device)
@@ -104,17 +104,17 @@ def read_part(path: Path, state: dict[str, Any], name: str, device: torch.device
     return migrate.optimizer_state(state, stored, files.shapes) if is_old else stored
 
 
-def data_position(state: dict[str, Any], corpus: Corpus, cfg: Config, its_run: object) -> Position | None:
+def data_position(state: Json, corpus: Corpus, cfg: Config, its_run: object) -> Position | None:
     saved = state["parts"]["data"]
     return Position.from_dict(saved) if "turn" in saved else migrate.position(state, corpus, cfg, its_run)
 
 
-def has_optimizer(state: dict[str, Any]) -> bool:
+def has_optimizer(state: Json) -> bool:
     """Retention may have kept only the weights."""
     return any(name.startswith(OPTIMIZER) for name in state["files"])
 
 
-def latest_valid(root: Path) -> dict[str, Any] | None:
+def latest_valid(root: Path) -> Json | None:
     """The state of the latest checkpoint that can be resumed. Damaged ones are set aside, and never deleted."""
     for leftover in root.glob(".*.tmp"):
         _remove(leftover)
@@ -134,7 +134,7 @@ def latest_valid(root: Path) -> dict[str, Any] | None:
 
 
 def write(
-    path: Path, state: dict[str, Any], fill: Callable[[Path], Mapping[str, str] | None], partial: Path | None = None
+    path: Path, state: Json, fill: Callable[[Path], Mapping[str, str] | None], partial: Path | None = None
 ) -> None:
     """Written aside, in `partial`, synced, then renamed: a checkpoint exists whole or not at all.
 
@@ -193,7 +193,7 @@ def prune(root: Path, newest: int, settings: CheckpointConfig, decay_start: int 
                 file.unlink()
 
 
-def _write_state(path: Path, state: dict[str, Any]) -> None:
+def _write_state(path: Path, state: Json) -> None:
     state = {"format": FORMAT} | state
     write_json(path / STATE, state | {"checksum": digest(state)})
 
@@ -218,12 +218,12 @@ def _remove(path: Path) -> None:
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
+    def state_dict(self) -> StateDict: ...
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
-def pack(part: str, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def pack(part: str, state: StateDict) -> tuple[Json, Tensors]:
     """The state as JSON values and as tensors. What JSON would turn into something else is tagged with its type."""
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
 
@@ -257,9 +257,7 @@ def pack(part: str, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
 class Unpacked(LazyDict):
     """The state that was packed."""
 
-    def __init__(
-        self, values: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device | str = "cpu"
-    ) -> None:
+    def __init__(self, values: StateDict, tensors: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
         """A tensor inside a value goes to `device` if it was on an accelerator."""
         self.tensors, self._device = tensors, device
         keys = [*values, *(name for name in tensors if not name.startswith(NESTED))]

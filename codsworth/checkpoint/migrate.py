@@ -16,7 +16,7 @@ from codsworth.config.keys import SECTIONS, changed, flatten
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import read_yaml
 from codsworth.errors import UserError
-from codsworth.files import read_json
+from codsworth.files import Json, read_json
 
 if TYPE_CHECKING:  # These import torch, which reading a config must not wait for.
     from codsworth.data.corpus import Corpus
@@ -40,7 +40,7 @@ def read_config(path: Path) -> Config:
     return replace(build(values), foreign=foreign, command=header.get("command"))
 
 
-def upgrade_config(tree: dict[str, Any]) -> dict[str, Any]:
+def upgrade_config(tree: Json) -> Json:
     """A saved config, with every value that its run used. One of today's, or a hand-written one, is left as it is."""
     model = tree.get("model")
     has_no_version = isinstance(model, dict) and "init" not in model and {"optim", "train", "plan"} <= tree.keys()
@@ -54,7 +54,7 @@ def upgrade_config(tree: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
+def upgrade_state(state: Json) -> Json:
     """A checkpoint's state.json."""
     if state["format"] == 1:  # It held the trainer's history and one data position itself.
         history = state["history"]
@@ -65,9 +65,9 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     return {"auto": {}} | state | {"plan": {"shard": 1} | state.get("plan", {})}
 
 
-def auto_settings(checkpoint: Path, state: Mapping[str, Any], cfg: Config) -> dict[str, float]:
+def auto_settings(checkpoint: Path, state: Json, cfg: Config) -> dict[str, float]:
     """The values of the optimizer's `auto` keys, which not every old checkpoint holds."""
-    if state["format"] > 2 or state["auto"] or (cfg.model.name and cfg.model.weights == "trained"):
+    if state["format"] > 2 or state["auto"] or cfg.model.is_pretrained:
         return state["auto"]
     from codsworth.model.tensor_files import TensorFiles
 
@@ -85,7 +85,7 @@ def auto_settings(checkpoint: Path, state: Mapping[str, Any], cfg: Config) -> di
     }
 
 
-def optimizer_state(state: Mapping[str, Any], stored: Mapping[str, Any], shapes: Mapping[str, tuple]) -> dict[str, Any]:
+def optimizer_state(state: Json, stored: Json, shapes: Mapping[str, tuple]) -> Json:
     """That of a run which began in format 1."""
     # It took experts for norm gains, and their biases for matrices. Each starts anew with its right optimizer.
     misplaced = tuple(
@@ -102,13 +102,13 @@ def optimizer_state(state: Mapping[str, Any], stored: Mapping[str, Any], shapes:
     }
 
 
-def first_position(provenance: Mapping[str, Any], corpus: "Corpus", cfg: Config) -> "Position":
+def first_position(provenance: Json, corpus: "Corpus", cfg: Config) -> "Position":
     """Of a run that says only how many samples it is ahead of a fresh one."""
     step = provenance["after_step"]
     return _by_count(corpus, cfg, step, provenance["data"]["offset"] + step * cfg.train.global_batch)
 
 
-def position(state: Mapping[str, Any], corpus: "Corpus", cfg: Config, its_run: Any) -> "Position | None":
+def position(state: Json, corpus: "Corpus", cfg: Config, its_run: Any) -> "Position | None":
     """Of a checkpoint that has only a count of samples, whose meaning its RunDir knows. None if its stores are gone."""
     saved = state["parts"]["data"]
     if its_run.exists():

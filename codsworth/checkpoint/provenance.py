@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 from loguru import logger
@@ -25,7 +24,7 @@ from codsworth.config.yaml_files import CONF, PACKAGE, to_yaml
 from codsworth.data.dataset import TrainData
 from codsworth.distributed.world import World
 from codsworth.errors import some
-from codsworth.files import aside, read_json, write_json, write_text
+from codsworth.files import Json, aside, read_json, write_json, write_text
 from codsworth.tuning import hardware
 from codsworth.tuning.hardware import ComputeMode
 
@@ -56,7 +55,7 @@ def snapshot(destination: Path) -> None:
 
 
 @cache
-def git_state() -> dict[str, Any] | None:
+def git_state() -> Json | None:
     if (PACKAGE.parent / GIT_STATE).exists():  # This code is itself a snapshot.
         return read_json(PACKAGE.parent / GIT_STATE)
 
@@ -78,7 +77,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
+def describe_machine(mode: ComputeMode, world: World) -> Json:
     return {
         "device": hardware.device_name(world.device),
         "cuda": torch.version.cuda,
@@ -90,7 +89,7 @@ def describe_machine(mode: ComputeMode, world: World) -> dict[str, Any]:
     }
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def differences(before: Json, now: Json) -> list[str]:
     return [
         f"{key} {before.get(key)} -> {now.get(key)}" for key in {**before, **now} if before.get(key) != now.get(key)
     ]
@@ -112,7 +111,7 @@ def record_launch(
     folder: RunDir,
     config: Config,
     train_data: TrainData,
-    machine: dict[str, Any],
+    machine: Json,
     step: int,
     source: Path | None,
 ) -> None:
@@ -121,9 +120,9 @@ def record_launch(
     stores = [str(path.resolve()) for path in corpus.folders]
     data = {"fingerprint": corpus.fingerprint, "stores": stores, "weights": corpus.weights, "first_position": first}
     common = {"format": FORMAT, "data": data}
-    launch: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
+    launch: Json = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
     launch |= {"git": git_state(), "versions": versions(), "hardware": machine}
-    record: dict[str, Any] = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
+    record: Json = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
     if step > record.get("after_step", step):  # Otherwise nothing of an earlier launch is left, and this is the first.
         warn_of_changed_source(folder)
         last = record["launches"][-1]

@@ -6,7 +6,6 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from codsworth.checkpoint import migrate
 from codsworth.checkpoint.checkpoints import MEAN_OF, peek_state
@@ -20,7 +19,7 @@ from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
-from codsworth.files import read_json, read_versioned
+from codsworth.files import Json, read_json, read_versioned
 
 FORMAT = 3
 # What a run writes after its provenance.json. Without that, any of these is somebody else's.
@@ -67,7 +66,7 @@ class RunDir:
     def is_finished(self) -> bool:
         return self.exists() and (self / "summary.json").exists()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         """Empty until the run has finished."""
         return read_json(self / "summary.json", {})
 
@@ -134,7 +133,7 @@ class RunDir:
     def config(self) -> Config:
         return read_config(self / "config.yaml")
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Json:
         return read_versioned(self / "provenance.json", FORMAT)
 
     def check_recipe(self, config: Config) -> None:

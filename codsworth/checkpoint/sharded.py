@@ -19,9 +19,7 @@ from codsworth.model import storage
 from codsworth.model.creation import LoadedModel
 from codsworth.model.shards import is_sharded, local, padded, shard_group, shard_height
 from codsworth.model.storage import as_on_disk
-from codsworth.model.tensor_files import write_shard
-
-Tensors = dict[str, Tensor]
+from codsworth.model.tensor_files import Tensors, write_shard
 
 
 class File(NamedTuple):

@@ -6,7 +6,6 @@ A branch goes on from its parent's data position, or says how much it will see a
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 
@@ -23,20 +22,20 @@ from codsworth.data.shuffle import Cursor
 from codsworth.data.store import Store
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
-from codsworth.files import read_json
+from codsworth.files import Json, read_json
 
 
 @dataclass
 class Start:
     checkpoint: Path | None = None  # whose weights to take
-    state: dict[str, Any] | None = None  # its state.json, if all its other parts are to be taken too
+    state: Json | None = None  # its state.json, if all its other parts are to be taken too
     resuming: bool = False
     step: int = 0  # the last one done
     first_position: Position | None = None  # in the data: the run's, and not this launch's
     position: Position | None = None  # this launch's, if it resumes
     precision: str | None = None  # of the steps that came before
     auto: dict[str, float] = field(default_factory=dict)  # the values of the optimizer's `auto` keys in those steps
-    plans: Sequence[dict[str, Any]] = ()  # from an earlier launch's plan.json
+    plans: Sequence[Json] = ()  # from an earlier launch's plan.json
 
 
 def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
@@ -92,7 +91,7 @@ def with_parent_located(cfg: Config) -> Config:
     return changed(cfg, init={"checkpoint": parent})
 
 
-def open_parent(cfg: Config, run_dir: RunDir, corpus: Corpus) -> tuple[Path, dict[str, Any] | None]:
+def open_parent(cfg: Config, run_dir: RunDir, corpus: Corpus) -> tuple[Path, Json | None]:
     """The checkpoint to branch from, and its state if init.state=all."""
     # A run folder, or its latest link, may have moved on since this branch began.
     recorded = run_dir.parent_checkpoint() if run_dir.has_steps() else None

@@ -5,16 +5,15 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
-from typing import Any
 
-from codsworth.config.keys import KEYS, SECTIONS, checked, nest, owner, scalars
+from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, weights, with_tokens
 from codsworth.errors import UserError
 
 
-def build(values: Mapping[str, Any], typed: Collection[str] = KEYS) -> Config:
+def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
     """Each value checked by itself, by dotted key. Missing keys take their defaults.
 
     model.size and train.tokens give way to what they stand for. Only the `typed` keys of the shape hold beside a size.

@@ -33,7 +33,7 @@ OTHER_NAMES = {  # as other trainers call them
 }
 
 
-def flatten(tree: Mapping[str, Any]) -> Tree:
+def flatten(tree: Tree) -> Tree:
     """{"train": {"steps": 5}} as {"train.steps": 5}. A key's own dict stays whole, and an empty section is nothing."""
     values = {}
     for name, node in tree.items():
@@ -44,7 +44,7 @@ def flatten(tree: Mapping[str, Any]) -> Tree:
     return values
 
 
-def nest(values: Mapping[str, object]) -> Tree:
+def nest(values: Tree) -> Tree:
     """The inverse of flatten."""
     tree: Tree = {}
     for key, item in values.items():
@@ -56,7 +56,7 @@ def nest(values: Mapping[str, object]) -> Tree:
     return tree
 
 
-def leaves(values: Mapping[str, object]) -> Tree:
+def leaves(values: Tree) -> Tree:
     """With every dict opened up: {"callbacks": {"a": {"every": 5}}} as {"callbacks.a.every": 5}."""
     found: Tree = {}
     for key, node in values.items():
@@ -98,7 +98,7 @@ def to_dict(config: Config) -> Tree:
     return nest(to_jsonable_python({key: value(config, key) for key in [*KEYS, *config.foreign]}))
 
 
-def changed(config: Config, **sections: Mapping[str, object]) -> Config:
+def changed(config: Config, **sections: Tree) -> Config:
     """A copy with some keys replaced: changed(config, train={"stop_at": 5})."""
     return replace(config, **{name: replace(getattr(config, name), **keys) for name, keys in sections.items()})
 

@@ -228,7 +228,7 @@ def _typed(cfg: DictConfig, given: Tree, files: list[str]) -> tuple[dict[str, li
     return typed, warnings
 
 
-def finish(values: Mapping[str, Any], typed: Mapping[str, list[str]]) -> Config:
+def finish(values: Tree, typed: Mapping[str, list[str]]) -> Config:
     """`values` is by dotted key."""
     list(scalars(values, "The config"))
     config = build(values, typed)

@@ -54,6 +54,10 @@ class ModelConfig:
     )
     trust_remote_code: bool = execution(False, "Run the code that a model carries")
 
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.name) and self.weights == "trained"
+
 
 @dataclass(frozen=True)
 class DataConfig:

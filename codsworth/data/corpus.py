@@ -80,14 +80,12 @@ def open_corpus(
                 if training or not warning.startswith(BOTH_SPLITS):
                     logger.warning(f"{folder}: {warning}")
             if owner or (entry.start_token, entry.end_token) != ("auto", "auto"):
-                wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(
-                    entry.start_token, entry.end_token
-                )
+                wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(entry)
                 if not store.was_cut_by(wanted):
                     logger.warning(
                         f"{folder} has {wanted.describe_marks(*store.marks)}, where {owner or 'the config'} wants "
                         f"{wanted.describe_marks(*wanted.marks)}, or it cuts text differently. It is used "
-                        "as it is. A new data.dir mends that, and data.start_token and data.end_token choose other marks."
+                        "as it is. A new data.dir mends that. data.start_token and data.end_token set the marks."
                     )
     return corpus
 

@@ -8,7 +8,7 @@ from codsworth.config.schema import Config, DataConfig
 from codsworth.data.chat import open_chat
 from codsworth.data.store import Store, is_finished, read_origin
 from codsworth.data.templates import DEFAULT, TEMPLATE_FILE, Template, read_template_file
-from codsworth.data.tokenizer import TOKENIZER_FILES, inherited_files, load_tokenizer
+from codsworth.data.tokenizer import TOKENIZER_FILES, Tokenizer, inherited_files, load_tokenizer
 from codsworth.errors import UserError
 
 UNNAMED = ("auto", "bpe")  # values of data.tokenizer
@@ -21,13 +21,12 @@ def entries(data: DataConfig) -> list[DataConfig]:
 
 def tokenizer_owner(cfg: Config) -> str | None:
     """The model whose tokenizer the run must have."""
-    if cfg.init.checkpoint:
-        return cfg.init.checkpoint
-    return cfg.model.name if cfg.model.weights == "trained" or _borrows_tokenizer(cfg.model.name, cfg.data) else None
+    return cfg.init.checkpoint or (cfg.model.name if cfg.model.is_pretrained or _borrows_tokenizer(cfg) else None)
 
 
-def _borrows_tokenizer(model: str | None, data: DataConfig) -> bool:
+def _borrows_tokenizer(cfg: Config) -> bool:
     """Fresh weights are bound to no tokenizer. They take their architecture's only if nothing else names one."""
+    model, data = cfg.model.name, cfg.data
     if data.tokenizer != "auto" or data.mixture or not model or not inherited_files(model, TOKENIZER_FILES):
         return False
     return not is_finished(data.dir) or Store(str(data.dir)).has_vocabulary_of(load_tokenizer(model))
@@ -40,7 +39,7 @@ def expected_tokenizer_size(cfg: Config) -> int:
         return cfg.model.vocab_size
     if is_finished(data.dir):
         return Store(str(data.dir)).manifest["vocab_size"]
-    name = cfg.model.name if _borrows_tokenizer(cfg.model.name, data) else data.tokenizer
+    name = cfg.model.name if _borrows_tokenizer(cfg) else data.tokenizer
     return data.vocab_size if name in UNNAMED else load_tokenizer(str(name)).size
 
 
@@ -88,13 +87,12 @@ def template_without_chat_data(cfg: Config, owner: str | None) -> Template | Non
     mixture = entries(cfg.data)
     for data in mixture:
         if data.chat_template not in ("auto", "default"):
-            template, name = wanted_template(data)
             # Any tokenizer will do that has the special tokens which the run's will have.
             tokenizer = load_tokenizer(owner or tokenizer_at_hand(mixture) or "bytes", mixture[0].end_token)
-            open_chat(tokenizer.with_template(template).with_marks(data.start_token, data.end_token), name)
+            fitted(tokenizer, data, is_chat=True)
     if cfg.data.chat_template != "auto":
         return wanted_template(cfg.data)[0]
-    return load_tokenizer(owner).template if owner and (cfg.init.checkpoint or cfg.model.weights == "trained") else None
+    return load_tokenizer(owner).template if owner and (cfg.init.checkpoint or cfg.model.is_pretrained) else None
 
 
 def has_template(store: Store, data: DataConfig) -> bool:
@@ -122,3 +120,11 @@ def check_tokenizer(store: Store, data: DataConfig) -> None:
             f"The store {store.path} was made with another chat template than that of {data.chat_template}. Choose "
             f"another data.dir, or keep its own with data.chat_template={store.path}."
         )
+
+
+def fitted(tokenizer: Tokenizer, data: DataConfig, is_chat: bool) -> Tokenizer:
+    """Only a store of conversations has a template and its tokens. So plain text is the same store beside chat data."""
+    if not is_chat:
+        return tokenizer.without_chat().with_marks(data)
+    template, name = wanted_template(data)
+    return open_chat(tokenizer.with_template(template).with_marks(data), name).tokenizer

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
@@ -16,9 +15,10 @@ from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from codsworth import hub
+from codsworth.config.schema import DataConfig
 from codsworth.data.templates import TEMPLATE_FILE, Template, read_template_file
 from codsworth.errors import UserError, first_line
-from codsworth.files import digest, read_json, write_json, write_text
+from codsworth.files import Json, digest, read_json, write_json, write_text
 
 END = "<|endoftext|>"
 TOKENIZER_FILES = "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "chat_template*"
@@ -28,7 +28,6 @@ _ENDS_OF_TEXT = (END, "<|end_of_text|>", "</s>", "<eos>")
 _END_OF_TURN = re.compile(r"im_end|eo[tm]_id|end_of_turn|endofturn|<\|(end|eot|return)\|>|<turn\|>", re.IGNORECASE)
 # Preparation runs one process on each core, and the library's thread pool does not survive a fork.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-Settings = dict[str, Any]  # of tokenizer_config.json, and the files beside it
 
 
 @dataclass(eq=False)
@@ -67,8 +66,9 @@ class Tokenizer:
         ours, theirs = (json.loads(one.backend.to_str()) for one in (self, other))
         return all(ours[stage] == theirs[stage] for stage in ("normalizer", "pre_tokenizer", "model"))
 
-    def with_marks(self, start_token: str, end_token: str) -> "Tokenizer":
-        """For making a store, given data.start_token and data.end_token."""
+    def with_marks(self, data: DataConfig) -> "Tokenizer":
+        """For making a store."""
+        start_token, end_token = data.start_token, data.end_token
         end_id = self.end_id if self.separator_id is None else self.separator_id
         if end_token != "auto":
             end_id = self._id_of(end_token, "data.end_token")
@@ -176,7 +176,7 @@ class Tokenizer:
         """As training used it: with its start token if it had one, and with special tokens' strings read as text."""
         backend = copy.copy(self.backend)
         backend.post_processor = None
-        settings: Settings = {
+        settings: Json = {
             # Without this, a Qwen3 folder loads as Qwen2's tokenizer, which gives other ids.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": self.spelling(self.end_id),
@@ -253,14 +253,14 @@ def own_template_text(folder: Path) -> str | None:
     return "".join(f"{{% set {name} = {token} %}}\n" for name, token in used.items()) + text
 
 
-def _settings(folder: Path) -> Settings:
+def _settings(folder: Path) -> Json:
     config, tokens, own = (
         read_json(folder / f"{name}.json", {}) for name in ("config", "special_tokens_map", "tokenizer_config")
     )
     return config | tokens | own
 
 
-def _is_ours(settings: Settings) -> bool:
+def _is_ours(settings: Json) -> bool:
     """As save() writes it, with the marks that training used."""
     return bool(settings.get("split_special_tokens") or "plain_size" in settings.get("codsworth", {}))
 
@@ -279,12 +279,12 @@ def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:
         ) from error
 
 
-def _named(settings: Settings, key: str) -> str | None:
+def _named(settings: Json, key: str) -> str | None:
     token = settings.get(key)
     return token["content"] if isinstance(token, dict) else token
 
 
-def _start_id(backend: tokenizers.Tokenizer, settings: Settings) -> int | None:
+def _start_id(backend: tokenizers.Tokenizer, settings: Json) -> int | None:
     """What the tokenizer itself puts before a text, as Llama's and Gemma's do. An encoder's [CLS] is no start token."""
     backend.no_padding()
     added = backend.post_process(backend.encode("", add_special_tokens=False))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from codsworth.distributed.world import World
+from codsworth.model.interface import probe_ids
 from codsworth.model.loss import ModelWithLoss
 from codsworth.model.shards import is_sharded
 
@@ -31,7 +32,7 @@ def in_lockstep(module: ModelWithLoss, world: World) -> Iterator[None]:
     with torch.autocast(world.device.type, module.dtype, enabled=module.dtype != torch.float32):
         with module.model.get_blocks()[0].register_forward_pre_hook(announce, prepend=True):
             yield
-        padding = torch.zeros(1, 2, dtype=torch.long, device=world.device)
+        padding = probe_ids(module)
         while world.sum([0]) != [0]:
             with torch.compiler.set_stance("force_eager"):
                 module.sequence_losses(padding, padding)

@@ -19,7 +19,7 @@ from codsworth.distributed.dispatch import Result
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError
 from codsworth.evaluation.lockstep import in_lockstep
-from codsworth.evaluation.tasks import Item, summarize
+from codsworth.evaluation.tasks import Item, Tasks, summarize
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import device_of
 from codsworth.model.loss import ModelWithLoss
@@ -49,14 +49,12 @@ class Scorer:
     tokenizer: Tokenizer
     batch_tokens: int
 
-    def run(self, tasks: dict[str, list[Item]], world: World, scheduler: bool) -> dict[str, dict[str, float]]:
+    def run(self, tasks: Tasks, world: World, scheduler: bool) -> dict[str, dict[str, float]]:
         """Each task's summary. Every rank must call this, and rank 0 gives the tasks."""
         scores = self.score(tasks, world, scheduler)
         return world.broadcast({name: summarize(tasks[name], scores[name]) for name in scores})
 
-    def score(
-        self, tasks: dict[str, list[Item]], world: World, scheduler: bool
-    ) -> dict[str, list[list[tuple[float, bool]]]]:
+    def score(self, tasks: Tasks, world: World, scheduler: bool) -> dict[str, list[list[tuple[float, bool]]]]:
         """On rank 0: for each choice of each item, its log-likelihood and whether it is the greedy continuation."""
 
         def work(name: str, batch: list[Request]) -> list[Scored]:

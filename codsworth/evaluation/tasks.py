@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from codsworth.config.schema import EvalConfig
 from codsworth.errors import UserError, first_line, require, suggest
+from codsworth.files import Json
 from codsworth.prepare import json_values, remote
 from codsworth.prepare.documents import reading
 from codsworth.prepare.records import Bad
@@ -21,7 +22,6 @@ from codsworth.prepare.streams import Input, as_text, open_stored
 VALIDATION = "val"
 _TAKEN = (VALIDATION, "val_loss", "val_bpb")  # The validation scores go under these names.
 SHOTS_SEED = 1234  # lm-eval's
-Row = dict[str, Any]  # JSON, as the file has it
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,18 @@ class Item:
         return f"{self.context}{'  ' if self.answer is None else ' '}{self.choices[self.answer or 0]}"
 
 
+Tasks = dict[str, list[Item]]  # by the name that their scores go under
+
+
 class Task(NamedTuple):
     dataset: str
     config: str | None
     split: str
-    item: Callable[[Row], Item]
+    item: Callable[[Json], Item]
     examples: str = "train"  # the split that solved examples come from
 
 
-def _hellaswag(row: Row) -> Item:
+def _hellaswag(row: Json) -> Item:
     def tidy(text: str) -> str:  # Rows from wikiHow carry its markup.
         return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
@@ -53,21 +56,21 @@ def _hellaswag(row: Row) -> Item:
     return Item(context, [tidy(ending) for ending in _listed(row["endings"])], _index(row["label"]))
 
 
-def _arc(row: Row) -> Item:
+def _arc(row: Json) -> Item:
     texts, labels = _listed(row["choices"]["text"]), _listed(row["choices"]["label"])
     return Item(f"Question: {row['question']}\nAnswer:", texts, labels.index(row["answerKey"]))
 
 
-def _piqa(row: Row) -> Item:
+def _piqa(row: Json) -> Item:
     return Item(f"Question: {row['goal']}\nAnswer:", [row["sol1"], row["sol2"]], _index(row["label"]))
 
 
-def _lambada(row: Row) -> Item:
+def _lambada(row: Json) -> Item:
     context, _, word = row["text"].rpartition(" ")
     return Item(context, [word], None)
 
 
-def _own(row: Row) -> Item:
+def _own(row: Json) -> Item:
     """{"context": text, "choices": [texts], "answer": an index from 0, or the right choice's text}."""
     choices, answer = _listed(row["choices"]), row["answer"]
     is_text = isinstance(answer, str) and answer in choices
@@ -95,7 +98,7 @@ TASKS = {
 }
 
 
-def load_tasks(settings: EvalConfig) -> dict[str, list[Item]]:
+def load_tasks(settings: EvalConfig) -> Tasks:
     """Each task's items. Any that come from the hub are downloaded and pinned on the way."""
     names = [name for name in settings.tasks if name != VALIDATION]
     return {label: _load(name, settings) for label, name in _labels(names).items()}
@@ -170,7 +173,7 @@ def _download(task: Task, split: str) -> list[Item]:
     return [item for url, _ in files for item in _read(remote.local_path(url) or Path(url), task.item)]
 
 
-def _read(path: Path, parse: Callable[[Row], Item]) -> list[Item]:
+def _read(path: Path, parse: Callable[[Json], Item]) -> list[Item]:
     """Without decompression, whose packages a run on a finished store does not need."""
     source = Input.local(path, "parquet" if path.suffix == ".parquet" else "json")
     with reading(source), open_stored(source) as stored:
@@ -184,7 +187,7 @@ def _read(path: Path, parse: Callable[[Row], Item]) -> list[Item]:
     return items
 
 
-def _checked(parse: Callable[[Row], Item], where: str, row: object) -> Item:
+def _checked(parse: Callable[[Json], Item], where: str, row: object) -> Item:
     if isinstance(row, Bad):
         raise UserError(f"{where} {row.problem}.")
     try:

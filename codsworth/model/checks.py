@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 from codsworth.errors import UserError
-from codsworth.model.interface import LanguageModel, device_of
+from codsworth.model.interface import LanguageModel, device_of, probe_ids
 
 LENGTH = 8
 
@@ -48,7 +48,7 @@ def has_plain_head(model: LanguageModel) -> bool:
     if type(head) is not nn.Linear or head.bias is not None:
         return False
     calls: list[tuple[Tensor, Tensor]] = []
-    ids = torch.arange(2, device=device_of(model))[None]
+    ids = probe_ids(model)
     with evaluating(model), head.register_forward_hook(lambda _, given, made: calls.append((given[0], made))):
         logits = model(ids)
         try:
@@ -68,7 +68,7 @@ def has_plain_head(model: LanguageModel) -> bool:
 def check_is_causal(model: LanguageModel, name: str, tokenizer_size: int, context: int) -> None:
     """Refuse a model whose output is not logits, or depends on later tokens: it would learn to copy its targets."""
     length = min(LENGTH, context)
-    ids = (5 + 7 * torch.arange(length, device=device_of(model))[None]) % tokenizer_size
+    ids = (5 + 7 * probe_ids(model, length)) % tokenizer_size
     other_ending = torch.cat([ids[:, : length // 2], (ids[:, length // 2 :] + 3) % tokenizer_size], 1)
     # A head or a gate that starts at zero would hide a leak until training has opened it.
     draw = torch.Generator().manual_seed(0)

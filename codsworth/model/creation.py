@@ -49,10 +49,6 @@ class LoadedModel:
         """Whether it is our own model, with its maths unedited."""
         return bool(self.identity and self.identity.is_qwen3)
 
-    @property
-    def is_pretrained(self) -> bool:
-        return bool(self.config.name) and self.config.weights == "trained"
-
     def state_dict(self) -> dict[str, Tensor]:
         """A tied matrix stands once, under its first name."""
         named: dict[int, tuple[str, Tensor]] = {}
@@ -66,7 +62,7 @@ def create_model(
 ) -> LoadedModel:
     """On the device, and checked for being a causal language model."""
     # A user's constructor is its own init. Trained weights are read at once, unless a rank may keep only a shard.
-    needs_weights = not config.factory and (may_shard or not config.name or config.weights == "fresh")
+    needs_weights = not config.factory and (may_shard or not config.is_pretrained)
     built = _construct_on_meta(config, tokenizer_size, seq_len) if needs_weights else None
     model, vocab_size = built or construct(config, tokenizer_size, seq_len, read_weights=not needs_weights)
     _fill_with_placeholders(model, torch.device(device))
@@ -80,8 +76,7 @@ def create_model(
 
 def construct(config: ModelConfig, tokenizer_size: int, seq_len: int, read_weights: bool) -> tuple[LanguageModel, int]:
     """Call the constructor. Returns the model and the size of its vocabulary."""
-    is_trained = config.name and config.weights == "trained"
-    vocab_size = tokenizer_size if is_trained else padded_vocab(config, tokenizer_size)
+    vocab_size = tokenizer_size if config.is_pretrained else padded_vocab(config, tokenizer_size)
     if config.name:
         model = pretrained.for_training(config, tokenizer_size, vocab_size, seq_len, read_weights)
         return model, model.vocab_size

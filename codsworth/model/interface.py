@@ -111,3 +111,8 @@ class Wrapped(LanguageModel):
 
 def as_language_model(module: nn.Module, vocab_size: int) -> LanguageModel:
     return module if isinstance(module, LanguageModel) else Wrapped(module, vocab_size)
+
+
+def probe_ids(module: nn.Module, length: int = 2) -> Tensor:
+    """(1, length), for a dry run."""
+    return torch.arange(length, device=device_of(module))[None]

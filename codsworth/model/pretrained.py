@@ -13,7 +13,7 @@ from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError, first_line
 from codsworth.model.checks import evaluating, preserving_state
 from codsworth.model.init import seed_for
-from codsworth.model.interface import Wrapped, device_of
+from codsworth.model.interface import Wrapped, probe_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -183,10 +183,10 @@ def check_balancing(model: Pretrained, config: ModelConfig) -> None:
     )
     if asked == 0 or not (asked or model.experts_chosen):
         return
-    ids = torch.zeros(1, 2, dtype=torch.long, device=device_of(model))
+    ids = probe_ids(model)
     with preserving_state(model.train()):
         model(ids)
-    if model.extra_loss(ids == 0) is None:
+    if model.extra_loss(ids >= 0) is None:
         logger.warning("The model has no balancing loss: it shows no router's logits, or needs model.router_loss.")
 
 
@@ -197,7 +197,7 @@ def obstacle_to_masking(model: Pretrained, context: int) -> str | None:
     if windowed and (window := _first_of(model.settings, WINDOW_NAMES)) and window < context:
         return f"has a sliding window of {window}, which a mask would replace"
     # Five tokens must come out as they do without the three in their midst, which the mask hides from them.
-    ids = torch.arange(1, 9, device=device_of(model))[None]
+    ids = probe_ids(model, 8) + 1
     kept = (ids[0] < 3) | (ids[0] > 5)
     mask = (kept | ~kept[:, None]).tril()[None, None]
     with suppress(RuntimeError, TypeError, ValueError), evaluating(model):

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import Shape
 from codsworth.errors import CodsworthError, UserError
-from codsworth.files import read_json, write_json
+from codsworth.files import Json, read_json, write_json
 from codsworth.hub import end_ids
 from codsworth.model import pretrained, tensor_files
 from codsworth.model.checks import check_is_causal
@@ -28,26 +27,24 @@ from codsworth.model.init import initial_weights
 from codsworth.model.interface import as_language_model
 from codsworth.model.pretrained import Pretrained, load_pretrained
 from codsworth.model.shards import local
-from codsworth.model.tensor_files import LazyDict, TensorFiles, read_like, with_new_ids
+from codsworth.model.tensor_files import LazyDict, TensorFiles, Tensors, read_like, with_new_ids
 from codsworth.model.transformer import Transformer
 
 WEIGHTS = "model"
 
 
-def save(
-    folder: Path, loaded: LoadedModel, weights: Mapping[str, Tensor], end_id: int, start_id: int | None = None
-) -> None:
+def save(folder: Path, loaded: LoadedModel, weights: Tensors, end_id: int, start_id: int | None = None) -> None:
     """With no `weights`, their files are in the folder already."""
     token_ids = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
         with tempfile.TemporaryDirectory(dir=folder) as own:  # It deletes the weights that it finds.
-            loaded.model.inner.save_pretrained(own, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
+            loaded.model.inner.save_pretrained(own, state_dict=weights, max_shard_size=tensor_files.SHARD_BYTES)
             for file in Path(own).iterdir():
                 if weights or file.suffix != ".safetensors":
                     file.replace(folder / file.name)
         # A borrowed architecture names the special ids of its authors' tokenizer, which may not be this run's.
-        for file in () if loaded.is_pretrained else folder.glob("*config.json"):
+        for file in () if loaded.config.is_pretrained else folder.glob("*config.json"):
             if end_id not in end_ids(settings := read_json(file)):
                 write_json(file, settings | token_ids)
     else:
@@ -58,7 +55,7 @@ def save(
     tensor_files.write_index(folder, WEIGHTS)
 
 
-def check_finite(loaded: LoadedModel, weights: Mapping[str, Tensor], step: int) -> None:
+def check_finite(loaded: LoadedModel, weights: Tensors, step: int) -> None:
     """Only the parameters, since a buffer may hold -inf as a mask."""
     names = dict(loaded.module.named_parameters()).keys() & weights.keys()
     # numpy, because torch would start a second pool of threads from the writer's.
@@ -112,7 +109,7 @@ def load(name: str, trust_code: bool) -> LoadedModel:
     return LoadedModel(stock, ModelConfig(name=name), stock.vocab_size, context)
 
 
-def _load_ours(folder: Path, saved: dict[str, Any], trust_code: bool) -> LoadedModel | None:
+def _load_ours(folder: Path, saved: Json, trust_code: bool) -> LoadedModel | None:
     """None for a Qwen3 that this checkout's edited model cannot run."""
     config, vocab_size = ModelConfig(), saved["vocab_size"]
     vars(config).update(saved["model"])  # with any keys that its author added, which the code that it carries reads
@@ -185,7 +182,7 @@ def init_weights(loaded: LoadedModel, seed: int) -> None:
     """Replace the placeholders by this rank's part of the model's first weights, which depend on the seed alone."""
     if not loaded.needs_weights:
         return
-    if loaded.is_pretrained:
+    if loaded.config.is_pretrained:
         restore(hub.model_folder(str(loaded.config.name), "weights"), loaded)
         return
     if loaded.config.name:
@@ -200,7 +197,7 @@ def init_weights(loaded: LoadedModel, seed: int) -> None:
             local(own[name]).copy_(local(read_like(own[name], {name: weight}, name)))
 
 
-def as_on_disk(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def as_on_disk(loaded: LoadedModel, weights: Tensors) -> Tensors:
     """transformers renames, splits and merges some tensors on saving. Those that it merges must come together."""
     if not isinstance(loaded.model, Pretrained):
         return weights
@@ -234,5 +231,5 @@ def _stored_weights(loaded: LoadedModel, folder: Path) -> tuple[Mapping[str, Ten
     return weights, _shapes(weights)
 
 
-def _shapes(weights: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in weights.items()}

@@ -14,8 +14,11 @@ from codsworth.model.shards import is_sharded, local, shard_group, shard_height
 
 SHARD_BYTES = 5 * 10**9
 
+Tensors = dict[str, Tensor]
+StateDict = Mapping[str, Any]  # tensors and plain values, by name
 
-class LazyDict(Mapping[str, Any]):
+
+class LazyDict(StateDict):
     """Reads a value when it is asked for, so that a rank holds only what it keeps."""
 
     def __init__(self, keys: Collection[str], read: Callable[[str], Any]) -> None:
@@ -32,7 +35,7 @@ class LazyDict(Mapping[str, Any]):
 
 
 def write_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
-    shards: list[dict[str, Tensor]] = [{}]
+    shards: list[Tensors] = [{}]
     filled = 0
     for key, tensor in tensors.items():
         if shards[-1] and filled + tensor.nbytes > SHARD_BYTES:
@@ -46,7 +49,7 @@ def write_tensors(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> Non
         write_index(folder, name)
 
 
-def write_shard(folder: Path, name: str, number: int, count: int, tensors: dict[str, Tensor]) -> Path:
+def write_shard(folder: Path, name: str, number: int, count: int, tensors: Tensors) -> Path:
     path = folder / (f"{name}.safetensors" if count == 1 else f"{name}-{number:05d}-of-{count:05d}.safetensors")
     save_file(tensors, path, metadata={"format": "pt"})
     return path
@@ -71,7 +74,7 @@ class TensorFiles(LazyDict):
         super().__init__(files, lambda key: opened[files[key]].get_tensor(key).clone())
 
 
-def read_like(like: Tensor, stored: Mapping[str, Any], key: str) -> Any:
+def read_like(like: Tensor, stored: StateDict, key: str) -> Any:
     """The stored value. If it has the shape of a sharded `like`, it is sharded so too, and no more of it is read."""
     if not is_sharded(like):
         return stored[key]
@@ -87,7 +90,7 @@ def read_like(like: Tensor, stored: Mapping[str, Any], key: str) -> Any:
     return result
 
 
-def with_new_ids(stored: Mapping[str, Any], rows: Mapping[str, tuple[int, int]]) -> Mapping[str, Any]:
+def with_new_ids(stored: StateDict, rows: Mapping[str, tuple[int, int]]) -> StateDict:
     """What was stored for a smaller vocabulary. `rows` has the old and new number of rows, by parameter.
 
     A weight's new rows are the mean of its others, which keeps the new logits ordinary. Those of its state are zero.

@@ -96,7 +96,7 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
 def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     work = folder / WORK
     planned, found = world.on_main(lambda: _begin(data, folder))
-    tokenizer = load_tokenizer(folder).with_marks(data.start_token, data.end_token)
+    tokenizer = load_tokenizer(folder).with_marks(data)
     # The tokenizer's tables are built and its template is compiled here, once, and not in every worker.
     tokenizer.weight(np.array([tokenizer.end_id]))
     chat = Chat(tokenizer) if tokenizer.template else None

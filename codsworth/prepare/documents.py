@@ -1,6 +1,5 @@
 """From a reader's records to clean documents, in pieces small enough to tokenize in constant memory."""
 
-import errno
 import itertools
 import re
 import tempfile
@@ -13,7 +12,7 @@ import numpy as np
 
 from codsworth import hub
 from codsworth.config.schema import DataConfig
-from codsworth.errors import UserError, first_line
+from codsworth.errors import DISK_FULL, UserError, first_line
 from codsworth.prepare.readers import READERS
 from codsworth.prepare.records import Bad, Broken, Record
 from codsworth.prepare.streams import Input, lines_before
@@ -146,7 +145,7 @@ def reading(source: Input) -> Iterator[None]:
     except UnicodeError as error:
         raise UserError(f"{source.name} cannot be decoded ({error}). Set data.encoding, or copy it again.") from None
     except Exception as error:  # Each decompressor, and Arrow, has errors of its own for a damaged file.
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise OSError(error.errno, error.strerror, tempfile.gettempdir()) from error  # while it was unpacked
         if hub.is_network_error(error):
             raise hub.unavailable(source.name, error) from None

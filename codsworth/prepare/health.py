@@ -33,10 +33,8 @@ class Signs:
 
     def in_text(self, text: str) -> None:
         for marker in self._markers:
-            if marker in text:
-                self.counts[_MARKER + marker] += text.count(marker)
-        if text.startswith(LFS_POINTER):
-            self.counts["pointers"] += 1
+            self.counts[_MARKER + marker] += text.count(marker)
+        self.counts["pointers"] += text.startswith(LFS_POINTER)
         if not self._encoding.startswith("utf") and not text.isascii():
             with suppress(UnicodeError):
                 text.encode(self._encoding).decode()
@@ -62,7 +60,7 @@ def text_warnings(counts: Counter[str]) -> Iterator[str]:
             f"The tokens spell only {counts['spelt']:,} of the {counts['bytes']:,} bytes in the text, and the "
             "tokenizer drops the rest. A byte-level tokenizer, such as data.tokenizer=bpe, loses nothing."
         )
-    for key, count in counts.items():
+    for key, count in (+counts).items():  # those above zero
         if (marker := key.removeprefix(_MARKER)) != key:
             yield (
                 f"The end marker {marker} stands {count:,} times in the text, and is spelt out as ordinary text. If it "

@@ -63,7 +63,7 @@ def store_path(data: DataConfig) -> Path:
         # By its vocabulary, as every checkpoint of a run has the same tokenizer.
         tokenizer = load_tokenizer(data.tokenizer, data.end_token)
         named = replace(data, tokenizer=tokenizer.without_chat().fingerprint)
-        wanted = tokenizer.with_marks(data.start_token, data.end_token)
+        wanted = tokenizer.with_marks(data)
     folder, number = _path_by_input(name, named), 1
     while is_finished(folder):
         store = Store(folder)

@@ -9,8 +9,7 @@ from itertools import chain
 from tokenizers import models, pre_tokenizers, trainers
 
 from codsworth.config.schema import Config, DataConfig
-from codsworth.data.chat import open_chat
-from codsworth.data.lineage import UNNAMED, entries, tokenizer_at_hand, wanted_template
+from codsworth.data.lineage import UNNAMED, entries, fitted, tokenizer_at_hand
 from codsworth.data.store import Store, is_finished
 from codsworth.data.tokenizer import END, Tokenizer, byte_level, load_tokenizer
 from codsworth.errors import UserError
@@ -58,7 +57,7 @@ def given_tokenizer(data: DataConfig, inputs: list[Input], is_chat: bool) -> Tok
     """None if it is to be learned."""
     tokenizer = None
     if data.tokenizer not in UNNAMED:
-        tokenizer = _fitted(load_tokenizer(data.tokenizer, data.end_token), data, is_chat)
+        tokenizer = fitted(load_tokenizer(data.tokenizer, data.end_token), data, is_chat)
     for source in inputs:
         if source.format == "bin":
             if not tokenizer:
@@ -80,15 +79,7 @@ def learn_tokenizer(data: DataConfig, inputs: list[Input], is_chat: bool) -> Tok
                 if (left := left - len(text)) <= 0:
                     break
 
-    return _fitted(train_bpe(openings(), data.vocab_size), data, is_chat)
-
-
-def _fitted(tokenizer: Tokenizer, data: DataConfig, is_chat: bool) -> Tokenizer:
-    """Only a store of conversations has a template and its tokens. So plain text is the same store beside chat data."""
-    if not is_chat:
-        return tokenizer.without_chat().with_marks(data.start_token, data.end_token)
-    template, name = wanted_template(data)
-    return open_chat(tokenizer.with_template(template).with_marks(data.start_token, data.end_token), name).tokenizer
+    return fitted(train_bpe(openings(), data.vocab_size), data, is_chat)
 
 
 def _texts(data: DataConfig, inputs: list[Input]) -> Iterator[str]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
 from loguru import logger
 from torch import Tensor
@@ -14,7 +13,7 @@ from codsworth.checkpoint.checkpoints import MEAN_OF
 from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.keys import leaves
 from codsworth.errors import UserError
-from codsworth.files import atomic_output
+from codsworth.files import Json, atomic_output
 from codsworth.model.identity import MODEL_FILE, Identity
 from codsworth.tools.export.saved_model import SavedModel, read_chunks, write_weights
 
@@ -75,7 +74,7 @@ def _difference(one: SavedModel, other: SavedModel) -> str | None:
     return None
 
 
-def _architecture(model: SavedModel) -> dict[str, Any]:
+def _architecture(model: SavedModel) -> Json:
     """With our own entries first, under the names of the config keys."""
     config = dict(model.config)
     entries = leaves(config.pop("codsworth", {})) | leaves(config)

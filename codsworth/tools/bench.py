@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.distributed import signals
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import CodsworthError
-from codsworth.files import write_json
+from codsworth.files import Json, write_json
 from codsworth.model.interface import parameter_count
 from codsworth.training.setup import build_trainer
 from codsworth.training.staging import enter_stage
@@ -51,7 +50,7 @@ class RandomDataset:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Json:
         draw = np.random.default_rng(index)
         tokens = draw.integers(1, self.vocab_size, self.seq_len + 1)
         return as_sample(tokens * (draw.random(len(tokens)) > 1 / DOCUMENT_TOKENS), index)
@@ -69,7 +68,7 @@ def bench(config: Config) -> None:
                 write_json(Path(config.bench.output), figures)
 
 
-def _measure(config: Config, world: World) -> dict[str, Any]:
+def _measure(config: Config, world: World) -> Json:
     """The figures of the stage with the most tokens. Speed, time and memory are those of the whole run."""
     tokenizer_size = world.on_main(lambda: expected_tokenizer_size(config))
     trainer = build_trainer(config, tokenizer_size, Start(), world)
@@ -104,9 +103,7 @@ def _measure(config: Config, world: World) -> dict[str, Any]:
     return figures
 
 
-def _measure_stage(
-    config: Config, stage: Stage, trainer: Trainer, vocab_size: int, trace: str | None
-) -> dict[str, Any]:
+def _measure_stage(config: Config, stage: Stage, trainer: Trainer, vocab_size: int, trace: str | None) -> Json:
     settings, world, tokens = config.bench, trainer.world, stage.global_batch * stage.seq_len
     tuned = trainer.plans.tuned[stage]
     dataset = RandomDataset((settings.warmup + settings.steps + 2) * stage.global_batch, stage.seq_len, vocab_size)
@@ -196,7 +193,7 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _summary(figures: dict[str, Any]) -> str:
+def _summary(figures: Json) -> str:
     seconds, parts = figures["step_seconds"], figures["seconds_by_part"]
     rows = {
         "Speed": f"{figures['tokens_per_s']:,.0f} tokens/s, MFU {figures['mfu']:.1%} of {figures['mfu_basis']}",

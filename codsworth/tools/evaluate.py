@@ -26,7 +26,7 @@ from codsworth.distributed import signals
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import UserError
 from codsworth.evaluation.scoring import Scorer
-from codsworth.evaluation.tasks import TASKS, VALIDATION, Item, load_tasks
+from codsworth.evaluation.tasks import TASKS, VALIDATION, Tasks, load_tasks
 from codsworth.evaluation.validation import Validation
 from codsworth.files import digest, write_json
 from codsworth.model import storage
@@ -81,7 +81,7 @@ def _default_tasks(config: Config, has_run: bool) -> tuple[str, ...]:
     return (VALIDATION,) if has_run or config.data.source or config.data.val_source or config.data.dir else tuple(TASKS)
 
 
-def _score_run(run: RunDir, config: Config, tasks: dict[str, list[Item]], world: World) -> Scores:
+def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Scores:
     """Each checkpoint once: scores are cached in the run folder, by a hash of all they depend on. Returns the last."""
     upcoming, scores, text = _checkpoint_steps(run, config.eval.watch, world), None, None
     try:
@@ -218,7 +218,7 @@ def score_model(
     loaded: LoadedModel,
     tokenizer: Tokenizer,
     text: Text | None,
-    tasks: dict[str, list[Item]],
+    tasks: Tasks,
     config: Config,
     world: World,
 ) -> Scores:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from loguru import logger
@@ -19,7 +18,7 @@ from codsworth.config.stages import corpus_names
 from codsworth.config.yaml_files import PACKAGE, to_yaml
 from codsworth.distributed.launch import detect
 from codsworth.errors import CodsworthError, UserError, some
-from codsworth.files import write_text
+from codsworth.files import Json, write_text
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.tools.compare import first_differences
@@ -82,7 +81,7 @@ def rerun(run: Path, overrides: list[str]) -> None:
     os.execve(sys.executable, [sys.executable, *arguments, *overrides], _environment(folder / "code"))
 
 
-def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: dict[str, Any]) -> None:
+def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: Json) -> None:
     """Resume a copy of the run from `start`, as it ran when it saved `state`."""
     config, hardware, corpus = folder.config(), state["hardware"], folder.corpus()
     for name in ("config.yaml", "provenance.json", folder.metrics.name):

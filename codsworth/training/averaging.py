@@ -1,15 +1,13 @@
 """The mean of the weights over the end of a run. It lies nearer the middle of the valley than any one step's do."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 from codsworth.config.schema import TrainConfig
 from codsworth.model.shards import local
-from codsworth.model.tensor_files import read_like
+from codsworth.model.tensor_files import StateDict, read_like
 
 
 def first_averaged_step(train: TrainConfig) -> int:
@@ -37,10 +35,10 @@ class WeightAverage:
             torch._foreach_copy_(weights, means)
             self._means, self._count = {}, 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"first_step": self._first, "count": self._count, **self._means}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """A branch whose average begins at another step starts its own."""
         if state["count"] and state["first_step"] == self._first:
             self._count = state["count"]

@@ -1,9 +1,7 @@
 """The callbacks that a config asks for, called in order on every rank."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from codsworth.callbacks.interface import Run
 from codsworth.callbacks.layer_norms import LayerNorms
@@ -17,6 +15,7 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
 from codsworth.errors import UserError
+from codsworth.model.tensor_files import StateDict
 from codsworth.plugins import instantiate
 from codsworth.training.parallel import DataParallel
 
@@ -97,10 +96,10 @@ class Callbacks:
         """After an error too."""
         _call([*self._meters, *self._loggers], "close")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {name: callback.state_dict() for name, callback in self._own.items() if hasattr(callback, "state_dict")}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """A branch may add a callback or drop one."""
         for name, callback in self._own.items():
             if name in state and hasattr(callback, "load_state_dict"):

@@ -2,19 +2,17 @@
 
 import shutil
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
-from torch import Tensor
 
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.checkpoints import Stateful, pack
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.sharded import ShardWriter, Tensors
+from codsworth.checkpoint.sharded import ShardWriter
 from codsworth.checkpoint.start import Start
 from codsworth.config.checks import format_size
 from codsworth.config.schema import Config
@@ -22,10 +20,10 @@ from codsworth.config.stages import stage_at
 from codsworth.data.chat import equip_for_chat
 from codsworth.data.dataset import TrainData
 from codsworth.data.tokenizer import inherited_files
-from codsworth.files import aside, sync
+from codsworth.files import Json, aside, sync
 from codsworth.model import storage
 from codsworth.model.shards import is_sharded
-from codsworth.model.tensor_files import with_new_ids, write_tensors
+from codsworth.model.tensor_files import Tensors, with_new_ids, write_tensors
 from codsworth.training.schedule import decay_start
 from codsworth.training.trainer import Trainer
 
@@ -39,10 +37,10 @@ class Checkpointer:
         if trainer.average:
             self._parts["average"] = trainer.average
         self._decay_start = decay_start(cfg.schedule, cfg.train.steps)
-        self.about: dict[str, Any] = {}  # what each checkpoint says of this launch
+        self.about: Json = {}  # what each checkpoint says of this launch
         self.in_background = self._plans.fits_background_save()
         self._shards = ShardWriter(self._loaded, self._world) if self._plans.shard > 1 else None
-        self._inherited_files = inherited_files(str(cfg.model.name)) if self._loaded.is_pretrained else {}
+        self._inherited_files = inherited_files(str(cfg.model.name)) if cfg.model.is_pretrained else {}
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[Any] | None = None
         self._saved_at = time.monotonic()
@@ -132,9 +130,7 @@ class Checkpointer:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(
-        self, path: Path, partial: Path, state: dict[str, Any], tensors: dict[str, Tensors], prune: bool
-    ) -> None:
+    def _write(self, path: Path, partial: Path, state: Json, tensors: dict[str, Tensors], prune: bool) -> None:
         tokenizer = self._data.corpus.tokenizer
         storage.check_finite(self._loaded, tensors.get(storage.WEIGHTS, {}), state["step"])
 
@@ -159,7 +155,7 @@ class Checkpointer:
         logger.info(f"Saved {path}.")
 
 
-def _on_host(tensors: Mapping[str, Tensor], copy: bool) -> Tensors:
+def _on_host(tensors: Tensors, copy: bool) -> Tensors:
     """safetensors refuses two tensors that share their memory, so the second is always copied."""
     moved, seen = {}, set()
     for name, tensor in tensors.items():

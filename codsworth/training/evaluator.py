@@ -14,7 +14,7 @@ from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.evaluation.sampling import Sampling, generate
 from codsworth.evaluation.scoring import Scorer
-from codsworth.evaluation.tasks import Item
+from codsworth.evaluation.tasks import Tasks
 from codsworth.evaluation.validation import Validation
 from codsworth.model.checks import evaluating
 from codsworth.training.parallel import DataParallel
@@ -24,9 +24,7 @@ from codsworth.tuning.tuner import Plans
 class Evaluator:
     """Every rank must call each of its methods. A signal ends any of them with Interrupted."""
 
-    def __init__(
-        self, cfg: Config, corpus: Corpus, tasks: dict[str, list[Item]], model: DataParallel, plans: Plans
-    ) -> None:
+    def __init__(self, cfg: Config, corpus: Corpus, tasks: Tasks, model: DataParallel, plans: Plans) -> None:
         self._cfg, self._corpus, self._tasks, self._plans = cfg, corpus, tasks, plans
         self._loaded, self._module, self._mode, self._world = model.loaded, model.module, model.mode, model.world
         self._validations = {
@@ -36,7 +34,7 @@ class Evaluator:
             for stage, tuned in plans.tuned.items()
         }
         # A pretrained model's own tokenizer may add a start token, which the store's copy never does.
-        self._tokenizer = load_tokenizer(str(cfg.model.name)) if model.loaded.is_pretrained else corpus.tokenizer
+        self._tokenizer = load_tokenizer(str(cfg.model.name)) if cfg.model.is_pretrained else corpus.tokenizer
         if corpus.tokenizer.size > self._tokenizer.size:  # This run has added a chat template's tokens.
             self._tokenizer = corpus.tokenizer
         self.last_scored = 0  # the step
@@ -48,7 +46,7 @@ class Evaluator:
                 self.last_scored = start.step
             elif scores := self.run_if_due(start.step):
                 self._world.on_main(lambda: amend_last_record(metrics, scores))
-        elif start.checkpoint or self._loaded.is_pretrained:
+        elif start.checkpoint or self._cfg.model.is_pretrained:
             scores = self._validate(start.step + 1)
             logger.info(f"step {start.step}  {describe_scores(scores)}")
             return {BEFORE + name: score for name, score in scores.items()}  # The metrics have no line but a step's.

@@ -4,10 +4,8 @@ torch's GradScaler drops a batch that overflows. Whether one does depends on the
 the data depend on the cluster. Here the same batch is taken again at a smaller scale.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from codsworth.data.dataset import Batch
+from codsworth.model.tensor_files import StateDict
 from codsworth.training.trainer import StepResult, Trainer
 
 GROWTH_INTERVAL, LARGEST_SCALE = 200, 2.0**32
@@ -33,11 +31,11 @@ class Fp16Trainer(Trainer):
             self.loss_scale, self.steps_without_overflow = min(2 * self.loss_scale, LARGEST_SCALE), 0
         return result
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         scale = {"value": self.loss_scale, "steps_without_overflow": self.steps_without_overflow}
-        return super().state_dict() | {"loss_scale": scale}
+        return {**super().state_dict(), "loss_scale": scale}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         if scale := state.get("loss_scale"):  # A branch may change the precision.
             self.loss_scale, self.steps_without_overflow = scale["value"], scale["steps_without_overflow"]

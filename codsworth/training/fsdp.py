@@ -19,6 +19,7 @@ from codsworth.config.schema import TrainConfig
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.model.checks import preserving_state
+from codsworth.model.interface import probe_ids
 from codsworth.model.loss import IGNORE_INDEX, ModelWithLoss, Outputs
 from codsworth.model.shards import full_norm, is_sharded, local
 from codsworth.training.parallel import DataParallel
@@ -32,7 +33,7 @@ class FullySharded(DataParallel):
         _shard(self.module, _mesh(self.plan.shard, self.world), self.mode, DTYPES[train.reduce_dtype])
         _make_callable(self.loaded.callable, self.module, self.mode)
         # FSDP takes the first module that runs for the root of all, and an evaluation would start inside it.
-        ids = torch.zeros(1, 2, dtype=torch.long, device=self.mode.device)
+        ids = probe_ids(self.module)
         with torch.no_grad(), self.mode.force_eager(), self.mode.autocast(), preserving_state(self.module):
             self.module(ids, ids)
         self.module.reshard()  # type: ignore[operator]

@@ -4,7 +4,6 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from loguru import logger
 
@@ -21,7 +20,7 @@ from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import Diverged
-from codsworth.files import write_json
+from codsworth.files import Json, write_json
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import parameter_count
 from codsworth.report.plot import can_draw, draw
@@ -78,9 +77,7 @@ def has_finished(cfg: Config, run_dir: RunDir, world: World) -> bool:
     return finished
 
 
-def record_launch(
-    cfg: Config, run_dir: RunDir, start: Start, data: TrainData, trainer: Trainer, world: World
-) -> dict[str, Any]:
+def record_launch(cfg: Config, run_dir: RunDir, start: Start, data: TrainData, trainer: Trainer, world: World) -> Json:
     """Returns what each of this launch's checkpoints says about it. Every rank must call this."""
     machine = provenance.describe_machine(trainer.model.mode, world)
 

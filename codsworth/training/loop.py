@@ -13,7 +13,7 @@ from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
 from codsworth.distributed.world import World
-from codsworth.evaluation.tasks import Item, load_tasks
+from codsworth.evaluation.tasks import Tasks, load_tasks
 from codsworth.training import job
 from codsworth.training.callbacks import Callbacks
 from codsworth.training.checkpointer import Checkpointer
@@ -34,7 +34,7 @@ def train(cfg: Config) -> Path:
     return run_dir.path
 
 
-def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: dict[str, list[Item]], world: World) -> None:
+def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: Tasks, world: World) -> None:
     start = world.on_main(lambda: find_start(cfg, run_dir, corpus))  # from step 0, a resume, or a branch
     data = TrainData(corpus, cfg, start.first_position)
     trainer = build_trainer(cfg, corpus.tokenizer.size, start, world)  # the model, its memory plan and its optimizer

@@ -108,20 +108,21 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        self.param_groups[0]["warm_steps"] = min(self.param_groups[0]["warm_steps"] + 1, self.warmup)
+        (group,) = self.param_groups
+        group["warm_steps"] = min(group["warm_steps"] + 1, self.warmup)
+        cold = 1 - group["warm_steps"] / self.warmup if self.warmup else 0
+        self._momentum = group["momentum"] * (1 - COLD_START * cold)
         if self.world_size == 1:
             for stack in self.stacks:
                 self._apply(stack, self._update(stack))
             return
         # In each round every rank works on one stack. A round's updates travel while the next round is computed.
-        in_flight = None
-        for start in range(0, len(self.stacks), self.world_size):
+        in_flight = self._send(self.stacks[: self.world_size])
+        for start in range(self.world_size, len(self.stacks), self.world_size):
             sent = self._send(self.stacks[start : start + self.world_size])
-            if in_flight:
-                self._receive(in_flight)
-            in_flight = sent
-        if in_flight:
             self._receive(in_flight)
+            in_flight = sent
+        self._receive(in_flight)
 
     def _update(self, stack: Stack) -> Tensor:
         return self._orthogonalize(stack, torch.stack(self._directions(stack)).to(self.dtype))
@@ -131,12 +132,10 @@ class Muon(torch.optim.Optimizer):
 
     def _directions(self, stack: Stack) -> list[Tensor]:
         """Fold the gradients into the momentum buffers, and look one step ahead (Nesterov)."""
-        cold = 1 - self.param_groups[0]["warm_steps"] / self.warmup if self.warmup else 0
-        momentum = self.param_groups[0]["momentum"] * (1 - COLD_START * cold)
         grads = self._local(matrix.grad for matrix in stack)
         means = self._local(map(self._momentum_buffer, stack))
-        torch._foreach_lerp_(means, grads, 1 - momentum)
-        return list(torch._foreach_lerp(grads, means, momentum))  # the mean after one more such gradient
+        torch._foreach_lerp_(means, grads, 1 - self._momentum)
+        return list(torch._foreach_lerp(grads, means, self._momentum))  # the mean after one more such gradient
 
     def _apply(self, stack: Stack, update: Tensor) -> None:
         lr, weight_decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]

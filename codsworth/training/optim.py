@@ -21,7 +21,7 @@ from codsworth.errors import UserError
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import Role, hidden_size
 from codsworth.model.shards import is_sharded
-from codsworth.model.tensor_files import read_like
+from codsworth.model.tensor_files import StateDict, read_like
 from codsworth.plugins import instantiate
 from codsworth.training.muon import Muon
 from codsworth.training.sharded_muon import ShardedMuon
@@ -42,7 +42,7 @@ def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
     A launch prints the values, and so does `codsworth plan`. A checkpoint holds them, and a resumed run keeps them.
     """
     muon = cfg.optim.name == "muon" and not cfg.optim.factory
-    if cfg.model.name and cfg.model.weights == "trained":  # Trained weights need far smaller steps than random ones.
+    if cfg.model.is_pretrained:  # Trained weights need far smaller steps than random ones.
         lr, weight_decay = (1e-3, 0.025) if muon else (5e-5, 0.1)
         return dict(lr=lr, head_lr=5e-5, embed_lr=5e-5, gain_lr=5e-5, momentum=0.95, weight_decay=weight_decay)
 
@@ -160,7 +160,7 @@ class Optimizers:
             each.append(one.memory() if isinstance(one, Muon) else like_adam)
         return OptimizerMemory(*map(sum, zip(*each)))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Whole on rank 0, or sharded as the weights are, with keys such as "lm_head.weight/exp_avg". All must call."""
         state: dict[str, Any] = {}
         for number, optimizer in enumerate(self.optimizers):
@@ -181,7 +181,7 @@ class Optimizers:
         ]
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Each rank takes the state of what it owns now, whoever owned it before."""
         keys = defaultdict(list)
         for entry in state:

@@ -19,6 +19,7 @@ from codsworth.config.schema import TrainConfig
 from codsworth.distributed.world import World
 from codsworth.model.checks import preserving_state
 from codsworth.model.creation import LoadedModel, materialize
+from codsworth.model.interface import probe_ids
 from codsworth.model.loss import ModelWithLoss, Outputs, fusable_cross_entropy, fusable_cross_entropy_grad
 from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.plan import Plan
@@ -54,7 +55,7 @@ class DataParallel:
             ddp.register_comm_hook(None, _all_reduce_in_bf16)
         # DDP reorders its buckets after its first backward pass, and with them the order of summation. Spend that
         # pass here, or the first step after a resume would round differently from the same step in an unbroken run.
-        ids = torch.zeros(1, 2, dtype=torch.long, device=self.mode.device)
+        ids = probe_ids(self.module)
         with self.mode.force_eager(), preserving_state(self.module):
             with self.mode.autocast():
                 outputs = ddp(ids, ids)

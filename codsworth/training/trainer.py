@@ -6,10 +6,10 @@ other hosts once, while the device is busy with the update.
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.utils import clip_grads_with_norm_
@@ -19,6 +19,7 @@ from codsworth.config.schema import Config
 from codsworth.config.stages import stages
 from codsworth.data.dataset import HASH_BITS, Batch
 from codsworth.distributed.world import World
+from codsworth.model.tensor_files import StateDict
 from codsworth.training.averaging import WeightAverage
 from codsworth.training.optim import Optimizers
 from codsworth.training.parallel import DataParallel
@@ -116,10 +117,10 @@ class Trainer:
         if (device := self.model.mode.device).type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"tokens": self.tokens, "bad_in_a_row": self.bad_steps, "spikes": asdict(self.spikes)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.tokens, self.bad_steps = state["tokens"], state["bad_in_a_row"]
         self.spikes = SpikeFilter(**state["spikes"])
 

@@ -15,7 +15,7 @@ from torch import nn
 from codsworth.config.schema import Config
 from codsworth.errors import first_line
 from codsworth.model.checks import preserving_state
-from codsworth.model.interface import hidden_size
+from codsworth.model.interface import hidden_size, probe_ids
 from codsworth.model.loss import ModelWithLoss
 from codsworth.tuning.hardware import ComputeMode
 from codsworth.tuning.memory import LARGEST_ON_HEAP, MIB
@@ -167,8 +167,8 @@ class Activations(NamedTuple):
 
 def count_activations(module: ModelWithLoss, mode: ComputeMode, length: int, masked: bool) -> Activations:
     """Run one sequence of `length` tokens through the real model."""
-    inputs = torch.zeros(1, length, dtype=torch.long, device=mode.device)
-    positions = torch.arange(length, device=mode.device)[None]
+    positions = probe_ids(module, length)
+    inputs = positions * 0
     arguments = mode.to_device(inputs, inputs, positions if masked else None, inputs.new_tensor([0, length]))
     blocks, kept, outside = module.model.get_blocks(), list[int](), list[int]()
     first_call: list[tuple[tuple[Any, ...], dict[str, Any]]] = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -15,7 +15,7 @@ from codsworth.console import table
 from codsworth.distributed.devices import neighbours_on_a_node
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError, UserError
-from codsworth.files import read_json, write_json
+from codsworth.files import Json, read_json, write_json
 from codsworth.model.creation import LoadedModel, describe_model
 from codsworth.model.interface import LanguageModel
 from codsworth.model.kernels import SHORT_SEQ_LEN
@@ -54,7 +54,7 @@ class Tuned(NamedTuple):
     plan: Plan
     estimate: Estimate  # of the rank with the least room
     footprint: Footprint
-    made_for: dict[str, Any]  # A later launch takes the same plan only if all of this is the same.
+    made_for: Json  # A later launch takes the same plan only if all of this is the same.
     predicted_bytes: int
 
 
@@ -65,9 +65,9 @@ def tune_memory(
     cfg: Config,
     cluster: Cluster,
     from_step: int = 1,
-    saved: Sequence[dict[str, Any]] = (),
+    saved: Sequence[Json] = (),
 ) -> "Plans":
-    """For the stage of `from_step` and those after it. `saved` has the plans of earlier launches. All ranks call this."""
+    """For the stage of `from_step` and those after it. `saved` has earlier launches' plans. All ranks call this."""
     module = ModelWithLoss(loaded.model, mode.dtype, config=cfg.model)
     remaining = stages_from(cfg, from_step)
 

@@ -15,6 +15,7 @@ import torch
 
 from codsworth.data.tokenizer import END
 from codsworth.errors import UserError, require
+from codsworth.files import Json
 from codsworth.hub import end_ids
 from codsworth.tools.export.saved_model import SavedModel
 
@@ -89,7 +90,7 @@ def _add_tokenizer(writer: Any, model: SavedModel) -> None:
         writer.add_chat_template(tokenizer.template.text)
 
 
-def _works_like_gpt2(pipeline: dict[str, Any]) -> bool:
+def _works_like_gpt2(pipeline: Json) -> bool:
     """Byte-level BPE on the words that GPT-2's pattern finds, and nothing more."""
     splitter, bpe = pipeline["pre_tokenizer"] or {}, pipeline["model"]
     splits_alike = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]

@@ -10,7 +10,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch import Tensor
 from codsworth.checkpoint import checkpoints
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
-from codsworth.files import read_json
+from codsworth.files import Json, read_json
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles, write_index
 
@@ -26,7 +26,7 @@ GENERATION = "generation_config.json"
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 CHUNK = 2**18  # numbers
-Header = dict[str, dict[str, Any]]  # each tensor's dtype, shape and data_offsets
+Header = dict[str, Json]  # each tensor's dtype, shape and data_offsets
 
 
 class SavedModel:
@@ -41,7 +41,7 @@ class SavedModel:
         self.config = read_json(self.path / "config.json")
         self.weights, self.tokenizer = TensorFiles(self.path, WEIGHTS), load_tokenizer(self.path)
 
-    def generation_config(self) -> dict[str, Any]:
+    def generation_config(self) -> Json:
         """How a text starts and ends, and any sampling settings that a pretrained model brought."""
         special = {name: self.config.get(name) for name in ("bos_token_id", "eos_token_id")}
         return {"pad_token_id": self.tokenizer.end_id} | special | read_json(self.path / GENERATION, {})

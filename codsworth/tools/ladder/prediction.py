@@ -109,8 +109,8 @@ def predict(ladder: Config, plan: Results) -> Results:
     if len(scored := [row for row in rows if row["val_bpb"]]) < FEWEST_RUNGS:
         states = ", ".join(f"{row['folder']} ({row['state']})" for row in rows if row not in scored)
         raise CodsworthError(
-            f"A law needs {FEWEST_RUNGS} rungs, and {run_path(ladder)} has {len(scored)} with a score, but not {states}. "
-            f"{WAYS_OUT}"
+            f"A law needs {FEWEST_RUNGS} rungs, and {run_path(ladder)} has {len(scored)} with a score, "
+            f"but not {states}. {WAYS_OUT}"
         )
     *others, largest = scored
     law = fit_rows(scored, [target["effective_size"]])
