@@ -1,19 +1,22 @@
-"""Real processes for tests. They fork from a server that has already imported torch, which saves seconds on each."""
+"""Running commands: in the test's process, or in real ones that fork from a server which has imported torch."""
 
+import io
 import json
 import multiprocessing
 import os
 import pickle
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import torch
@@ -25,9 +28,8 @@ SMALL = [
     *("train.seq_len=32", "train.global_batch=14", "train.steps=8", "train.precision=fp32", "train.threads=1"),
     *("schedule.warmup=2", "eval.every=0", "eval.max_tokens=2000"),
 ]
-PRELOADED = ["codsworth.training.loop", "codsworth.cli", "torch._dynamo", "matplotlib.figure", "harness"]
+PRELOADED = ["codsworth.training.loop", "codsworth.cli", "torch._dynamo", "harness"]
 PRELOADED += [
-    "matplotlib.backends.backend_agg",
     "transformers.models.auto.modeling_auto",
     "transformers.modeling_utils",
     "codsworth.training.fsdp",
@@ -150,13 +152,33 @@ def _enter(pickled, variables, log):
 
 
 def command(argv):
+    """A finished run draws no plot, which would be half of its time, unless the variable PLOT is set."""
     from codsworth.cli import main
 
-    main([str(word) for word in argv])
+    with nullcontext() if "PLOT" in os.environ else mock.patch("codsworth.training.job.can_draw", lambda _: False):
+        main([str(word) for word in argv])
 
 
 def run(target, ranks=1, env=None):
-    return Job(target, ranks, env).wait()
+    """A command line for one rank runs in this process. `env`, even if empty, asks for a process of its own."""
+    return call(*target) if ranks == 1 and env is None and not callable(target) else Job(target, ranks, env).wait()
+
+
+def call(*argv):
+    """It replaces loguru's sinks, so look for warnings in its output, and not with `warned`."""
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    output, code = io.StringIO(), 0
+    try:
+        with mock.patch("os._exit", sys.exit), redirect_stdout(output), redirect_stderr(output):
+            command(argv)
+    except SystemExit as stop:
+        code = stop.code or 0
+    finally:
+        torch.set_num_threads(1)
+        for number, handler in handlers.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+    return Done([code], [output.getvalue()], [None])
 
 
 def spawn(*argv, env=None, seconds=300):

@@ -8,8 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, SMALL, column, run, spawn, torchrun
-from in_process import call
+from harness import ROOT, SMALL, call, column, run, spawn, torchrun
 
 import codsworth
 from codsworth import cli

@@ -53,9 +53,9 @@ def test_a_models_extra_loss_is_trained_on_however_the_batch_is_split(bare):
     run([*recipe, "+model.factory.penalty=50", "run.dir=1"]).ok()
 
     def with_filler_rows():  # as a compiled run has them
-        from codsworth.tuning import mode
+        from codsworth.tuning import hardware
 
-        mode.compiler_problem = lambda device: None
+        hardware.compiler_problem = lambda device: None
         command([*recipe, "+model.factory.penalty=50", "run.dir=2", "train.micro_batch=3", "train.compile=true"])
 
     run(with_filler_rows, ranks=2).ok()

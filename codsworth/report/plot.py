@@ -20,16 +20,7 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import differing_keys, value
 from codsworth.console import printable
 from codsworth.errors import UserError, suggest
-from codsworth.report.plot import Line
-from codsworth.report.results import (
-    TITLES,
-    Curve,
-    RunCurves,
-    Settings,
-    differing_settings,
-    group_seeds,
-    matches,
-)
+from codsworth.report.results import TITLES, Curve, RunCurves, Settings, differing_settings, group_seeds, matches
 
 COSTS = {"step": "step", "tokens": "tokens", "flops": "FLOPs", "seconds": "seconds of training"}  # with their labels
 MARKS = {"restart": ":", "stage": "--"}
@@ -47,6 +38,13 @@ STYLE: Any = {
 
 NOISY = ("loss", "extra_loss", "grad_norm", "tokens_per_s", "mfu")
 MAX_KEYS = 4  # in a label
+
+
+@dataclass
+class Line:
+    label: str
+    runs: list[RunCurves] = field(default_factory=list)  # whose marks and spikes are shown; a sweep's line has none
+    curves: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
 
 
 def can_draw(way: str) -> bool:
@@ -149,13 +147,6 @@ def _set_ticks(axes: Any, ticks: dict[float, object]) -> None:
     if len(ticks) <= 8 or list(ticks) != list(ticks.values()):  # Many numbers are better served by a plain scale.
         labels = [f"{tick:.4g}" if isinstance(tick, float) else printable(tick) for tick in ticks.values()]
         axes.set_xticks(list(ticks), labels, rotation=30 if len("".join(labels)) > 30 else 0)
-
-
-@dataclass
-class Line:
-    label: str
-    runs: list[RunCurves] = field(default_factory=list)  # whose marks and spikes are shown; a sweep's line has none
-    curves: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
 
 
 def over_training(runs: list[RunCurves]) -> list[Line]:

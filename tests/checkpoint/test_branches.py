@@ -2,8 +2,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from harness import ROOT, column, read, same_weights
-from in_process import call
+from harness import ROOT, call, column, read, same_weights
 
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.data.dataset import TrainData

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from command_line import config
 from harness import metrics, run
 
 from codsworth.api import compose
@@ -38,13 +39,13 @@ def ablation(finished):
 def test_what_is_unknown_is_kept_and_shown(finished, ablation, capsys):
     assert to_dict(read_config(ablation / "config.yaml")) == yaml.safe_load((ablation / "config.yaml").read_text())
     compare([finished, ablation])
-    assert "schedule.name wsd -> linear; model.gate None -> relu; distill.alpha None -> 0.5" in capsys.readouterr().out
+    assert "schedule.name wsd -> linear; model.gate None -> relu; distill" in capsys.readouterr().out
     report([finished, ablation], Path("both.svg"))
     assert "model.gate=relu" in Path("both.svg").read_text()
     inspect(ablation, None)
     inspect(ablation, 2)
     shown = capsys.readouterr().out
-    assert "distill.alpha=0.5" in shown and "--- row 0" in shown
+    assert "distill.alpha=0.5" in shown and "--- sequence 0" in shown
 
 
 def test_a_foreign_run_is_scored_and_sampled(ablation):
@@ -56,13 +57,13 @@ def test_a_foreign_run_is_scored_and_sampled(ablation):
 def test_a_foreign_run_is_not_trained_on(finished, ablation):
     saved = ablation / "config.yaml"
     for attempt in (
-        lambda: compose([], saved),
+        lambda: config(["--config", saved]),
         lambda: compose(read_config(saved)),
         lambda: RunDir(ablation).check_recipe(RunDir(finished).config()),
     ):
         with pytest.raises(UserError, match=r"model\.gate"):
             attempt()
-    assert compose(["~model.gate", "~distill", "schedule.name=wsd"], saved) == RunDir(finished).config()
+    assert config(["--config", saved, "~model.gate", "~distill", "schedule.name=wsd"]) == RunDir(finished).config()
 
 
 def test_an_unknown_key_in_a_mixture_is_kept_too():

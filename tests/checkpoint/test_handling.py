@@ -11,7 +11,7 @@ def test_a_run_that_was_moved_with_its_store_is_still_read(small, store):
     shutil.copytree(store, "old/data/store")
     run([*small, "data.dir=old/data/store", "run.dir=old/runs/a", "checkpoint.every=4"]).ok()
     Path("old").rename("new")
-    assert "--- row 13" in run(["inspect", "new/runs/a", "--step=2"]).ok().output
+    assert "--- sequence 13" in run(["inspect", "new/runs/a", "--step=2"]).ok().output
     assert "identical" in run(["verify", "new/runs/a"]).ok().output
     run(["eval", "eval.model=new/runs/a", "eval.max_tokens=2000", "eval.output=v"]).ok()
     assert read("v")["val"]["val_loss"] == pytest.approx(column("new/runs/a", "val_loss")[-1], abs=1e-5)
@@ -56,7 +56,7 @@ def test_a_copy_of_a_live_run_is_not_in_use(small):
         ("eval eval.model={run}/checkpoints", "holds no model"),
         ("export {run} --output model.onnx", "writes no .onnx"),
         ("ladder ladder.predict=1M", "ladder.predict='1M' must be"),
-        ("ladder ladder.sizes=[10k,20k,40k]", "a list of whole numbers"),
+        ("ladder ladder.sizes=[10k,20k,40k]", "a valid integer"),
     ],
 )
 def test_a_near_miss_is_told_what_was_meant(finished, words, advice):

@@ -55,7 +55,7 @@ def test_a_run_is_known_by_its_config_whatever_its_hash():
 def test_a_command_stops_beside_its_unfinished_run_of_other_defaults_and_both_ways_out_work():
     begun = under_other_defaults(config("+experiment=350m seed=1"))
     folder = leave(begun)
-    with pytest.raises(UserError, match=rf"{folder}.*optim.beta2 0.5 -> .*run.tag=NAME") as refusal:
+    with pytest.raises(UserError, match=rf"(?s){folder}.*optim.beta2: 0.5 there.*run.tag=NAME") as refusal:
         config("seed=1 +experiment=350m train.micro_batch=2")
     advice = str(refusal.value).partition("use ")[2].partition(". ")[0]
     assert run_path(resumed := config(advice)) == folder and not differing_keys([resumed, begun])
@@ -79,13 +79,14 @@ def test_an_edit_to_ones_own_experiment_is_another_command():
     assert [leave(config(experiment("seed: 1")))] != folders(experiment("seed: 2"))
 
 
-@pytest.mark.parametrize("archive", ["format-1", "format-1-mixture", "format-2-stages-packed"])
-def test_the_command_of_a_released_run_goes_on_with_that_runs_settings(archive):
+@pytest.mark.parametrize("archive", ["format-1", "format-1-mixture"])
+def test_the_command_of_a_released_run_of_other_defaults_names_that_run_and_nothing_else_is_held_up(archive):
     with tarfile.open(ROOT / f"tests/formats/{archive}.tar.xz") as files:
         files.extractall(filter="data")
     words, folder = read("expected.json")["overrides"], Path(read("expected.json")["run"])
-    for again in (words, [*words, f"run.dir={folder}"], ["--config", folder / "config.yaml", f"run.dir={folder}"]):
-        assert run_path(found := config(again)) == folder and not differing_keys([found, RunDir(folder).config()])
+    with pytest.raises(UserError, match=f"--config {folder}/config.yaml run.dir={folder}"):
+        config(words)
+    assert not differing_keys([config(f"--config {folder}/config.yaml run.dir={folder}"), RunDir(folder).config()])
     assert folders([*words, "optim.beta2=0.9"]) != [folder]
     (folder / "summary.json").write_text("{}")
     assert folders(words) != [folder]

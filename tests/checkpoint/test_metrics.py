@@ -3,15 +3,13 @@ import shutil
 import tracemalloc
 from pathlib import Path
 
-import torch
 from harness import write_jsonl
 
 from codsworth.checkpoint.metrics import (
     amend_last_record,
-    append_metrics,
     copy_metrics,
+    iter_metrics,
     last_record,
-    read_metrics,
 )
 from codsworth.tools.compare import compare, report
 from codsworth.tools.inspect import inspect
@@ -22,7 +20,7 @@ DAMAGE = [b"\0\xff", b"7", b"null", b"[1]", b"{}", b'{"step": "x"}', b'{"step": 
 
 def test_damaged_lines_are_passed_over():
     FILE.write_bytes(b"\n".join([b'{"step": 1}', *DAMAGE, b'{"step": 2}', *DAMAGE, b'{"step": 3}']))
-    assert read_metrics(FILE) == [{"step": 1}, {"step": 2}] and last_record(FILE) == {"step": 2}
+    assert list(iter_metrics(FILE)) == [{"step": 1}, {"step": 2}] and last_record(FILE) == {"step": 2}
     amend_last_record(FILE, {"val_loss": float("nan")})
     copy_metrics(FILE, FILE, 2)
     assert FILE.read_text() == '{"step": 1}\n{"step": 2, "val_loss": null}\n'
@@ -43,11 +41,6 @@ def test_commands_read_a_run_with_damaged_metrics(finished, capsys):
     assert "Losses: first differ at step 3" in shown and "t/acc" in shown and "step 8 of 8  val_loss" in shown
 
 
-def test_a_callback_may_record_a_tensor():
-    append_metrics(FILE, {"step": 1, "one": torch.tensor(0.5), "bad": torch.tensor(torch.inf)})
-    assert read_metrics(FILE) == [{"step": 1, "one": 0.5, "bad": None}]
-
-
 def test_resuming_holds_little_of_the_file_in_memory():
     write_jsonl(FILE, ({"step": step, "note": "x" * 1000} for step in range(1, 5001)))
     tracemalloc.start()
@@ -55,5 +48,5 @@ def test_resuming_holds_little_of_the_file_in_memory():
     amend_last_record(FILE, {"val_loss": 1.0})
     last, peak = last_record(FILE), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (last["step"], last["val_loss"], len(read_metrics(FILE))) == (4999, 1.0, 4999)
+    assert (last["step"], last["val_loss"], len(list(iter_metrics(FILE)))) == (4999, 1.0, 4999)
     assert peak < FILE.stat().st_size / 5

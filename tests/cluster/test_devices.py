@@ -111,8 +111,8 @@ def test_mps_is_used_only_when_asked_for_and_has_a_budget(monkeypatch):
         assert world.device.type == "cpu"
     with connect(device="mps") as world:
         assert (world.device.type, world.roster[0].device) == ("mps", "mps")
-        assert memory.tightest_budget(world, None) == memory.Budget(memory.usable_on_card(GIB // 4), "free GPU memory")
-        assert memory.tightest_budget(world, "256MiB") == memory.Budget(memory.usable_on_card(0), "train.memory_limit")
+        assert memory.tightest_budget(world, None) == memory.Budget(memory.usable_on_gpu(GIB // 4), "free GPU memory")
+        assert memory.tightest_budget(world, "256MiB") == memory.Budget(memory.usable_on_gpu(0), "train.memory_limit")
 
 
 def test_an_unknown_device_is_refused():

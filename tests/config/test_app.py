@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import Job, column, read, run, until
-from in_process import call
+from harness import Job, call, column, read, run, until
 
 from codsworth.config.schema import Config
 

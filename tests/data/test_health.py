@@ -58,7 +58,7 @@ def test_a_stated_encoding_that_garbles_utf_8_files_is_warned_of(prepare):
 
 
 def test_a_store_keeps_its_default_name_and_its_fingerprint(prepare):
-    """Both are as release 0.2.0 gave them. Another name would tokenize a user's corpus again."""
+    """Another name would tokenize a user's corpus again."""
     os.utime(write_jsonl("a.jsonl", stories(60)), (1e9, 1e9))
     prepare("data.source=a.jsonl", "data.val_fraction=0.1")
     assert os.listdir("data") == ["a-35e50fef"] and TokenStore("data/a-35e50fef").fingerprint.startswith(

@@ -166,7 +166,7 @@ def test_each_stage_has_its_own_weights_and_all_its_tokens():
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"train": {"seq_len": 32}}, "for a context of 8"),
+        ({"train": {"seq_len": 32}}, "for a sequence length of 8"),
         ({"data": {"packing": "whole"}}, "keep data.packing=packed"),
         ({"seed": 1}, "init.continue_data=true"),
     ],

@@ -12,7 +12,7 @@ from codsworth import TokenStore
 from codsworth.data import tokenizer
 from codsworth.data.tokenizer import END, byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.prepare import bpe
+from codsworth.prepare import vocabulary
 
 SPECIAL = {"<s>": 257, "<|im_end|>": 258}
 
@@ -73,10 +73,10 @@ def test_a_token_that_is_not_there_and_a_missing_package_are_named(monkeypatch):
 def test_bpe_gets_text_without_spaces_in_short_words_and_other_text_as_it_is():
     dna = "".join(random.Random(0).choices(["GATTACA", "CCGGT", "TATA"], k=100_000))
     ordinary = [*stories(5), "a rule " + "-" * 1000]
-    pieces = list(bpe._with_short_words([*ordinary, f"from {dna} on"], 10_000))
+    pieces = list(vocabulary._with_short_words([*ordinary, f"from {dna} on"], 10_000))
     assert pieces[:7] == [*ordinary, "from "] and pieces[-1] == " on"
     assert dna.startswith("".join(pieces[7:-1])) and {len(piece) for piece in pieces[7:-1]} == {64}
     assert len(pieces) < 200
-    learned = bpe.train_bpe([dna], 300)
+    learned = vocabulary.train_bpe([dna], 300)
     (ids,) = learned.encode([dna[:5000]])
     assert learned.decode(ids) == dna[:5000] and len(ids) < 1000

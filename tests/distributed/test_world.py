@@ -88,6 +88,7 @@ def test_roles_and_endpoints():
                 rival.bind(("127.0.0.1", control.port))
             world.on_main(lambda: control.socket.listen())
             socket.create_connection((control.address, control.port)).close()
+            world.barrier()  # Rank 0 closes its socket as it leaves.
             return (role.name, role.index, role.count, int(total)), [(e.rank, e.port) for e in endpoints["data"]]
 
     roles, ports = zip(*run(split, 3).ok().values)
@@ -225,14 +226,14 @@ def test_a_rank_that_dies_is_named_long_before_the_timeout():
 @pytest.mark.parametrize("trouble", ["stall", "raise"])
 def test_trouble_inside_one_rank_ends_all(small, trouble):
     def troubled():
-        backward = torch.Tensor.backward
+        backward = torch.autograd.backward
 
         def stuck_here(*args, **keywords):
             if dist.get_rank() == 1 and len(metrics("run")) > 1:
                 time.sleep(600 if trouble == "stall" else -1)
             return backward(*args, **keywords)
 
-        torch.Tensor.backward = stuck_here
+        torch.autograd.backward = stuck_here
         command([*small, "run.dir=run", "dist.timeout=3"])
 
     done = run(troubled, ranks=3)

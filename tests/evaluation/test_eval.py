@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import Job, column, metrics, read, run, same_weights, stories, until, write_jsonl
-from in_process import call
+from harness import Job, call, column, metrics, read, run, same_weights, stories, until, write_jsonl
 
 from codsworth import connect
 from codsworth.config.schema import EvalConfig

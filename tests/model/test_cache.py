@@ -12,7 +12,7 @@ from codsworth.model.cache import Predictor, lay_out_for_sampling
 from codsworth.model.creation import LoadedModel
 from codsworth.model.pretrained import Pretrained
 
-OURS = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=64, tied=False, init_scale=2, init="plain")
+OURS = ModelConfig(layers=2, width=32, heads=4, kv_heads=2, head_dim=8, ffn=64, tied=False, init_scale=1, init="plain")
 THEIRS = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 
@@ -27,7 +27,7 @@ def ours(context=24):
 def assert_predicts_as_a_whole_pass(loaded, cached):
     """Through a prompt, single tokens, and past the end of the context."""
     predict, ids = Predictor(loaded), torch.randint(64, (28,), generator=torch.Generator().manual_seed(0))
-    assert predict.is_cached == cached
+    assert bool(predict.cache) == cached
     for length in range(5, 28):
         expected = loaded.model(ids[None, :length][:, -loaded.context :])[0, -1]
         torch.testing.assert_close(predict(ids[:length].tolist()), expected, atol=1e-4, rtol=0)

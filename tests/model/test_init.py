@@ -82,5 +82,5 @@ def test_a_stock_architecture_gets_its_own_init_seeded_by_name(kind):
     torch.manual_seed(0)
     theirs = transformers.AutoModelForCausalLM.from_config(settings).state_dict()
     for name, weight in ours.items():
-        assert weight.square().mean().sqrt() == pytest.approx(theirs[name].square().mean().sqrt(), rel=0.2), name
+        assert weight.norm().item() == pytest.approx(theirs[name].norm().item(), rel=0.2), name
         assert weight.shape != larger[name].shape or torch.equal(weight, larger[name])

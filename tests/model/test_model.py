@@ -19,7 +19,7 @@ from codsworth.model.identity import identify, qwen3_logits
 from codsworth.model.interface import parameter_count
 from codsworth.model.kernels import attend, document_mask, rms_norm
 from codsworth.model.loss import (
-    IGNORE,
+    IGNORE_INDEX,
     ModelWithLoss,
     cross_entropy,
     cross_entropy_grad,
@@ -72,7 +72,7 @@ def test_a_checkpoint_is_a_stock_qwen3(small, store, overrides):
 def test_the_chunked_loss_and_its_gradients_are_the_plain_ones_and_accumulate(chunk, tied):
     torch.manual_seed(0)
     model, (inputs, targets) = fresh_model(replace(SHAPE, tied=tied)).model, torch.randint(64, (2, 3, 11))
-    targets[0, 4:] = targets[2] = IGNORE
+    targets[0, 4:] = targets[2] = IGNORE_INDEX
     plain = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
     module = ModelWithLoss(model, chunk=chunk)
     losses = [module.backward(module(inputs, targets), targets, scale)[0] for scale in (0.1, 0.2)]
@@ -87,10 +87,10 @@ def test_an_auxiliary_loss_gets_its_gradient_from_autograd_and_skips_padding(mon
     monkeypatch.setattr("codsworth.model.loss.auxiliary_loss", lambda logits, *_: 0.1 * logits.logsumexp(-1).square())
     torch.manual_seed(0)
     model, (inputs, targets) = Transformer(replace(SHAPE, tied=False), 64), torch.randint(64, (2, 3, 11))
-    targets[0, 4:] = IGNORE
-    logits = model(inputs)[targets != IGNORE]
+    targets[0, 4:] = IGNORE_INDEX
+    logits = model(inputs)[targets != IGNORE_INDEX]
     plain = (
-        F.cross_entropy(logits, targets[targets != IGNORE], reduction="sum"),
+        F.cross_entropy(logits, targets[targets != IGNORE_INDEX], reduction="sum"),
         0.1 * logits.logsumexp(-1).square().sum(),
     )
     module = ModelWithLoss(model, chunk=7, config=SHAPE)
@@ -102,7 +102,7 @@ def test_an_auxiliary_loss_gets_its_gradient_from_autograd_and_skips_padding(mon
 
 def test_a_batch_with_nothing_to_learn_stays_finite():
     module, inputs = ModelWithLoss(Transformer(SHAPE, 64)), torch.zeros(2, 5, dtype=torch.long)
-    targets = torch.full_like(inputs, IGNORE)
+    targets = torch.full_like(inputs, IGNORE_INDEX)
     assert module.backward(module(inputs, targets), targets, 1.0).tolist() == [0, 0]
     assert not any(parameter.grad.any() for parameter in module.parameters())
 

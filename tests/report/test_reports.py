@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Job, column, free_port, metrics, read, run, write_jsonl
-from in_process import call
+from harness import Job, call, column, free_port, metrics, read, run, write_jsonl
 from safetensors.torch import load_file
 
 from codsworth.checkpoint.run_dir import RunDir

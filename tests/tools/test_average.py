@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from codsworth.tools.export.streaming import CHUNK
-from harness import column, contents, read
-from in_process import call
+from harness import call, column, contents, read
 from safetensors.torch import load_file, save_file
 
 from codsworth.checkpoint import checkpoints
@@ -16,7 +14,7 @@ from codsworth.files import atomic_output, write_json
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.tools.average import average
 from codsworth.tools.export.export import export
-from codsworth.tools.export.saved_model import read_chunks, write_weights
+from codsworth.tools.export.saved_model import CHUNK, read_chunks, write_weights
 
 
 def test_the_mean_is_a_checkpoint_that_everything_takes(small, finished):

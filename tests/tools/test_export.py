@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import SMALL, column, command, read, run, stories, write_jsonl
-from in_process import call
+from harness import SMALL, call, column, command, read, run, stories, write_jsonl
 from safetensors.torch import load_file
 
 from codsworth.errors import UserError

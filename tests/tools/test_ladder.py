@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import ROOT, Job, assert_same_run, column, contents, metrics, read, run, stories, until, write_jsonl
-from in_process import call
+from harness import ROOT, Job, assert_same_run, call, column, contents, metrics, read, run, stories, until, write_jsonl
 
 from codsworth.config.keys import changed
 from codsworth.errors import UserError

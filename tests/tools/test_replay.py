@@ -2,8 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import edited_copy, run, same_weights
-from in_process import call
+from harness import call, edited_copy, run, same_weights
 
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.data.dataset import TrainData

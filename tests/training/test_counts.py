@@ -84,10 +84,10 @@ def events_of_a_step(ranks, *overrides):
 
 def counting_graphs():
     """Makes the compiler note each graph and run it as it is. The probe's own backend is left alone."""
-    from codsworth.tuning import mode
+    from codsworth.tuning import hardware
 
     graphs, compile = [], torch.compile
-    mode.compiler_problem = lambda device: None
+    hardware.compiler_problem = lambda device: None
 
     def note(graph, _inputs):
         graphs.append(str(graph.graph))

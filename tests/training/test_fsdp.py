@@ -27,8 +27,7 @@ from codsworth.errors import UserError
 from codsworth.model import pretrained, transformer
 from codsworth.model.creation import LoadedModel, construct, create_model
 from codsworth.model.loss import ModelWithLoss
-from codsworth.model.storage import stored_weights
-from codsworth.model.tensor_files import TensorFiles
+from codsworth.model.storage import _stored_weights
 from codsworth.training import fsdp
 from codsworth.training.optim import build_optimizer
 from codsworth.tuning.footprint import Footprint
@@ -164,7 +163,7 @@ def test_experts_are_read_a_tensor_at_a_time(monkeypatch):
     config = ModelConfig(name=theirs("mixtral", num_local_experts=2, num_experts_per_tok=1).partition("=")[2])
     whole, loaded = create_model(config, 257, 16).state_dict(), create_model(config, 257, 16, may_shard=True)
     monkeypatch.setattr(pretrained, "_explaining", None)  # so that transformers' loader, which reads all, would fail
-    stored, _ = stored_weights(loaded, Path("mixtral"), TensorFiles(Path("mixtral"), "model"))
+    stored, _ = _stored_weights(loaded, Path("mixtral"))
     torch.testing.assert_close(dict(stored), whole, atol=0, rtol=0)
 
 

@@ -58,10 +58,10 @@ def test_the_loss_scale_falls_at_once_and_grows_slowly(monkeypatch):
 
     def attempt(*_):
         tried.append(trainer.model.loss_scale)
-        return SimpleNamespace(skipped="non-finite" if tried[-1] > bearable else None)
+        return SimpleNamespace(record={"skipped": "non-finite"} if tried[-1] > bearable else {})
 
     monkeypatch.setattr(Trainer, "train_step", attempt)
-    assert trainer.train_step(1, None, 1).skipped and tried == [32, 8, 2, 1] and trainer.loss_scale == 32
+    assert trainer.train_step(1, None, 1).record["skipped"] and tried == [32, 8, 2, 1] and trainer.loss_scale == 32
     bearable = 16
     for step in range(GROWTH_INTERVAL):
         trainer.train_step(step, None, 1)

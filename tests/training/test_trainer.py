@@ -6,15 +6,18 @@ import torch
 from harness import assert_same_run, column, command, metrics, read, run, same_weights
 from safetensors.torch import load_file
 
-from codsworth.config.schema import ScheduleConfig
+from codsworth.config.schema import Config, ScheduleConfig, TrainConfig
 from codsworth.training.schedule import lr_multiplier
 
 
 def test_schedules():
-    wsd, cosine = ScheduleConfig(warmup=2, decay=0.3), ScheduleConfig("cosine", warmup=1, floor=0.1)
-    assert [lr_multiplier(wsd, 10, step) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
-    assert [lr_multiplier(cosine, 4, step) for step in (1, 3)] == pytest.approx([1, 0.55])
-    assert all(0 < lr_multiplier(one, 1, 1) <= 1 for one in (wsd, cosine, ScheduleConfig()))
+    def multipliers(steps, *schedule, **keys):
+        config = Config(schedule=ScheduleConfig(*schedule, **keys), train=TrainConfig(steps))
+        return [lr_multiplier(config, step + 1) for step in range(steps)]
+
+    assert multipliers(10, warmup=2, decay=0.3) == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert multipliers(4, "cosine", warmup=1, floor=0.1)[::2] == pytest.approx([1, 0.55])
+    assert all(0 < multipliers(1, name, warmup=warmup)[0] <= 1 for name in ("wsd", "cosine") for warmup in (0, 1, 10))
 
 
 def test_an_untied_head_is_reduced_though_autograd_never_sees_its_gradient(small):
@@ -43,7 +46,7 @@ def test_mfu_is_the_models_flops_over_all_ranks_peak(small):
     def on_a_known_chip():
         from codsworth.tuning import hardware as chips
 
-        chips.known_peak_flops = lambda device: (1e9, "a made-up peak")
+        chips.GPUS["any"] = chips.Gpu("", 1, 1e9)
         command([*small, "run.dir=run"])
 
     run(on_a_known_chip, ranks=2).ok()
