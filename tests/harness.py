@@ -167,9 +167,13 @@ def run(target, ranks=1, env=None):
 def call(*argv):
     """It replaces loguru's sinks, so look for warnings in its output, and not with `warned`."""
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    output, code = io.StringIO(), 0
+    output, code, own_pid, real_exit = io.StringIO(), 0, os.getpid(), os._exit
+
+    def leave(code):
+        (sys.exit if os.getpid() == own_pid else real_exit)(code)  # A forked worker must not return into pytest.
+
     try:
-        with mock.patch("os._exit", sys.exit), redirect_stdout(output), redirect_stderr(output):
+        with mock.patch("os._exit", leave), redirect_stdout(output), redirect_stderr(output):
             command(argv)
     except SystemExit as stop:
         code = stop.code or 0

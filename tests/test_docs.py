@@ -1,5 +1,6 @@
 """The manual's `sh` and `python` blocks run as written. Those that need a cluster or the hub are marked `console`."""
 
+import math
 import os
 import re
 import shutil
@@ -7,9 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, spawn, stories
+from harness import ROOT, edited_copy, metrics, spawn, stories
+from safetensors.torch import load_file
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -34,3 +36,20 @@ def test_links_lead_somewhere(page):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower().replace(
             "`", ""
         )
+
+
+def test_the_manuals_edits_to_the_code_work(small):
+    edits = []
+    for hunk in blocks(ROOT / "docs/extending.md", "diff").split("--- ")[1:]:
+        file, *lines = hunk.strip("\n").splitlines()
+        old, new = ("".join(f"{line[1:]}\n" for line in lines if line[0] in kept) for kept in (" ", " +"))
+        whole = (ROOT / "codsworth" / file).read_text()
+        edits.append((file, old, new) if old else (file, whole, whole + new))
+    keys = ["model.gate=true", "model.z_loss=0.01", "schedule.name=sqrt", "optim.name=sgd", "optim.lr=0.3"]
+    edited_copy(*edits)(*small, *keys, "run.dir=run").ok()
+    first, *_, last = metrics("run")
+    assert first["extra_loss"] == pytest.approx(0.01 * math.log(320) ** 2, rel=0.3) and last["loss"] < first["loss"]
+    assert last["lr"] == pytest.approx(0.3 * (1 - (8 / 9) ** 0.5))
+    assert "model.layers.0.self_attn.gate.weight/momentum_buffer" in load_file(
+        "run/checkpoints/latest/optimizer.safetensors"
+    )
