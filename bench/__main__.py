@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-ALL = ["throughput", "learning", "ranks", "tricks", "memory", "saving", "prepare", "loader", "evaluation", "broadcast"]
+ALL = ["throughput", "learning", "ranks", "tricks", "memory", "saving", "prepare", "loader", "evaluation"]
 ALL += ["packing", "growth_runs", "growth_data", "sampling", "sharding"]
 
 for name in sys.argv[1:] or ALL:

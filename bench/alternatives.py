@@ -45,8 +45,7 @@ def flash_attention() -> None:
 
 
 def unchunked_loss() -> None:
-    for device, sizes in plan.SIZES.items():
-        plan.SIZES[device] = plan.Sizes(sizes.enough, sizes.too_small, (10**6,))
+    plan.CPU_SIZES, plan.GPU_SIZES = (one._replace(loss_chunks=(10**6,)) for one in (plan.CPU_SIZES, plan.GPU_SIZES))
 
 
 ALTERNATIVES = {change.__name__: change for change in (unchunked_loss, flash_attention, fused_products)}

@@ -15,7 +15,6 @@ from codsworth import connect
 from codsworth.config.schema import EvalConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.scoring import Scorer
-from codsworth.evaluation.standalone import BATCH_TOKENS, LOSS_CHUNK
 from codsworth.evaluation.tasks import TASKS, Item, load_tasks
 from codsworth.model import storage
 from codsworth.model.loss import ModelWithLoss
@@ -40,9 +39,7 @@ if __name__ == "__main__":
     pairs = [(item.context, f" {choice}") for items in tasks.values() for item in items for choice in item.choices]
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     loaded, peer = storage.load(MODEL, False), HFLM(MODEL, device="cpu")
-    scorer = Scorer(
-        loaded, ModelWithLoss(loaded.model, chunk=LOSS_CHUNK["cpu"]), load_tokenizer(MODEL), BATCH_TOKENS["cpu"]
-    )
+    scorer = Scorer(loaded, ModelWithLoss(loaded.model), load_tokenizer(MODEL), 1024)
 
     def theirs(batch_size: int) -> float:
         peer.batch_size_per_gpu = batch_size

@@ -14,11 +14,8 @@ from bench.throughput import CPU, peer
 RECIPE = ["+experiment=shakespeare", "model.vocab_size=320", "train.precision=fp32"]
 # Runs the real command, and leaves at the moment its first step would begin.
 UNTIL_FIRST_STEP = (
-    "import os, sys; from codsworth import cli; run = cli._run\n"
-    "def leaving(*arguments):\n"
-    "    sys.modules['codsworth.training.trainer'].Trainer.train_step = lambda *_: os._exit(0)\n"
-    "    return run(*arguments)\n"
-    "cli._run = leaving; cli.main(sys.argv[1:])"
+    "import os, sys; from codsworth import cli; trainer = cli.import_function('training.trainer:Trainer')\n"
+    "trainer.train_step = lambda *_: os._exit(0); cli.main(sys.argv[1:])"
 )
 
 if __name__ == "__main__":

@@ -7,19 +7,17 @@ import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 
-from codsworth.data.samples import Samples
-
 from bench.common import CODSWORTH, measure, scratch
 from codsworth import create_distributed_dataloader
 from codsworth.api import compose
 from codsworth.data.corpus import Corpus
-from codsworth.data.dataset import Collator, MicroBatch
+from codsworth.data.dataset import Collator, MicroBatch, TrainData
 from codsworth.data.store import fingerprint, shard_name
 
 
 def batches(folder: str, step: int = 1) -> Iterator[list[MicroBatch]]:
     config = compose(["train.seq_len=2048", "train.global_batch=256", "train.steps=2e6"])
-    samples = Samples(Corpus.open([Path(folder)], [1]), config).at(1)
+    samples = TrainData(Corpus.open([Path(folder)], [1]), config).dataset(1)
     loader = create_distributed_dataloader(samples, 16, global_batch=256, shuffle=False, collate_fn=Collator(256))
     loader.load_state_dict({"epoch": 0, "batches": step - 1})
     return iter(loader)

@@ -70,7 +70,7 @@ def large() -> None:
     shape = [*COMMON, "model=350m", "train.seq_len=2048", "train.global_batch=2"]
     records, plan, peak = train(*shape, launcher=["prlimit", f"--data={10 * 2**30}", sys.executable])
     print(
-        f"350m under 10 GiB: {len(records)} steps, {plan['activation_checkpointing']} blocks recomputed, "
+        f"350m under 10 GiB: {len(records)} steps, {plan['activation_checkpointing']} blocks checkpointed, "
         f"peak {peak / 2**30:.2f} GiB"
     )
 

@@ -9,16 +9,15 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-from codsworth.data.samples import Samples
-from codsworth.data.walks import DocumentWalk
 
 from bench.common import CODSWORTH, measure, scratch
 from bench.growth_data import padded_start
 from codsworth.api import compose
 from codsworth.data.corpus import Corpus
-from codsworth.data.packing import Spans, cut_rows
-from codsworth.data.shuffle import Cursor
-from codsworth.data.store import Store
+from codsworth.data.dataset import TrainData
+from codsworth.data.packing import DocumentShuffle
+from codsworth.data.shuffle import Cursor, cut_blocks
+from codsworth.data.store import Spans, Store
 
 
 def like_web_text(documents: int = 20_000) -> Store:
@@ -30,9 +29,9 @@ def like_web_text(documents: int = 20_000) -> Store:
 
 def all_rows(store: Store, seq_len: int, packing: str) -> list[Spans]:
     if packing == "whole":
-        windows = DocumentWalk(store, Cursor(store.content, (0, 0), packing, 0), seq_len).first_epoch()
+        windows = DocumentShuffle(store, Cursor(store.content, (0, 0), packing, 0), seq_len).first_epoch()
         return [row for window in windows for row in window]
-    rows = cut_rows(store, seq_len, packing)
+    rows = cut_blocks(store, seq_len, packing)
     return [[rows.span(row)] for row in range(len(rows))]
 
 
@@ -58,7 +57,7 @@ def memory_of_first_batch(scale: int) -> None:
     corpus = Corpus.open([Path("store")], [1])
     tracemalloc.start()
     began = time.process_time()
-    samples = Samples(corpus, compose({"data": {"packing": "whole"}})).at(1)
+    samples = TrainData(corpus, compose({"data": {"packing": "whole"}})).dataset(1)
     samples.__getitems__(range(samples.stage.global_batch))
     seconds, peak = time.process_time() - began, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -12,16 +12,17 @@ from codsworth.config.schema import ModelConfig
 from codsworth.evaluation.sampling import Sampling, draw_tokens
 from codsworth.model import storage
 from codsworth.model.cache import lay_out_for_sampling
-from codsworth.model.creation import create_model
+from codsworth.model.creation import create_model, materialize
 
 TOKENS, ROUNDS, VOCABULARY, PROMPT = 256, 5, 50257, list(range(100, 116))
 
 if __name__ == "__main__":
     with scratch():
-        torch.manual_seed(0)
         # Large weights, so that the untrained model's tokens depend on all that came before them.
-        shape = ModelConfig(**yaml.safe_load((ROOT / "conf/model/30m.yaml").read_text()), init_scale=2)
+        shape = ModelConfig(**yaml.safe_load((ROOT / "conf/model/30m.yaml").read_text()), init_scale=1, init="plain")
         fresh = create_model(shape, VOCABULARY, 1024)
+        materialize(fresh)
+        storage.init_weights(fresh, seed=0)
         storage.save(Path(), fresh, fresh.state_dict(), end_id=0)
         loaded, peer = storage.load(".", False), AutoModelForCausalLM.from_pretrained(".")
         lay_out_for_sampling(loaded)  # as `codsworth sample` does on loading

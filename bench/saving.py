@@ -2,25 +2,25 @@
 
 import time
 
-from codsworth.training.saving import Saver
 from loguru import logger
 from torch import Tensor
 
 from bench.common import scratch
 from codsworth import train
+from codsworth.training.checkpointer import Checkpointer
 
 SHAPE = ["model=350m", "model.vocab_size=50304", "optim=adamw", "train.seq_len=16", "train.global_batch=1"]
-save = Saver.save
+save = Checkpointer.save
 
 
-def timed_save(saver: Saver, step: int, wait: bool, healthy: bool) -> None:
+def timed_save(saver: Checkpointer, step: int, wait: bool, prune: bool) -> None:
     state = saver._loaded.state_dict() | dict(saver._parts["optimizer"].state_dict())
     tensors = [value for value in state.values() if isinstance(value, Tensor)]
     times = [time.perf_counter()]
     for _ in range(2):  # The first copy also pays for pages that the machine has never touched.
         [tensor.clone() for tensor in tensors]
         times.append(time.perf_counter())
-    save(saver, step, wait, healthy)
+    save(saver, step, wait, prune)
     held, copy = time.perf_counter() - times[2], times[2] - times[1]
     saver.wait()
     print(
@@ -32,6 +32,6 @@ def timed_save(saver: Saver, step: int, wait: bool, healthy: bool) -> None:
 
 if __name__ == "__main__":
     logger.remove()
-    Saver.save = timed_save
+    Checkpointer.save = timed_save
     with scratch():
         train([*SHAPE, "data.tokenizer=bytes", "eval.every=0", "checkpoint.every=1"])

@@ -19,31 +19,25 @@ MIB = 2**20
 
 def counting_rank() -> None:
     """`codsworth bench`, which also leaves the state and the traffic of each step in RANK.json."""
-    from codsworth.tuning.training_step import TrainingStep
-
     from codsworth.cli import main
     from codsworth.model.shards import local
     from codsworth.training.trainer import Trainer
 
-    step, probe, sent, predicted = Trainer.train_step, TrainingStep.measure, [], []
-
-    def probed(*arguments: object) -> object:
-        footprint = probe(*arguments)
-        parts = next(iter(footprint.sharded.values()), footprint).fixed  # train.shard leaves one layout.
-        predicted.append(parts["weights"] + parts["gradients"] + parts["optimizer state"])
-        return footprint
+    step, sent = Trainer.train_step, []
 
     def counted(trainer: Trainer, *arguments: object) -> object:
         before = psutil.Process().io_counters().write_chars
         result = step(trainer, *arguments)
         sent.append(psutil.Process().io_counters().write_chars - before)
-        held = [tensor for weight in trainer.objective.parameters() for tensor in (weight, weight.grad)]
-        held += [x for one in trainer.optimizers.optimizers for state in one.state.values() for x in state.values()]
+        held = [tensor for weight in trainer.model.parameters for tensor in (weight, weight.grad)]
+        held += [x for one in trainer.optimizer.optimizers for state in one.state.values() for x in state.values()]
         figures = {"sent": statistics.median(sent), "state": sum(local(tensor).nbytes for tensor in held)}
-        Path(f"{trainer.world.rank}.json").write_text(json.dumps(figures | {"predicted_state": predicted[-1]}))
+        parts = trainer.plans.at(1).footprint.state(trainer.plans.shard)
+        figures["predicted_state"] = parts["weights"] + parts["gradients"] + parts["optimizer state"]
+        Path(f"{trainer.world.rank}.json").write_text(json.dumps(figures))
         return result
 
-    Trainer.train_step, TrainingStep.measure = counted, probed
+    Trainer.train_step = counted
     main(sys.argv[1:])
 
 

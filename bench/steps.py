@@ -4,19 +4,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
-from codsworth.data.batches import read_ahead
-from codsworth.training.assembly import make_trainer, make_tuned_model
 from loguru import logger
 
 from bench.common import ratio
 from codsworth import connect
 from codsworth.api import compose
 from codsworth.checkpoint.start import Start
-from codsworth.data.dataset import Batch
+from codsworth.data.dataset import Batch, load_micro_batches
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.distributed.world import World
 from codsworth.tools.bench import RandomDataset
-from codsworth.training.staging import make_loader
+from codsworth.training.setup import build_trainer
 from codsworth.training.trainer import Trainer
 from codsworth.tuning.memory import steady_allocator
 
@@ -25,13 +23,12 @@ Change = Callable[[Trainer], AbstractContextManager[object]]  # in force during 
 
 def trainer_and_batches(overrides: list[str], steps: int, world: World) -> tuple[Trainer, Iterator[Batch]]:
     config = compose(overrides)
-    size, train = expected_tokenizer_size(config), config.train
-    loaded, tuned = make_tuned_model(config, size, Start(), None, world)
-    trainer = make_trainer(config, loaded, tuned, Start(), world)
-    samples = RandomDataset(steps * train.global_batch, train.seq_len, size)
-    loader = make_loader(config, samples, 0, next(iter(tuned.stages)), tuned.first, world)
-    with read_ahead(loader, range(steps), lambda _: train.global_batch * train.seq_len) as batches:
-        return trainer, iter(list(batches))
+    size = expected_tokenizer_size(config)
+    trainer = build_trainer(config, size, Start(), world)
+    model, stage = trainer.model, trainer.stages[0]
+    dataset = RandomDataset(steps * stage.global_batch, stage.seq_len, size)
+    loader = load_micro_batches(dataset, stage, 0, config, model.plan.micro_batch, model.mode.compiled, world)
+    return trainer, iter([Batch(micro_batches, stage.global_batch * stage.seq_len) for micro_batches in loader])
 
 
 def compare(base: list[str], variants: dict[str, list[str] | Change], rounds: int) -> None:
@@ -48,7 +45,7 @@ def compare(base: list[str], variants: dict[str, list[str] | Change], rounds: in
             for name, (trainer, batches, change) in made.items():
                 with change(trainer):
                     began = time.perf_counter()
-                    trainer.step(step, batches, 0.01)
+                    trainer.train_step(step, next(batches), 0.01)
                     seconds[name].append(time.perf_counter() - began)
     for name in variants:
         print(f"  {name}: {ratio(seconds['base'][1:], seconds[name][1:])}", flush=True)

@@ -7,16 +7,14 @@ import argparse
 import json
 import os
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
-from codsworth.training.rules import Length, Scale
 from loguru import logger
 
 from codsworth import train
 from codsworth.api import compose
 from codsworth.config.keys import value
-from codsworth.config.load import resolved
+from codsworth.training.optim import auto_settings
 
 SHORT = [
     "run.name=sweep",
@@ -41,9 +39,10 @@ if __name__ == "__main__":
     options = parser.parse_intermixed_args()
     base, keys = [*SHORT, *options.overrides], options.keys.split(",")
     config = compose(base)
-    scale = Scale(config.model.width, config.model.layers, Length.of(config), "v2")
-    explicit = replace(config, optim=resolved(config.optim, scale))
-    now = {key: value(explicit, key) for key in keys}
+    auto = auto_settings(config, config.model.width, config.model.layers)
+    now = {
+        key: auto[key.removeprefix("optim.")] if value(config, key) == "auto" else value(config, key) for key in keys
+    }
     trials = [
         [],
         [f"seed={config.seed + 1}"],

@@ -34,8 +34,8 @@ def peer(
 
 
 def matmul_rate() -> float:
-    code = "import torch; from codsworth.cluster import chips; "
-    code += "print(chips.matmul_rate(torch.device('cpu'), torch.float32, 2048))"
+    code = "import torch; from codsworth.tuning import hardware; "
+    code += "print(hardware.matmul_rate(torch.device('cpu'), torch.float32))"
     return float(measure(sys.executable, "-c", code).output)
 
 

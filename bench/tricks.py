@@ -14,13 +14,13 @@ from codsworth.training.trainer import Trainer
 
 @contextmanager
 def dense_embedding(trainer: Trainer) -> Iterator[None]:
-    with patch.object(trainer.objective.model.model.embed_tokens, "sparse", False):
+    with patch.object(trainer.model.loaded.model.model.embed_tokens, "sparse", False):
         yield
 
 
 @contextmanager
 def fresh_logits(trainer: Trainer) -> Iterator[None]:
-    with patch.object(trainer.objective, "_logits_buffer", lambda tokens, head: head.new_empty(tokens, len(head))):
+    with patch.object(trainer.model.module, "_logits_buffer", lambda tokens, head: head.new_empty(tokens, len(head))):
         yield
 
 
@@ -32,7 +32,7 @@ def torchs_norm(_: Trainer) -> Iterator[None]:
 
 @contextmanager
 def torchs_attention(_: Trainer) -> Iterator[None]:
-    with patch.object(kernels, "SHORT_CONTEXT", 0):
+    with patch.object(kernels, "SHORT_SEQ_LEN", {}):
         yield
 
 

@@ -26,7 +26,6 @@ from codsworth.config.keys import (
     owner,
     recipe_keys,
     scalars,
-    to_dict,
 )
 from codsworth.config.load import Loaded
 from codsworth.config.schema import Config, TrainConfig
@@ -35,7 +34,7 @@ from codsworth.errors import UserError
 from codsworth.files import digest, read_json, write_json
 from codsworth.tools.ladder import rungs
 
-ConfigLike = Config | Mapping[str, Any] | DictConfig | Sequence[str]
+ConfigLike = Mapping[str, Any] | DictConfig | Sequence[str]
 
 
 def train(config: ConfigLike) -> Path:
@@ -69,8 +68,6 @@ class Request:
     warned: set[str] = field(default_factory=set)
 
     def from_python(self, given: ConfigLike) -> Loaded:
-        if isinstance(given, Config):
-            given = to_dict(given)
         with load.own_hydra():
             if isinstance(given, DictConfig):
                 if detect().world_size > 1 or slurm_job() or not OmegaConf.has_resolver("now"):

@@ -199,15 +199,21 @@ def torchrun(ranks, *argv):
 
 def edited_copy(*edits):
     """A way to run commands from a copy of the source with one edit (file, old, new), or several."""
-    copy = Path(tempfile.mkdtemp(dir="."))
+    copy = Path(tempfile.mkdtemp(dir=".")).resolve()
     for name in ("codsworth", "conf"):
         shutil.copytree(ROOT / name, copy / name)
     for file, old, new in [edits] if isinstance(edits[0], str) else edits:
         path = copy / "codsworth" / file
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
-    search = {"PYTHONPATH": os.pathsep.join([str(copy.resolve()), os.environ["PYTHONPATH"]])}
-    return lambda *argv: spawn(sys.executable, "-m", "codsworth", *argv, env=search)
+
+    def from_the_copy(argv):
+        for name in [name for name in sys.modules if name.startswith("codsworth")]:
+            del sys.modules[name]
+        sys.path.insert(0, str(copy))
+        command(argv)
+
+    return lambda *argv: run(lambda: from_the_copy(argv), env={"PYTHONPATH": f"{copy}:{os.environ['PYTHONPATH']}"})
 
 
 def metrics(folder):

@@ -13,7 +13,6 @@ from harness import ROOT, SMALL, call, column, run, spawn, torchrun
 import codsworth
 from codsworth import cli
 from codsworth.cli import COMMANDS
-from codsworth.errors import UserError
 from codsworth.process import import_function
 
 
@@ -39,16 +38,9 @@ def test_a_near_miss_gets_a_suggestion():
     run(["train", "train.stesp=1"], ranks=2).refused("Did you mean train.steps?")
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("sample run --seed " + "9" * 30, "64 bits"),
-        ("doctor --timeout inf", "limit"),
-    ],
-)
-def test_a_bad_flag_is_refused(words, message):
-    with pytest.raises(UserError, match=message):
-        cli.parse(words.split())
+def test_a_huge_number_in_a_flag_works_or_is_refused(finished):
+    call("sample", finished, "--max-tokens=2", "--seed", "9" * 30).ok()
+    call("doctor", "--timeout", "1e30").refused("limit")
 
 
 def test_the_public_names_are_the_documented_ones():

@@ -22,9 +22,9 @@ class TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         for file in run.folder.glob("tensorboard/events.out.tfevents.*"):
-            file.unlink()
+            file.write_bytes(b"")  # A TensorBoard that is open would not get past a file that is gone.
         self._writer = EventFileWriter(str(run.folder / "tensorboard"), flush_secs=10)
-        self._writer.add_event(self._protos.Event(session_log={"status": "START"}))  # for a TensorBoard that is open
+        self._writer.add_event(self._protos.Event(session_log={"status": "START"}))  # It then drops what it has.
         for record in iter_metrics(run.folder / METRICS):
             self.on_step(run, record)
 

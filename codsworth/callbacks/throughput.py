@@ -1,12 +1,12 @@
 """Model FLOPs utilisation (MFU), which is the fraction of the hardware's peak that the model's own arithmetic takes."""
 
 import re
-from pathlib import Path
 
 from loguru import logger
 
-from codsworth.checkpoint.metrics import Record, is_number, last_record
-from codsworth.config.stages import Stage
+from codsworth.callbacks.interface import Run
+from codsworth.checkpoint.metrics import METRICS, Record, last_record
+from codsworth.config.stages import Stage, stage_at
 from codsworth.distributed.world import World
 from codsworth.model.interface import LanguageModel
 from codsworth.tuning import hardware
@@ -23,7 +23,6 @@ class Throughput:
         logger.info(f"MFU is relative to {self.basis}: {peak / 1e12:.3g} TFLOP/s a rank.")
         self._peak = sum(world.gather(peak))
         self.flops_per_token = {stage: max(model.flops_per_token(stage.seq_len), 1) for stage in stages}
-        self._tokens, self._flops = 0, 0
 
     def mfu(self, tokens_per_s: float, stage: Stage) -> float:
         rate = tokens_per_s * self.flops_per_token[stage]
@@ -31,16 +30,13 @@ class Throughput:
             self._peak = max(self._peak, rate)
         return rate / self._peak
 
-    def resume(self, metrics: Path) -> None:
+    def on_start(self, run: Run) -> None:
         """The count of FLOPs goes on from the metrics' last line, so that a checkpoint need hold nothing of it."""
-        last = last_record(metrics) or {}
-        if is_number(last.get("tokens")) and is_number(last.get("flops")):  # Otherwise the next step counts them all.
-            self._tokens, self._flops = last["tokens"], last["flops"]
+        last = last_record(run.folder / METRICS) or {}
+        self._tokens, self._flops = (last["tokens"], last["flops"]) if last.get("flops") else (0, 0)
 
-    def measure(self, record: Record) -> int:
-        """Adds the step's MFU to its record, and returns the FLOPs so far."""
-        stage = next(stage for stage in self.flops_per_token if record["step"] in stage.steps)
-        record["mfu"] = self.mfu(record["tokens_per_s"], stage)
+    def on_step(self, run: Run, record: Record) -> None:
+        stage = stage_at(run.config, run.step)
         self._flops += (record["tokens"] - self._tokens) * self.flops_per_token[stage]
         self._tokens = record["tokens"]
-        return self._flops
+        record |= {"mfu": self.mfu(record["tokens_per_s"], stage), "flops": self._flops}

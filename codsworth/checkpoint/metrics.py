@@ -108,13 +108,13 @@ def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) < 1e150
 
 
-def is_score(name: str, record: Container[str] | None = None) -> bool:
+def is_score(name: str, record: Container[str]) -> bool:
     """Validation figures, and task scores such as piqa/acc.
 
-    A task's scores come with its count of items. Give the record, and a callback's probe/acc is told from them.
+    A task's scores come with its count of items. That tells them from a callback's probe/acc.
     """
     task, _, score = name.rpartition("/")
-    is_task_score = bool(task) and score in _TASK_SCORES and (record is None or f"{task}/n" in record)
+    is_task_score = bool(task) and score in _TASK_SCORES and f"{task}/n" in record
     return is_task_score or name.partition("/")[0] in _VALIDATION_SCORES
 
 

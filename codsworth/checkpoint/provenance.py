@@ -24,7 +24,7 @@ from codsworth.config.yaml_files import CONF, PACKAGE, to_yaml
 from codsworth.data.dataset import TrainData
 from codsworth.distributed.world import World
 from codsworth.errors import some
-from codsworth.files import Json, aside, read_json, write_json, write_text
+from codsworth.files import Json, read_json, write_json, write_text
 from codsworth.tuning import hardware
 from codsworth.tuning.hardware import ComputeMode
 
@@ -45,13 +45,11 @@ def snapshot(destination: Path) -> None:
     own = [path for group in CONF.iterdir() for path in Path("conf", group.name).rglob("*.yaml")]
     files = _RUNNING | {str(path): path.read_bytes() for path in own}
     files |= {f"conf/{path.relative_to(CONF)}": path.read_bytes() for path in CONF.rglob("*.yaml")}
-    partial = aside(destination)
-    for name, content in files.items():
-        (partial / name).parent.mkdir(parents=True, exist_ok=True)
-        (partial / name).write_bytes(content)
-    write_json(partial / GIT_STATE, git_state())
     shutil.rmtree(destination, ignore_errors=True)
-    partial.rename(destination)
+    for name, content in files.items():
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        (destination / name).write_bytes(content)
+    write_json(destination / GIT_STATE, git_state())
 
 
 @cache

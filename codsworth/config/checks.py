@@ -9,7 +9,7 @@ from itertools import pairwise
 from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
-from codsworth.config.stages import check_stages, checked_entry, first_steps, weights, with_tokens
+from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
 from codsworth.errors import UserError
 
 
@@ -64,7 +64,7 @@ def check(config: Config) -> None:
     for key, node in (nodes | {"model.factory": model.factory, "optim.factory": config.optim.factory}).items():
         if node is not None and not (isinstance(node, dict) and isinstance(node.get("_target_"), str)):
             raise UserError(f"{key} does not say what to call. Add +{key}._target_=package.Name.")
-    for data, _ in corpora(config.data):
+    for data in corpora(config.data):
         try:
             b"text".decode(data.encoding, "replace")  # Python also has codecs, such as hex, that do not give text.
         except (LookupError, ValueError):
@@ -77,17 +77,15 @@ def check(config: Config) -> None:
             raise UserError(f"{key}={text} begins with the home of a user who does not exist. Write ~/ for your own.")
 
 
-def corpora(data: DataConfig) -> list[tuple[DataConfig, float]]:
-    """Each corpus of a mixture with its weight. An entry overrides the data keys around it."""
-    if not data.mixture:
-        return [(data, 1.0)]
+def corpora(data: DataConfig) -> list[DataConfig]:
+    """The keys of each corpus. An entry of a mixture overrides the data keys around it."""
     shared, found = replace(data, source=None, val_source=None, dir=None, mixture=()), []
     for entry in data.mixture:
-        own = {name: checked(f"data.{name}", entry[name]) for name in entry if name not in ("weight", "name")}
+        own = {name: checked(f"data.{name}", entry[name]) for name in entry.keys() - {"weight", "name"}}
         if not own.keys() & {"source", "dir"}:
             raise UserError(f"The data.mixture entry {entry} needs a source or a dir.")
         found.append(replace(shared, **own))
-    return list(zip(found, weights(data)))
+    return found or [data]
 
 
 def parse_size(text: str, key: str) -> int:

@@ -1,6 +1,7 @@
 """The stores that a config names, made ready: prepared, checked against each other, and copied to local disks."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from loguru import logger
 
 from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
+from codsworth.config.stages import weights
 from codsworth.data import lineage
 from codsworth.data.store import BOTH_SPLITS, Store, is_finished, read_origin
 from codsworth.data.templates import Template
@@ -19,18 +21,18 @@ from codsworth.errors import UserError
 from codsworth.files import aside, digest
 
 
-@dataclass(frozen=True)
+@dataclass
 class Corpus:
     """A store for each entry of data.mixture, or just one."""
 
     folders: list[Path]
-    weights: list[float]
+    weights: Sequence[float]
     train: list[Store]
     val: list[Store]
     template: Template | None = None  # for a run without chat data: the one that it inherits or asks for
 
     @staticmethod
-    def open(folders: list[Path], weights: list[float], copies: list[Path] | None = None) -> "Corpus":
+    def open(folders: list[Path], weights: Sequence[float], copies: list[Path] | None = None) -> "Corpus":
         val = [Store(path, "val") for path in copies or folders]
         for store in val:
             store.check()
@@ -48,26 +50,23 @@ class Corpus:
         return digest(parts) if len(parts) > 1 else parts[0][0]
 
 
-def open_corpus(
-    cfg: Config, world: World, stage: bool = True, training: bool = True, folders: list[Path] | None = None
-) -> Corpus:
+def open_corpus(cfg: Config, world: World, stage: bool = True, training: bool = True) -> Corpus:
     """Prepares what is missing. Every rank must call this.
 
     Args:
         stage: Whether the stores will be read here, and so are worth copying to data.stage_dir and checking whole.
         training: If not, the splits may well overlap, and the model can learn no new tokens.
-        folders: The stores, where the caller knows them. They are not compared with their sources.
     """
-    data, mixture = cfg.data, lineage.entries(cfg.data)
+    data, mixture = cfg.data, corpora(cfg.data)
     owner = world.on_main(lambda: lineage.tokenizer_owner(cfg)) if training else cfg.model.name
     template = world.on_main(lambda: lineage.template_without_chat_data(cfg, owner))
-    if not (folders := folders or world.on_main(lambda: _named_stores(mixture, owner))):
+    if not (folders := world.on_main(lambda: _named_stores(mixture, owner))):
         from codsworth.prepare.build import ensure_stores  # A run on finished stores needs nothing of prepare/.
 
         folders = ensure_stores(cfg, owner, world)
     stage_dir = data.stage_dir if stage else None
     copies = [_copy_to_node(folder, Path(stage_dir), world) for folder in folders] if stage_dir else None
-    corpus = replace(Corpus.open(folders, [weight for _, weight in corpora(data)], copies), template=template)
+    corpus = replace(Corpus.open(folders, weights(data), copies), template=template)
     world.on_main(lambda: _check_tokenizers(corpus, owner, training))
     if data.checksums:  # The ranks split the files that they all read: a node's, if it has a copy of its own.
         peers = [one.rank for one in world.roster if not copies or one.node_rank == world.node_rank]

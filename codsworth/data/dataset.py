@@ -120,7 +120,7 @@ def initial_position(corpus: Corpus, cfg: Config, step: int = 0) -> Position:
     return Position(step, 0, tuple(cursors))
 
 
-@dataclass(frozen=True)
+@dataclass
 class StageDataset:
     """A map-style dataset that is already mixed and shuffled. A loader reads it in order, a global batch at a time."""
 
@@ -194,7 +194,7 @@ def count_targets(store: Store, spans: Spans) -> int:
     return sum(stop - start for start, stop in spans) - 1 if trained is None else int(trained[1:].sum())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Collator:
     """Stacks sequences into a micro-batch, padded on the right."""
 

@@ -14,11 +14,6 @@ from codsworth.errors import UserError
 UNNAMED = ("auto", "bpe")  # values of data.tokenizer
 
 
-def entries(data: DataConfig) -> list[DataConfig]:
-    """The keys of each corpus. Data that is no mixture is one corpus."""
-    return [entry for entry, _ in corpora(data)]
-
-
 def tokenizer_owner(cfg: Config) -> str | None:
     """The model whose tokenizer the run must have."""
     return cfg.init.checkpoint or (cfg.model.name if cfg.model.is_pretrained or _borrows_tokenizer(cfg) else None)
@@ -84,7 +79,7 @@ def wanted_template(data: DataConfig) -> tuple[Template, str]:
 
 def template_without_chat_data(cfg: Config, owner: str | None) -> Template | None:
     """A branch keeps its parent's template. This also refuses a broken one before hours of preparation."""
-    mixture = entries(cfg.data)
+    mixture = corpora(cfg.data)
     for data in mixture:
         if data.chat_template not in ("auto", "default"):
             # Any tokenizer will do that has the special tokens which the run's will have.

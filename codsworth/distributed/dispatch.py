@@ -70,7 +70,7 @@ def dispatch(
     return finished
 
 
-@dataclass(frozen=True)
+@dataclass
 class Role:
     name: Literal["scheduler", "worker"]
     index: int

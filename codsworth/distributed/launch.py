@@ -19,7 +19,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 Env = Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launch:
     launcher: str = "python"
     rank: int = 0
@@ -133,10 +133,10 @@ def requested_threads(env: Env = os.environ) -> int | None:
     return int(threads) if threads.isdigit() and not (threads == "1" and "TORCHELASTIC_RUN_ID" in env) else None
 
 
-def cpu_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float | None:
+def cpu_quota() -> float | None:
     """The cores that the tightest cgroup allows."""
     quotas = []
-    for folder in _cgroups("cpu", root, membership):
+    for folder in _cgroups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, and v1
             with suppress(OSError, ValueError):  # absent, or "max"
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
@@ -144,10 +144,10 @@ def cpu_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float | No
     return min((quota for quota in quotas if quota > 0), default=None)
 
 
-def memory_room(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int | None:
+def memory_room() -> int | None:
     """Bytes left in the tightest cgroup. Cached files don't count as used, because the kernel drops them first."""
     rooms = []
-    for folder in _cgroups("memory", root, membership):
+    for folder in _cgroups("memory"):
         for name, keys in (("memory.max", ("anon", "shmem")), ("memory.limit_in_bytes", ("total_rss", "total_shmem"))):
             with suppress(OSError, ValueError):
                 stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -155,10 +155,10 @@ def memory_room(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int | No
     return min(rooms, default=None)
 
 
-def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+def _cgroups(controller: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, since a limit on any of them binds."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
-            yield from (root / controllers / folder for folder in (group, *group.parents))
+            yield from (CGROUPS / controllers / folder for folder in (group, *group.parents))

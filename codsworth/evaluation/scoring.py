@@ -30,7 +30,7 @@ Scored = tuple[int, int, float, bool]  # an item, a choice, its log-likelihood, 
 _warn_once = cache(logger.warning)  # Training scores the same tasks again and again.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """One sequence of a batch: a context, and the choices that follow it."""
 
@@ -42,7 +42,7 @@ class Request:
         return len(self.context) + sum(len(tokens) - 1 for tokens in self.choices.values())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scorer:
     loaded: LoadedModel
     objective: ModelWithLoss

@@ -35,7 +35,7 @@ class Subset(NamedTuple):
     is_all: bool  # of its split
 
 
-@dataclass(frozen=True)
+@dataclass
 class Validation:
     corpus: Corpus
     data: DataConfig

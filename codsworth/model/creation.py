@@ -62,40 +62,49 @@ def create_model(
 ) -> LoadedModel:
     """On the device, and checked for being a causal language model."""
     # A user's constructor is its own init. Trained weights are read at once, unless a rank may keep only a shard.
-    needs_weights = not config.factory and (may_shard or not config.is_pretrained)
-    built = _construct_on_meta(config, tokenizer_size, seq_len) if needs_weights else None
-    model, vocab_size = built or construct(config, tokenizer_size, seq_len, read_weights=not needs_weights)
-    _fill_with_placeholders(model, torch.device(device))
+    needs_weights, loaded = not config.factory and (may_shard or not config.is_pretrained), None
+    if needs_weights:
+        with suppress(RuntimeError), register_module_parameter_registration_hook(matrices_to_meta):
+            loaded = construct(config, tokenizer_size, seq_len)
+    # A constructor that needs the values of a matrix fails there, or leaves a buffer on meta. It is then built whole.
+    if not loaded or any(_has_meta_buffer(module) for module in loaded.model.modules()):
+        loaded = construct(config, tokenizer_size, seq_len, read_weights=not needs_weights)
+    model, loaded.needs_weights = loaded.model, needs_weights
+
+    # One random matrix for each shape. So the model takes one block's memory, and still runs for the tuner.
+    generator, placeholders = torch.Generator(device).manual_seed(0), {}
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            if (shape := parameter.shape) not in placeholders:
+                placeholders[shape] = torch.empty(shape, device=device).normal_(
+                    0, shape[-1] ** -0.5, generator=generator
+                )
+            swap_tensors(parameter, nn.Parameter(placeholders[shape], parameter.requires_grad))
+    model.to(device)
+
     if isinstance(model, pretrained.Pretrained):
         pretrained.check_balancing(model, config)
-    identity = None if config.name or config.factory else identify(config, seq_len)
-    if not (identity and identity.is_qwen3):
-        check_is_causal(model, describe_model(config), min(tokenizer_size, vocab_size), seq_len)
-    return LoadedModel(model, config, vocab_size, seq_len, identity, needs_weights)
+    elif not config.factory:
+        loaded.identity = identify(config, seq_len)
+    if not loaded.is_qwen3:
+        check_is_causal(model, describe_model(config), min(tokenizer_size, loaded.vocab_size), seq_len)
+    return loaded
 
 
-def construct(config: ModelConfig, tokenizer_size: int, seq_len: int, read_weights: bool) -> tuple[LanguageModel, int]:
-    """Call the constructor. Returns the model and the size of its vocabulary."""
+def construct(config: ModelConfig, tokenizer_size: int, seq_len: int, read_weights: bool = False) -> LoadedModel:
+    """Call the constructor."""
     vocab_size = tokenizer_size if config.is_pretrained else padded_vocab(config, tokenizer_size)
     if config.name:
-        model = pretrained.for_training(config, tokenizer_size, vocab_size, seq_len, read_weights)
-        return model, model.vocab_size
-    if not config.factory:
-        return Transformer(config, vocab_size), vocab_size
-    module = from_factory(config, vocab_size)
+        theirs = pretrained.for_training(config, tokenizer_size, vocab_size, seq_len, read_weights)
+        return LoadedModel(theirs, config, theirs.vocab_size, seq_len)
+    module = from_factory(config, vocab_size) if config.factory else Transformer(config, vocab_size)
     if type(module).__module__.startswith("transformers."):  # A factory may just configure one of theirs.
-        return pretrained.Pretrained(module), vocab_size
-    return as_language_model(module, vocab_size), vocab_size
+        module = pretrained.Pretrained(module)
+    return LoadedModel(as_language_model(module, vocab_size), config, vocab_size, seq_len)
 
 
-def _construct_on_meta(config: ModelConfig, tokenizer_size: int, seq_len: int) -> tuple[LanguageModel, int] | None:
-    """None for a constructor that needs the values of a matrix, which each rank then builds whole."""
-    with suppress(RuntimeError), register_module_parameter_registration_hook(matrices_to_meta):
-        model, vocab_size = construct(config, tokenizer_size, seq_len, read_weights=False)
-        others = [one for module in model.modules() for one in (*vars(module).values(), *module.buffers(recurse=False))]
-        if not any(isinstance(one, Tensor) and one.is_meta for one in others):
-            return model, vocab_size
-    return None
+def _has_meta_buffer(module: nn.Module) -> bool:
+    return any(getattr(one, "is_meta", False) for one in (*vars(module).values(), *module.buffers(recurse=False)))
 
 
 def matrices_to_meta(module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
@@ -103,17 +112,6 @@ def matrices_to_meta(module: nn.Module, _name: str, parameter: nn.Parameter | No
     is_known = isinstance(module, nn.Linear | nn.Embedding) or type(module).__module__.startswith("transformers.")
     if is_known and parameter is not None and parameter.ndim > 1 and not parameter.is_meta:
         swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
-
-
-def _fill_with_placeholders(model: nn.Module, device: torch.device) -> None:
-    """One random matrix for each shape. So the model takes one block's memory, and still runs for the tuner."""
-    generator, by_shape = torch.Generator(device).manual_seed(0), {}
-    for parameter in model.parameters():
-        if parameter.is_meta:
-            if (shape := parameter.shape) not in by_shape:
-                by_shape[shape] = torch.empty(shape, device=device).normal_(std=shape[-1] ** -0.5, generator=generator)
-            swap_tensors(parameter, nn.Parameter(by_shape[shape], parameter.requires_grad))
-    model.to(device)
 
 
 def materialize(loaded: LoadedModel) -> None:

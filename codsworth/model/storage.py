@@ -39,7 +39,7 @@ def save(folder: Path, loaded: LoadedModel, weights: Tensors, end_id: int, start
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
         with tempfile.TemporaryDirectory(dir=folder) as own:  # It deletes the weights that it finds.
-            loaded.model.inner.save_pretrained(own, state_dict=weights, max_shard_size=tensor_files.SHARD_BYTES)
+            loaded.model.inner.save_pretrained(own, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
             for file in Path(own).iterdir():
                 if weights or file.suffix != ".safetensors":
                     file.replace(folder / file.name)

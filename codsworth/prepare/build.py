@@ -13,6 +13,7 @@ import numpy as np
 from loguru import logger
 
 from codsworth import hub
+from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
 from codsworth.data import lineage, store
 from codsworth.data.chat import Chat
@@ -35,7 +36,7 @@ _say_once = cache(logger.info)
 def ensure_stores(cfg: Config, owner: str | None, world: World) -> list[Path]:
     """The folder of a finished and fresh store for each corpus. Every rank must call this."""
     folders: list[Path] = []
-    for _ in lineage.entries(cfg.data):
+    for _ in corpora(cfg.data):
         data, folder = world.on_main(lambda: _next_store(cfg, owner, folders))
         with ExitStack() as held:
             while (state := world.on_main(partial(_claim, data, folder, world, held))) == "busy":
@@ -46,22 +47,22 @@ def ensure_stores(cfg: Config, owner: str | None, world: World) -> list[Path]:
     return folders
 
 
-def prepared_folders(cfg: Config) -> list[Path] | None:
-    """The stores' folders if all are finished and fresh, and None if any is yet to be made."""
+def prepared_folders(cfg: Config) -> list[Path]:
+    """The stores' folders if all are finished and fresh, and none if any is yet to be made."""
     folders: list[Path] = []
     owner = lineage.tokenizer_owner(cfg)
-    for _ in lineage.entries(cfg.data):
+    for _ in corpora(cfg.data):
         data, folder = _next_store(cfg, owner, folders)
         if not is_finished(folder):
             origin.find_inputs(data)  # Reports a wrong path now.
-            return None
+            return []
         origin.check_fresh(folder, data)
         folders.append(folder)
     return folders
 
 
 def _next_store(cfg: Config, owner: str | None, earlier: list[Path]) -> tuple[DataConfig, Path]:
-    data = lineage.next_corpus(lineage.entries(cfg.data), owner, earlier)
+    data = lineage.next_corpus(corpora(cfg.data), owner, earlier)
     if cfg.data.mixture and not data.source:
         Store(str(data.dir))  # A mistyped folder must not become the default corpus.
     if data.tokenizer in lineage.UNNAMED:

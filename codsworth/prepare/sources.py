@@ -29,7 +29,7 @@ _ABOUT_THE_DATA = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Found:
     inputs: list[Input]
     skipped: list[str] = field(default_factory=list)  # by name or extension

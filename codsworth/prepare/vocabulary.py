@@ -8,8 +8,9 @@ from itertools import chain
 
 from tokenizers import models, pre_tokenizers, trainers
 
+from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
-from codsworth.data.lineage import UNNAMED, entries, fitted, tokenizer_at_hand
+from codsworth.data.lineage import UNNAMED, fitted, tokenizer_at_hand
 from codsworth.data.store import Store, is_finished
 from codsworth.data.tokenizer import END, Tokenizer, byte_level, load_tokenizer
 from codsworth.errors import UserError
@@ -29,7 +30,7 @@ UNSPACED_BYTES_PER_ID = 256
 
 def choose_tokenizer(data: DataConfig, cfg: Config, owner: str | None) -> DataConfig:
     """The keys of the first corpus, where they name no tokenizer. It borrows one, or learns from the whole mixture."""
-    others = entries(cfg.data)[1:]
+    others = corpora(cfg.data)[1:]
     takers = [other for other in others if other.source and other.tokenizer in UNNAMED]
     shared = replace(data, mixture=tuple(map(origin.settings_of, takers)))
     if cfg.init.checkpoint and owner:

@@ -25,12 +25,10 @@ INCIDENTAL = re.compile(
 
 
 def average(checkpoints: list[Path], output: Path) -> None:
-    models = [SavedModel(path) for path in checkpoints if path.name != stored.LATEST]
     # RUN/checkpoints/* matches the newest checkpoint twice, and nobody means it to count double.
-    linked = [SavedModel(path) for path in checkpoints if path.name == stored.LATEST]
-    models += [link for link in linked if all(link.state != model.state for model in models)]
+    models = list({str(model.state): model for model in map(SavedModel, checkpoints)}.values())
     if len(models) < 2:
-        raise UserError("Name two checkpoints or more, such as RUN/checkpoints/step_*.")
+        raise UserError("Name two different checkpoints or more, such as RUN/checkpoints/step_*.")
     models.sort(key=lambda model: model.state["step"])
     *others, last = models  # The mean takes the last one's context, step and run.
     for model in others:

@@ -39,7 +39,7 @@ PARTS = {"forward": "forward", "head and loss": "backward_through_head", "backwa
 LR_MULTIPLIER = 0.01  # The weights then stay as ordinary as they began.
 
 
-@dataclass(frozen=True)
+@dataclass
 class RandomDataset:
     """Full sequences. The id 0 ends a document."""
 

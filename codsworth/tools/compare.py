@@ -13,6 +13,7 @@ from codsworth.checkpoint.metrics import iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.checks import corpora
 from codsworth.config.keys import differing_keys, value
+from codsworth.config.stages import weights
 from codsworth.errors import UserError
 from codsworth.report.plot import draw
 from codsworth.report.results import Result, group_seeds
@@ -88,7 +89,9 @@ def _ranking(results: list[Result]) -> list[Column]:
 
 def _warn_of_other_text(results: list[Result]) -> None:
     def text(result: Result) -> object:
-        return [(data.val_source or data.source or data.dir, weight) for data, weight in corpora(result.config.data)]
+        return [one.val_source or one.source or one.dir for one in corpora(result.config.data)], weights(
+            result.config.data
+        )
 
     first = results[0]
     for other in results:  # One store may have several paths.

@@ -10,7 +10,7 @@ from codsworth.config.schema import Config
 from codsworth.config.stages import total_tokens
 from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError, first_line, suggest
-from codsworth.model.creation import LoadedModel, construct, describe_model
+from codsworth.model.creation import construct, describe_model
 from codsworth.model.interface import parameter_count
 from codsworth.training.optim import build_optimizer
 from codsworth.training.setup import check_config, in_longest_stage
@@ -39,8 +39,7 @@ def estimate(config: Config) -> None:
     longest = in_longest_stage(config)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            model, vocab_size = construct(longest.model, tokenizer_size, longest.train.seq_len, read_weights=False)
-            loaded = LoadedModel(model, longest.model, vocab_size, longest.train.seq_len)
+            model = (loaded := construct(longest.model, tokenizer_size, longest.train.seq_len)).model
             free = memory.usable_on_gpu(size - CUDA_CONTEXT) - sum(weight.nbytes for weight in model.parameters())
             cluster = Cluster(
                 gpus, min(gpus, GPUS_IN_A_NODE), lambda: memory.Budget(free, f"the {name}"), lambda one: [one]

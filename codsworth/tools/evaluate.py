@@ -171,9 +171,7 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
     print(name, table(rows), sep="\n")
     if summary := scores.get(VALIDATION, {}):
         percent = math.floor(1000 * summary["coverage"]) / 10
-        print(
-            f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text. eval.max_tokens=all scores it all."
-        )
+        print(f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text (see eval.max_tokens).")
         if data.source and not data.val_source:
             print(f"That is the held-out part of {data.source}. To score the whole text, give it as data.val_source.")
     print(flush=True)

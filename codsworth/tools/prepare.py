@@ -7,9 +7,10 @@ from loguru import logger
 from codsworth import hub
 from codsworth.checkpoint.start import with_parent_located
 from codsworth.cluster import requeue
+from codsworth.config.checks import corpora
 from codsworth.config.schema import Config
 from codsworth.data.corpus import open_corpus
-from codsworth.data.lineage import UNNAMED, entries, wanted_template
+from codsworth.data.lineage import UNNAMED, wanted_template
 from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.distributed.world import init_distributed
@@ -23,7 +24,7 @@ def fetch(config: Config) -> None:
         logger.info(f"Model {name}: {hub.model_folder(name, 'weights')}")
     for name, items in load_tasks(config.eval).items():
         logger.info(f"Task {name}: {len(items):,} items")
-    for data in entries(config.data):
+    for data in corpora(config.data):
         if data.tokenizer not in UNNAMED:
             logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")
         if data.chat_template != "auto":
@@ -42,7 +43,6 @@ def prepare(config: Config) -> None:
         requeue.on_interruption(world, config.cluster),
     ):
         config = world.on_main(lambda: with_parent_located(config))
-        if folders := world.on_main(lambda: prepared_folders(config)):
-            for folder in folders:
-                logger.info(f"Already prepared. {health.report(Store(folder))}")
-        open_corpus(config, world, stage=False, folders=folders)
+        for folder in world.on_main(lambda: prepared_folders(config)):
+            logger.info(f"Already prepared. {health.report(Store(folder))}")
+        open_corpus(config, world, stage=False)

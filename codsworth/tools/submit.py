@@ -21,9 +21,9 @@ from codsworth.checkpoint.provenance import snapshot
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.start import with_parent_located
 from codsworth.cli import main  # It imports nothing slow, so a job soon has its signal handlers.
-from codsworth.config.checks import corpora
 from codsworth.config.keys import changed
 from codsworth.config.schema import ClusterConfig, Config
+from codsworth.config.stages import weights
 from codsworth.config.yaml_files import to_yaml
 from codsworth.data.corpus import Corpus
 from codsworth.errors import CodsworthError, UserError, first_line, require
@@ -48,7 +48,8 @@ def submit(command: str, configs: list[Config]) -> None:
         raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
     local = cluster.launcher == "local" or not has_slurm
     user_flags, setup = _user_flags(cluster), _setup(cluster)
-    jobs = _ladder_jobs(configs, local) if command == "ladder" else _jobs(command, configs, local)
+    ranks = 1 if local else cluster.nodes * _tasks(cluster, cluster.gpus)
+    jobs = _ladder_jobs(configs, ranks) if command == "ladder" else _jobs(command, configs)
     if not jobs:
         return
     frozen = Path(cluster.log_dir.split("%")[0], f"code-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
@@ -93,7 +94,7 @@ def submit(command: str, configs: list[Config]) -> None:
         after = queued[0].job_id.split("_")[0]
 
 
-def _jobs(command: str, configs: list[Config], local: bool) -> Jobs:
+def _jobs(command: str, configs: list[Config], ranks: int = 1) -> Jobs:
     """Whatever can be checked is checked here, and not after hours in the queue."""
     if command == "eval":
         for config in configs:
@@ -104,11 +105,7 @@ def _jobs(command: str, configs: list[Config], local: bool) -> Jobs:
         return {command: configs}
     unfinished = []
     for config in configs:
-        check_config(
-            config,
-            1 if local else config.cluster.nodes * _tasks(config.cluster, config.cluster.gpus),
-            config.train.steps,
-        )
+        check_config(config, ranks)
         folder = RunDir(run_path(config))
         folder.check_recipe(config)
         if folder.is_finished():
@@ -119,13 +116,13 @@ def _jobs(command: str, configs: list[Config], local: bool) -> Jobs:
     return {name: group for name, group in jobs.items() if group and unfinished}
 
 
-def _ladder_jobs(ladders: list[Config], local: bool) -> Jobs:
+def _ladder_jobs(ladders: list[Config], ranks: int) -> Jobs:
     """The rungs are an array of ordinary runs, and a small job fits each law when they have ended."""
     waiting = {run_path(rung): rung for ladder in ladders for rung in waiting_rungs(ladder).values()}
-    jobs = _jobs("train", list(waiting.values()), local)
+    jobs = _jobs("train", list(waiting.values()), ranks)
     for ladder in ladders:
         if stores := prepared_folders(ladder):
-            log_plan(ladder, plan_ladder(ladder, Corpus.open(stores, [weight for _, weight in corpora(ladder.data)])))
+            log_plan(ladder, plan_ladder(ladder, Corpus.open(stores, weights(ladder.data))))
     return jobs | {"ladder": [changed(ladder, ladder={"fit_only": True}) for ladder in ladders]}
 
 

@@ -27,9 +27,8 @@ class BitwiseParallel(DataParallel):
         self._integers, self._overflows = self._total.split([sum(sizes), 1])
         size = BITWISE_SLICE["cuda" if self.mode.gpu else "cpu"]
         self._slices = list(zip(self._floats.split(size), self._integers.split(size)))
-        # The most terms of a sum. In stages it is a bound that is the same whichever stage a launch begins in.
-        batches = [train.global_batch, *(entry.get("global_batch", 0) for entry in train.stages)]
-        self._largest = 2.0**62 / (max(batches) if train.stages else -(-train.global_batch // self.plan.micro_batch))
+        # A sum has at most a term for each sequence, whichever stage it is in.
+        self._largest = 2.0**62 / max([train.global_batch, *(entry.get("global_batch", 0) for entry in train.stages)])
         return module
 
     def zero_grad(self) -> None:

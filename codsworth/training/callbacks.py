@@ -10,7 +10,7 @@ from codsworth.callbacks.tensorboard import TensorBoard
 from codsworth.callbacks.throughput import Throughput
 from codsworth.callbacks.tracing import Tracing
 from codsworth.callbacks.wandb import Wandb
-from codsworth.checkpoint.metrics import METRICS, Record
+from codsworth.checkpoint.metrics import Record
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
@@ -29,8 +29,7 @@ class Callbacks:
     def __init__(self, cfg: Config, run_dir: RunDir, model: DataParallel) -> None:
         loaded, world = model.loaded, model.world
         self._run = Run(cfg, loaded.callable, 0, world, run_dir.path)
-        self._throughput = Throughput(loaded.model, stages(cfg), model.mode, world)
-        self._meters: list[object] = []
+        self._meters: list[object] = [Throughput(loaded.model, stages(cfg), model.mode, world)]
         if cfg.log.profile:
             self._meters.append(Tracing())
         if cfg.log.layer_norms:
@@ -59,12 +58,11 @@ class Callbacks:
     def on_start(self, step: int) -> None:
         """Once in each launch, when any checkpoint has been loaded."""
         self._run.step = step
-        self._throughput.resume(self._run.folder / METRICS)
         _call(self._all, "on_start", self._run)
 
     def on_step(self, step: int, record: Record) -> None:
         """After the update and any evaluation, and before any save."""
-        self._run.step, flops = step, self._throughput.measure(record)
+        self._run.step = step
         _call(self._meters, "on_step", self._run, record)
         if self._own:
             ours = dict.fromkeys(RESERVED) | record
@@ -81,7 +79,6 @@ class Callbacks:
                     raise UserError(
                         f"A callback put a {type(value).__name__} in the record as {name!r}. Give a number."
                     ) from None
-        record.setdefault("flops", flops)  # A user's callback may have its own count.
         _call(self._loggers, "on_step", self._run, record)
 
     def on_save(self, path: Path) -> None:

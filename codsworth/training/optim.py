@@ -121,7 +121,7 @@ def _from_factory(groups: list[Group], optim: OptimConfig) -> list[Optimizer]:
     try:
         created = instantiate("optim.factory", optim.factory, groups)
     except ValueError as error:  # how torch's optimizers refuse their arguments
-        raise UserError(f"{optim.factory['_target_']} cannot be made from optim.factory: {error}") from error
+        raise UserError(f"optim.factory refuses its arguments, with one group for each role: {error}") from error
     optimizers = list(created) if isinstance(created, list | tuple) else [created]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise UserError(f"{optim.factory['_target_']} must return a torch.optim.Optimizer, or a list of them.")

@@ -90,7 +90,7 @@ def in_longest_stage(cfg: Config) -> Config:
     return in_stage(cfg, max(stages(cfg), key=lambda stage: stage.seq_len))
 
 
-def check_config(cfg: Config, world_size: int = 1, from_step: int = 1) -> None:
+def check_config(cfg: Config, world_size: int, from_step: int = 1) -> None:
     """What the schema alone cannot know."""
     for section, name, known in ("optim", cfg.optim.name, OPTIMIZERS), ("schedule", cfg.schedule.name, SCHEDULES):
         if name not in known:

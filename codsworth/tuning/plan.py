@@ -106,7 +106,7 @@ def candidates(train: TrainConfig, layers: int, gpu: bool, shards: ShardSizes, w
         yield Plan(size, math.ceil(per_rank / size), blocks, chunk, shard)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Estimate:
     """One rank's view of the candidates."""
 

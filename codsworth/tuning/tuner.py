@@ -144,7 +144,7 @@ def _obstacle_to_sharding(model: LanguageModel) -> str | None:
     return next((obstacle for obstacle, found in obstacles.items() if found), None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plans:
     """Those of the stages that a launch has before it."""
 

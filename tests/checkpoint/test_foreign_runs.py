@@ -9,7 +9,6 @@ import yaml
 from command_line import config
 from harness import metrics, run
 
-from codsworth.api import compose
 from codsworth.checkpoint.migrate import read_config
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import to_dict
@@ -58,7 +57,6 @@ def test_a_foreign_run_is_not_trained_on(finished, ablation):
     saved = ablation / "config.yaml"
     for attempt in (
         lambda: config(["--config", saved]),
-        lambda: compose(read_config(saved)),
         lambda: RunDir(ablation).check_recipe(RunDir(finished).config()),
     ):
         with pytest.raises(UserError, match=r"model\.gate"):

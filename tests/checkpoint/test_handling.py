@@ -65,4 +65,4 @@ def test_a_near_miss_is_told_what_was_meant(finished, words, advice):
 
 def test_a_branch_of_another_shape_is_told_its_parents(small, finished):
     branch = [*small, f"init.checkpoint={finished}", "model.layers=3", "model.tied=false"]
-    run(branch).refused("Add model.layers=2 model.tied=true,")
+    run(branch).refused("add model.layers=2 model.width=32", "model.tied=true")

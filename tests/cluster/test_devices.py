@@ -27,7 +27,7 @@ def no_usable_gpu(patch, cuda, env):
         patch.setenv(name, value)
 
 
-@pytest.mark.parametrize(("cuda", "advice"), [("13.0", "Check the driver"), (None, "Install a CUDA build")])
+@pytest.mark.parametrize(("cuda", "advice"), [("13.0", "Check the driver"), (None, "install a CUDA build")])
 @pytest.mark.parametrize("env", [{}, {"CUDA_VISIBLE_DEVICES": "1"}, {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}])
 def test_a_gpu_that_torch_cannot_use_is_an_error(gpu, monkeypatch, cuda, advice, env):
     no_usable_gpu(monkeypatch, cuda, env)
@@ -61,7 +61,7 @@ def test_a_broken_driver_is_known_by_its_device_files(stand_in, monkeypatch):
         pass
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
     Path("nvidia0").unlink()
-    with pytest.raises(UserError, match="granted GPUs"), connect():
+    with pytest.raises(UserError, match="cannot use them"), connect():
         pass
 
 
@@ -116,5 +116,5 @@ def test_mps_is_used_only_when_asked_for_and_has_a_budget(monkeypatch):
 
 
 def test_an_unknown_device_is_refused():
-    with pytest.raises(UserError, match="must be auto, cpu or mps"), connect(device="cuda"):
+    with pytest.raises(UserError, match="must be 'auto', 'cpu' or 'mps'"), connect(device="cuda"):
         pass

@@ -1,6 +1,6 @@
 """model.size stands for a shape."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -35,7 +35,7 @@ def test_every_size_gets_a_sound_shape_of_one_smooth_family():
 @pytest.mark.parametrize("size", [1000, 70_000, 350_000_000])
 def test_the_count_is_that_of_the_real_model(size):
     with torch.device("meta"):
-        model = Transformer(ModelConfig(**asdict(shape_for(size))), 64)
+        model = Transformer(ModelConfig(**shape_for(size)._asdict()), 64)
     counts = [one.numel() for name, one in model.named_parameters() if "embed" not in name and "lm_head" not in name]
     assert sum(counts) == size_of(shape_for(size))
 
@@ -63,7 +63,7 @@ def test_a_typed_key_holds_and_the_others_keep_the_size(fixed):
 
 
 def test_every_spelling_gives_plain_shape_keys():
-    expected = changed(compose([]), model=asdict(shape_for(2_000_000)))
+    expected = changed(compose([]), model=shape_for(2_000_000)._asdict())
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\nmodel: {size: 2e6}\n")
     Path("saved.yaml").write_text(to_yaml(compose(["model=30m"])))
@@ -88,9 +88,9 @@ def test_every_spelling_gives_plain_shape_keys():
     [
         ("model=sized", "needs a value for model.size"),
         ("model=sized model.size=10", "greater than or equal to 1000"),
-        ("model=sized model.size=1e4 model.width=512", "No shape has about model.size=10000 .* model.width=512"),
-        ("model=pretrained model.name=x model.size=1e6", "model.name names another"),
-        ("+model.factory._target_=p.Net model.size=1e6", "model.factory names another"),
+        ("model=sized model.size=1e4 model.width=512", "No shape has about model.size=10000 model.width=512"),
+        ("model=pretrained model.name=x model.size=1e6", "model.name or model.factory is another"),
+        ("+model.factory._target_=p.Net model.size=1e6", "model.factory is another"),
     ],
 )
 def test_a_size_that_cannot_be_had_is_refused(words, message):

@@ -72,7 +72,7 @@ def test_stages_have_one_spelling_and_survive_being_saved():
         (f"train.stages=[{{from_step:5,weights:3}}] {MIXTURE}", "a list such as"),
         ("train.stages=[{from_step:5,rope_theta:5}] +model.factory._target_=p.Net", "model.factory"),
         ("data.mixture=[{dir:a},{dir:b,weight:0}]", r"mixture\[1\] would never be read"),
-        ("data.mixture=[{dir:a,name:x},{dir:b,name:x}]", "two corpora called x"),
+        ("data.mixture=[{dir:a,name:x},{dir:b,name:x}]", "'x' cannot name a corpus"),
         ("data.mixture=[{dir:a,name:x/y}]", "cannot name a corpus"),
         ("init.continue_data=true", "Set init.checkpoint"),
     ],

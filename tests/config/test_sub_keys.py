@@ -75,8 +75,8 @@ def test_a_sweep_over_a_sub_key_differs_in_that_sub_key():
         ("+callbacks.probe=pkg.Thing", r"\+callbacks.probe._target_="),
         ("+model.factory._target_=pkg.Net model.name=gpt2", "Remove one"),
         ("model.weights=fresh", "model=stock"),
-        ("train.bitwise=true train.shard=true", "Remove train.shard"),
-        ("train.bitwise=true train.precision=fp16", "fp32 or bf16"),
+        ("train.bitwise=true train.shard=true", "none of train.shard"),
+        ("train.bitwise=true train.precision=fp16", "none of .*train.precision=fp16"),
     ],
 )
 def test_keys_that_cannot_go_together_are_refused(overrides, message):

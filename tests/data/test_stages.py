@@ -69,7 +69,7 @@ def saved(position):
 def branch(config, stores, position, seq_len):
     state = {"step": position.step, "parts": {"data": saved(position) | {"seq_len": seq_len}}}
     corpus = mixture_of(stores)
-    with patch.object(checkpoints, "read_state", return_value=state):
+    with patch.object(checkpoints, "peek_state", return_value=state):
         fresh = initial_position(corpus, config, position.step)
         return continue_data(fresh, Path("parent/checkpoints/step"), config, corpus)
 

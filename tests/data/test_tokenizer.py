@@ -9,6 +9,7 @@ from harness import stories, write_jsonl
 from tokenizers import processors
 
 from codsworth import TokenStore
+from codsworth.config.schema import DataConfig
 from codsworth.data import tokenizer
 from codsworth.data.tokenizer import END, byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
@@ -42,10 +43,10 @@ def save_tokenizer(template="$A", **settings):
 )
 def test_the_marks_follow_the_tokenizer_or_the_keys_and_are_saved(template, settings, keys, marks):
     save_tokenizer(template, **settings)
-    chosen = load_tokenizer("model").with_marks(*keys)
+    chosen = load_tokenizer("model").with_marks(DataConfig(start_token=keys[0], end_token=keys[1]))
     assert (chosen.start_id, chosen.end_id) == marks
     chosen.save(Path())
-    saved = load_tokenizer(".").with_marks("auto", "auto")
+    saved = load_tokenizer(".").with_marks(DataConfig())
     assert (saved.start_id, saved.end_id) == marks
     assert saved.encode_prompts(["a"]) == [[marks[0], 97] if marks[0] else [97]]
 

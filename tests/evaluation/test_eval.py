@@ -132,7 +132,7 @@ def test_any_text_can_be_scored_with_one_store_for_all_checkpoints(finished):
     Path("other.txt").write_text("x" * 100)
     shown = call("eval", "eval.model=run", "data.val_source=other.txt", "eval.output=val.json").ok().output
     assert read("val.json")["val"]["n"] == 100 and len(list(Path("data").iterdir())) == 1
-    assert "Scored 100 tokens: all of other.txt.\n" in shown
+    assert "Scored 100 tokens, 100% of" in shown
 
 
 def test_eval_says_how_much_it_scored_and_can_score_all(finished):
@@ -141,8 +141,8 @@ def test_eval_says_how_much_it_scored_and_can_score_all(finished):
     def evaluate(*overrides):
         return call("eval", f"eval.model={finished}/checkpoints/latest", "eval.output=val.json", *overrides).ok().output
 
-    assert "of the held-out part of book.txt. For the whole text" in evaluate("data.source=book.txt")
-    assert "2,000 tokens: 33.3% of book.txt. For all of it" in evaluate("data.val_source=book.txt")
+    assert "the held-out part of book.txt. To score the whole text" in evaluate("data.source=book.txt")
+    assert "2,000 tokens, 33.3% of the validation text (see eval.max_tokens)" in evaluate("data.val_source=book.txt")
     shown, scores = evaluate("data.val_source=book.txt", "eval.max_tokens=all"), read("val.json")["val"]
     assert (scores["n"], scores["coverage"]) == (6000, 1) and f"perplexity  {math.exp(scores['val_loss']):.4f}" in shown
 

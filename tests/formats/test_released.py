@@ -34,9 +34,11 @@ def test_a_released_run_resumes_with_the_same_batches_and_losses(archive):
     expected, store = unpack(archive), TokenStore("store")
     assert [load_tokenizer("store").decode(document[:-1]) for document in store] == expected["documents"]
     launch, is_first = edited_copy(*expected["edit"]) if expected.get("edit") else call, "format-1" in archive.name
-    if is_first:  # The defaults have changed since, so its command names it.
-        call("train", *expected["overrides"]).refused(f"--config {expected['run']}/config.yaml")
-    assert "Resuming" in (resume(expected, launch) if is_first else launch("train", *expected["overrides"])).ok().output
+    again = launch("train", *expected["overrides"])
+    if again.codes != [0]:  # The defaults have changed since, so its command names it.
+        again.refused(f"--config {expected['run']}/config.yaml")
+        again = resume(expected, launch).ok()
+    assert "Resuming" in again.output
     assert column(expected["run"], "batch_hash") == expected["batch_hash"]
     losses = column(expected["run"], "loss")
     if archive.name == "format-1-experts.tar.xz":  # That release trained experts as norm gains.

@@ -124,7 +124,7 @@ def test_added_tokens_get_rows_and_limits_are_the_models_own():
     assert create_model(small_table, 260, 16).model(torch.tensor([[259]])).shape[-1] == 260
     with pytest.raises(UserError, match=r"context of 16.*model\.rope_theta"):
         create_model(small_table, 257, 32)
-    assert create_model(ModelConfig(name="base", rope_theta=1e6), 257, 32).model.context == 32
+    assert create_model(ModelConfig(name="base", rope_theta=1e6), 257, 32).model.context_limit == 32
     assert create_model(ModelConfig(name=saved("bloom", folder="alibi")), 257, 4096).context == 4096
     with pytest.raises(UserError, match="no rotary positions"):
         create_model(ModelConfig(name="alibi", rope_theta=1e6), 257, 16)

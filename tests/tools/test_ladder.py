@@ -89,7 +89,7 @@ def test_a_rung_that_diverges_is_left_out(words, whole, monkeypatch):
 def test_a_folder_that_is_something_else_is_refused(words, whole, small, finished, store):
     for more, message in [
         ([f"run.dir={finished}"], "not a ladder's folder"),
-        ([f"run.dir={finished.parent}"], "has a run called run"),
+        ([f"run.dir={finished.parent}"], "has a run/provenance.json"),
         ([f"run.dir={store}"], "has a store.json"),
         ([f"run.dir={whole}", "seed=1", "ladder.sizes=[5e3,6e3,7e3]"], "seed: 0 there, 1 now"),
         ([f"run.dir={whole}", "ladder.tokens_per_parameter=2"], "tokens_per_parameter: 1.0 there, 2.0 now"),

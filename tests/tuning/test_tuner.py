@@ -5,6 +5,7 @@ import resource
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -130,7 +131,8 @@ def test_cgroup_limits_of_either_version(membership, files):
     for name, text in (files | {"membership": membership}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    assert memory_room(Path(), Path("membership")) == 700 and cpu_quota(Path(), Path("membership")) == 1.5
+    with mock.patch.multiple("codsworth.distributed.launch", CGROUPS=Path(), MEMBERSHIP=Path("membership")):
+        assert memory_room() == 700 and cpu_quota() == 1.5
 
 
 def test_slurms_grant_is_shared_among_the_ranks(monkeypatch):

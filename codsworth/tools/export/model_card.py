@@ -11,6 +11,7 @@ from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.checks import corpora
 from codsworth.config.keys import flatten, nest, recipe_keys, to_dict
 from codsworth.config.schema import Config
+from codsworth.config.stages import weights
 from codsworth.files import write_text
 from codsworth.model.identity import MODEL_FILE
 from codsworth.report.plot import draw
@@ -22,7 +23,7 @@ from codsworth.tools.export.saved_model import SavedModel
 def write_card(model: SavedModel, folder: Path, dtype: str) -> None:
     """A checkpoint that was copied away from its run knows only itself, and gets a short card."""
     state, count = model.state, len(model.state.get(MEAN_OF, ()))
-    weights = f"the mean of {count} checkpoints up to" if count else "those of"
+    whose = f"the mean of {count} checkpoints up to" if count else "those of"
     card = f"""\
 ---
 library_name: transformers
@@ -33,7 +34,7 @@ tags:
 
 # {escape_markdown(folder.name)}
 
-A causal language model, trained with Codsworth. Its weights are {weights} step {state["step"]:,}.
+A causal language model, trained with Codsworth. Its weights are {whose} step {state["step"]:,}.
 
 ## Use
 
@@ -53,6 +54,10 @@ A causal language model, trained with Codsworth. Its weights are {weights} step 
 """
     if run := run_of(model.path):
         result, origin = Result(run, until=state["step"]), run.provenance()
+        names = [
+            _shareable(one.source or one.dir or "Python's standard library") for one in corpora(result.config.data)
+        ]
+        mixture = [["Corpus", *names], number_column("Weight", weights(result.config.data), "g")]
         commit = f", at commit `{origin['git']['commit'][:12]}`" if origin["git"] else ""
         card += f"""
 ## Scores
@@ -60,7 +65,7 @@ A causal language model, trained with Codsworth. Its weights are {weights} step 
 {_scores(model, result)}
 ## Data
 
-{_corpora(result.config)}
+{as_markdown(mixture)}
 The fingerprint of the tokens is `{origin["data"]["fingerprint"][:12]}`.
 
 ## Recipe
@@ -109,12 +114,6 @@ def _scores(model: SavedModel, result: Result) -> str:
         f"These are the scores of {whose}. Training had taken {flops}{totals['hours']:.3g} hours by then. `val_loss` "
         f"is in nats for each token of held-out text, and `val_bpb` in bits for each byte.\n\n{as_markdown(columns)}"
     )
-
-
-def _corpora(config: Config) -> str:
-    entries, weights = zip(*corpora(config.data))
-    names = [_shareable(data.source or data.dir or "Python's standard library") for data in entries]
-    return as_markdown([["Corpus", *names], number_column("Weight", weights, "g")])
 
 
 def _recipe(config: Config, auto: dict[str, float]) -> str:

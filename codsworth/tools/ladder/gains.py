@@ -6,12 +6,11 @@ import numpy as np
 from loguru import logger
 
 from codsworth.checkpoint import provenance
-from codsworth.config.keys import differing_keys, value
-from codsworth.config.sizing import SHAPE_KEYS
 from codsworth.errors import UserError
 from codsworth.report.table_formats import Column, number_column
 from codsworth.tools.ladder.ladder_dir import LadderDir, Results
 from codsworth.tools.ladder.prediction import fit_rows
+from codsworth.tools.ladder.rungs import ladder_recipe
 from codsworth.tools.ladder.scaling_law import SIGMAS, noise_at
 
 
@@ -76,9 +75,10 @@ def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], lis
         number_column("gain_percent", percent, "+.2f"),
         number_column("margin", margins, ".2f"),
     ]
+    changes = provenance.differences(ladder_recipe(one.config()), ladder_recipe(other.config()))
     subject = "Whether the gain changes with size" if "noise" in verdict else "As the size rises, the gain"
     return columns, [
-        f"From {one.path} to {other.path}: {_differences(one, other) or 'the same settings'}.",
+        f"From {one.path} to {other.path}: {'; '.join(changes) or 'the same settings'}.",
         f"{subject} {verdict}: {slope:+.2f} ± {slope_margin:.2f} percentage points for each doubling. "
         "A gain above 0 means that the second is better.",
     ]
@@ -90,12 +90,3 @@ def _finished_results(folder: LadderDir) -> Results:
     if results["warnings"]:
         logger.warning(f"{folder.path} has warnings of its own, which `codsworth inspect` shows.")
     return results
-
-
-def _differences(one: LadderDir, other: LadderDir) -> str:
-    """Leaves out what only follows from the predicted size."""
-    configs = one.config(), other.config()
-    kept = {f"model.{name}" for config in configs for name in config.ladder.keep}
-    keys = [key for key in differing_keys(configs) if key in kept or key not in (*SHAPE_KEYS, "train.steps")]
-    keys += ["ladder.tokens_per_parameter", "ladder.scale_batch", "ladder.keep"]
-    return "; ".join(provenance.differences(*({key: value(config, key) for key in keys} for config in configs)))

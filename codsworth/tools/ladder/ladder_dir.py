@@ -1,6 +1,6 @@
 """A ladder's folder, and whether a config may resume in it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ OUTPUTS = RESULTS, TABLE, PLOT, PREDICTED = "ladder.json", "ladder.md", "ladder.
 Results = dict[str, Any]  # the content of ladder.json
 
 
-@dataclass(frozen=True)
+@dataclass
 class LadderDir:
     path: Path
 
@@ -46,17 +46,18 @@ class LadderDir:
         if not self.exists():
             for name in "provenance.json", "*/provenance.json", "config.yaml", MANIFEST, *OUTPUTS:
                 for path in self.path.glob(name):
-                    raise UserError(f"{self.path} has {path} and is not a ladder's folder. Choose another run.dir.")
+                    raise UserError(
+                        f"{self.path} has a {path.relative_to(self.path)} and is not a ladder's folder. Choose another run.dir."
+                    )
             if ladder.ladder.fit_only:
                 raise UserError(f"{self.path} holds no ladder to fit. Check run.dir, or remove ladder.fit_only.")
         self.results()
         for size, run in self.begun().items():
             before, now = run.config(), rung(ladder, size)
-            keys = [*differing_keys([before, now], corpus=False), "eval.max_tokens"]
-            if "train.steps" in keys:  # These are what the user chose it by.
-                before, now = replace(before, ladder=self.config().ladder), replace(now, ladder=ladder.ladder)
-                keys += ["ladder.tokens_per_parameter", "ladder.scale_batch"]
-            if changes := describe_changes(before, now, keys):
+            if changes := describe_changes(before, now, [*differing_keys([before, now], False), "eval.max_tokens"]):
+                changes += describe_changes(
+                    self.config(), ladder, ["ladder.tokens_per_parameter", "ladder.scale_batch"]
+                )
                 raise UserError(
                     f"{self.path} holds a ladder with other settings. For its rung {run.path.name}:{changes}\n"
                     f"To resume it, undo these or use --config {self.path / LADDER}. Or choose another run.dir."

@@ -3,6 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from codsworth.checkpoint.locate import run_path
@@ -24,7 +25,6 @@ MIN_STEPS = 80
 MAX_EXTRAPOLATION = 10  # times the largest rung
 MAX_ERROR = 0.03  # of the self-check
 MAX_NOISE = 0.02
-WAYS_OUT = "`codsworth ladder` resumes unfinished ones. For those that diverged, lower optim.lr in a new run.dir."
 
 Row = dict[str, Any]  # one run of the ladder, or the predicted one
 
@@ -90,39 +90,40 @@ def plan_warnings(rows: list[Row], target: Row, is_starved: bool) -> Iterator[st
             f"The predicted run has only {target['steps']:,} steps for its batch or its warmup, while the rungs get "
             "ones that suit them, so it may score worse than predicted. Lower train.global_batch or schedule.warmup."
         )
-    if (factor := target["size"] / rows[-1]["size"]) > MAX_EXTRAPOLATION:
-        yield (
-            f"The extrapolation is far: the predicted run is {factor:,.0f} times the size of the largest rung, and a "
-            "curve can turn in ways that the rungs do not show. "
-            f"Add a rung of {target['size'] // MAX_EXTRAPOLATION + 1:,} or more."
-        )
+    yield from _extrapolation_warning(rows, target)
 
 
-def predict(ladder: Config, plan: Results) -> Results:
-    """Fits the law to the rungs that have a score, and checks it by predicting the largest from the others."""
-    rows, target = plan["rungs"], plan["predicted_run"]
-    for row, config in zip(rows, rungs(ladder).values()):
+def with_scores(ladder: Config, plan: Results) -> Results:
+    """Adds what the rungs' folders hold by now."""
+    for row, config in zip(plan["rungs"], rungs(ladder).values()):
         run = RunDir(run_path(config))
         score = run.summary().get("val_bpb")
         state = "finished" if score else "diverged" if run.is_finished() or run.has_diverged() else "unfinished"
         row |= {"folder": run.path.name, "state": state, "val_bpb": score}
+    return plan
+
+
+def predict(measured: Results, folder: Path) -> Results:
+    """Fits the law to the rungs that have a score, and checks it by predicting the largest from the others."""
+    rows, target = measured["rungs"], measured["predicted_run"]
     if len(scored := [row for row in rows if row["val_bpb"]]) < FEWEST_RUNGS:
         states = ", ".join(f"{row['folder']} ({row['state']})" for row in rows if row not in scored)
         raise CodsworthError(
-            f"A law needs {FEWEST_RUNGS} rungs, and {run_path(ladder)} has {len(scored)} with a score, "
-            f"but not {states}. {WAYS_OUT}"
+            f"A law needs {FEWEST_RUNGS} rungs, and {folder} has {len(scored)} with a score, but not {states}. "
+            "`codsworth ladder` resumes unfinished ones. For those that diverged, lower optim.lr in a new run.dir."
         )
     *others, largest = scored
     law = fit_rows(scored, [target["effective_size"]])
     [check] = fit_rows(others, [largest["effective_size"]]).predictions
     error = check.predicted_bpb / largest["val_bpb"] - 1
+    warnings = [*measured["warnings"], *_fit_warnings(rows, scored, law.noise, error)]
     return {
         "format": FORMAT,
         **law.predictions[0]._asdict(),
-        **plan,
+        **measured,
         "law": {"E": law.floor, "A": law.scale, "alpha": law.alpha, "noise": law.noise},
         "self_check": {"size": largest["size"], "val_bpb": largest["val_bpb"], **check._asdict(), "error": error},
-        "warnings": [*plan["warnings"], *_fit_warnings(rows, scored, law.noise, error)],
+        "warnings": list(dict.fromkeys([*warnings, *_extrapolation_warning(scored, target)])),
     }
 
 
@@ -131,9 +132,13 @@ def fit_rows(scored: list[Row], wanted: list[float]) -> Law:
 
 
 def _fit_warnings(rows: list[Row], scored: list[Row], noise: float, error: float) -> Iterator[str]:
-    for row in rows:
-        if row not in scored:
-            yield f"The law leaves out the {row['state']} rung of size {row['size']:,}. {WAYS_OUT}"
+    if diverged := [row for row in rows if row["state"] == "diverged"]:
+        yield (
+            f"Training diverged in {_naming(diverged)}, which the law leaves out. The predicted run may diverge too: "
+            "try a lower optim.lr."
+        )
+    if unfinished := [row for row in rows if row["state"] == "unfinished"]:
+        yield f"Training has not finished in {_naming(unfinished)}, which the law leaves out. Run the ladder again."
     signs = []
     if abs(error) > MAX_ERROR:
         signs.append(f"the self-check is off by {error:+.1%}")
@@ -143,6 +148,15 @@ def _fit_warnings(rows: list[Row], scored: list[Row], noise: float, error: float
         signs.append(f"the score is no better in {_naming(worse)} than in the one below")
     if signs:
         yield f"The fit is poor: {'; '.join(signs)}. Do not rely on the prediction. Add larger rungs to ladder.sizes."
+
+
+def _extrapolation_warning(rows: list[Row], target: Row) -> Iterator[str]:
+    if (factor := target["size"] / rows[-1]["size"]) > MAX_EXTRAPOLATION:
+        yield (
+            f"The extrapolation is far: the predicted run is {factor:,.0f} times the size of the largest rung, and a "
+            "curve can turn in ways that the rungs do not show. "
+            f"Add a rung of {target['size'] // MAX_EXTRAPOLATION + 1:,} or more."
+        )
 
 
 def _validation_hashes(ladder: Config, corpus: Corpus) -> dict[str, str]:

@@ -15,7 +15,7 @@ from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, connect, init_distributed
 from codsworth.errors import Diverged
 from codsworth.tools.ladder.ladder_dir import LadderDir, Results
-from codsworth.tools.ladder.prediction import plan_ladder, predict
+from codsworth.tools.ladder.prediction import plan_ladder, predict, with_scores
 from codsworth.tools.ladder.rungs import rungs
 from codsworth.tools.ladder.summary import format_plan, write_results
 from codsworth.training.loop import train
@@ -39,7 +39,7 @@ def ladder(config: Config) -> None:
             if waiting and world.is_main:
                 log_plan(config, plan)
             if _train_rungs(waiting, world):
-                world.on_main(lambda: write_results(config, predict(config, plan)))
+                world.on_main(lambda: write_results(config, predict(with_scores(config, plan), folder.path)))
         except signals.Interrupted as stop:  # while the data was being prepared; a rung sees to its own
             logger.info(str(stop))
             requeue.after_signal(world, config.cluster, stop)
