@@ -62,7 +62,7 @@ def small(store):
 def finished(small, tmp_path_factory):
     """A run to read, and not to change."""
     folder = tmp_path_factory.mktemp("finished") / "run"
-    run([*small, f"run.dir={folder}", "checkpoint.every=2", "checkpoint.keep=9"], env={"PLOT": 1}).ok()
+    run([*small, f"run.dir={folder}", "checkpoint.every=2", "checkpoint.keep=9"], env={"FULL": 1}).ok()
     return folder
 
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -39,6 +39,12 @@ _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(PRELOADED)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 started = []
+SKIPPED = {
+    "codsworth.training.job.can_draw": False,
+    "codsworth.training.evaluator.Evaluator.generate_samples": [],
+    "codsworth.tuning.hardware.matmul_rate": 1e10,
+    "hydra._internal.hydra.Hydra.get_mode": None,  # Hydra composes the whole config once more, to look for hydra.mode.
+}
 
 
 def stories(count, seed=0):
@@ -152,10 +158,12 @@ def _enter(pickled, variables, log):
 
 
 def command(argv):
-    """A finished run draws no plot, which would be half of its time, unless the variable PLOT is set."""
+    """Unless the variable FULL is set, this leaves out what few tests look at, and what is most of a toy run's time."""
     from codsworth.cli import main
 
-    with nullcontext() if "PLOT" in os.environ else mock.patch("codsworth.training.job.can_draw", lambda _: False):
+    with ExitStack() as patches:
+        for name, result in {} if "FULL" in os.environ else SKIPPED.items():
+            patches.enter_context(mock.patch(name, return_value=result))
         main([str(word) for word in argv])
 
 

@@ -73,6 +73,7 @@ def test_a_global_batch_smaller_than_the_world_is_refused(small):
     run([*small, "train.global_batch=2"], ranks=3).refused("3 ranks")
 
 
+@pytest.mark.slow
 def test_torchrun_prepares_once_and_sweeps(store):
     source = store.parent / "stories.jsonl"
     output = (

@@ -69,7 +69,7 @@ class Footprint:
             return max(size - constant, 0) * cfg.train.seq_len // (probe_len - bool(constant))
 
         # What each sequence of a micro-batch adds:
-        self.residual = cfg.train.seq_len * width * 4  # all that a recomputed block keeps
+        self.residual = cfg.train.seq_len * width * 4  # all that a checkpointed block keeps
         self.block = per_sequence(kept.blocks, casts.blocks) // max(self.layers, 1)
         self.block_backward = int(IN_BACKWARD * per_sequence(kept.eager_blocks, casts.blocks)) // max(self.layers, 1)
         self.outside_blocks = per_sequence(kept.outside, casts.outside) + 2 * self.residual
@@ -98,15 +98,15 @@ class Footprint:
         return parts
 
     def by_part(self, plan: Plan) -> dict[str, int]:
-        size, recomputed, on_cpu = plan.micro_batch, plan.activation_checkpointing, not self.mode.gpu
-        kept = size * ((self.layers - recomputed) * self.block + recomputed * self.residual + self.outside_blocks)
+        size, checkpointed, on_cpu = plan.micro_batch, plan.activation_checkpointing, not self.mode.gpu
+        kept = size * ((self.layers - checkpointed) * self.block + checkpointed * self.residual + self.outside_blocks)
         tokens = size * self.train.seq_len
         logits = (min(plan.loss_chunk, tokens) if self.chunked else tokens) * self.logits_per_token
         held = logits if on_cpu and self.chunked else 0  # A CPU keeps their buffer.
         head_copies = 2 if self.mode.precision != "fp32" else int(not self.chunked)
         # The loss, the blocks' backward pass and what follows come one after another, so only the largest counts.
         loss = logits - held + head_copies * self.head + size * self.residual
-        redone = self.block if recomputed == self.layers else 0  # Otherwise it takes a freed block's place.
+        redone = self.block if checkpointed == self.layers else 0  # Otherwise it takes a freed block's place.
         backward = size * (self.block_backward + redone)
 
         parts = self.state(plan.shard) | {"activations": kept}
@@ -118,7 +118,7 @@ class Footprint:
             passing = max(backward + in_flight, later if on_cpu else later - kept)
         parts["logits and scratch"] = held + max(loss, passing)
         if on_cpu and size * self.residual < LARGEST_ON_HEAP:
-            parts["holes in the heap"] = int(HEAP_HOLES * (kept + backward if recomputed else kept))
+            parts["holes in the heap"] = int(HEAP_HOLES * (kept + backward if checkpointed else kept))
         return parts
 
     def _after_backward(self) -> int:

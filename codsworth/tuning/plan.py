@@ -18,7 +18,7 @@ from codsworth.tuning.memory import Budget
 class Plan:
     micro_batch: int
     accumulation: int  # micro-batches on the busiest rank
-    activation_checkpointing: int = 0  # blocks that are recomputed in the backward pass
+    activation_checkpointing: int = 0  # blocks that run again in the backward pass
     loss_chunk: int = 0  # tokens whose logits exist at once
     shard: int = 1  # ranks that split one copy of the weights; 1 is DDP
 
@@ -82,15 +82,15 @@ def candidates(train: TrainConfig, layers: int, gpu: bool, shards: ShardSizes, w
         micro_batches = [min(train.micro_batch, per_rank)]
     if train.loss_chunk != "auto":
         chunks = (train.loss_chunk,)
-    asked, recomputed = train.activation_checkpointing, list(range(layers + 1))
+    asked, checkpointed = train.activation_checkpointing, list(range(layers + 1))
     if asked != "auto":
-        recomputed = [layers if asked is True else min(asked, layers)]
+        checkpointed = [layers if asked is True else min(asked, layers)]
     efficient = [size for size in micro_batches if size * train.seq_len >= sizes.too_small] or micro_batches[:1]
 
     tiers = [
-        [(size, recomputed[0], chunk) for size in efficient for chunk in chunks[:2]],
-        [(efficient[-1], blocks, chunks[:2][-1]) for blocks in recomputed],
-        [(size, blocks, chunks[-1]) for size in micro_batches[len(efficient) - 1 :] for blocks in recomputed],
+        [(size, checkpointed[0], chunk) for size in efficient for chunk in chunks[:2]],
+        [(efficient[-1], blocks, chunks[:2][-1]) for blocks in checkpointed],
+        [(size, blocks, chunks[-1]) for size in micro_batches[len(efficient) - 1 :] for blocks in checkpointed],
     ]
 
     def cost(pair: tuple[int, int]) -> tuple[bool, bool, int, int]:

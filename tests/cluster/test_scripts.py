@@ -69,6 +69,7 @@ def test_a_warning_to_the_launcher_alone_makes_the_ranks_save(sbatch, small):
     assert "Traceback" not in done.output
 
 
+@pytest.mark.slow
 def test_a_warning_that_comes_before_the_ranks_have_started_is_kept(sbatch, small):
     job = sbatch("slurm/train.sbatch", *small[1:], "train.steps=100000", "run.dir=run")
     until(lambda: any("torch/lib" in region.path for region in task().memory_maps()))  # It is importing torch.
@@ -76,6 +77,7 @@ def test_a_warning_that_comes_before_the_ranks_have_started_is_kept(sbatch, smal
     assert "on a signal" in job.wait(120).ok().output
 
 
+@pytest.mark.slow
 def test_plain_torchrun_passes_the_warning_on_with_the_documented_flag(small):
     flag = re.search(r"--signals-to-handle=[A-Z12,]+", (ROOT / "docs/clusters.md").read_text())[0]
     argv = [*TORCHRUN, flag, "-m", "codsworth", *small, "train.steps=100000", "run.dir=run"]

@@ -14,6 +14,7 @@ def scripts(*arguments):
     return run(["submit", *arguments, "cluster.dry_run=true"]).ok().output.split("#!/bin/bash")[1:]
 
 
+@pytest.mark.slow
 def test_submit_runs_locally_and_has_a_dry_run(small, finished):
     run(["submit", *small, "cluster=local", "cluster.tasks=2", "run.dir=a b'$c"]).ok()
     assert_same_run("a b'$c", finished)

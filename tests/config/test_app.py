@@ -68,6 +68,7 @@ def test_a_signal_ends_a_sweep(small):
     assert "have not begun" in job.wait().ok().output and len(list(Path("runs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_optuna_minimizes_bits_per_byte_and_counts_a_diverged_trial_as_the_worst(small):
     words = [*small, "-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
     words += ["optim.head_lr=1e30,0.01,0.03", "train.max_bad_steps=1", "run.dir=search", "hydra.sweep.dir=study"]
@@ -79,6 +80,7 @@ def test_optuna_minimizes_bits_per_byte_and_counts_a_diverged_trial_as_the_worst
         assert f"optim.head_lr={best['best_params']['optim.head_lr']}-" in scores[min(scores)]
 
 
+@pytest.mark.slow
 def test_ranks_draw_the_same_trials(small):
     words = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "optim.lr=tag(log,interval(1e-3,1e-1))"]
     run([*small, *words, "run.dir=search"], ranks=2).ok()
@@ -86,6 +88,7 @@ def test_ranks_draw_the_same_trials(small):
     assert (folder / "summary.json").exists() and (folder / "logs/rank1.log").exists()
 
 
+@pytest.mark.slow
 def test_submitit_launches_ranks_that_share_a_folder(small):
     words = [*small, "-m", "hydra/launcher=submitit_local", "run.dir=sweep"]
     run([*words, "seed=range(3,4)", "hydra.launcher.tasks_per_node=2"]).ok()

@@ -82,6 +82,7 @@ def hub():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_after_fetch_no_network_is_needed_and_streaming_gives_the_same_store(hub):
     Hub.busy = {"/api/datasets/owner/stories", "/revision/", "/paths-info/", "train.jsonl"}
     assert COMMIT in codsworth(hub, "fetch").ok().output and not Hub.busy

@@ -215,7 +215,7 @@ def records(path):
 
 def test_wandb_gets_one_run_with_every_step(small):
     for stop in (3, "null"):
-        run([*small, "run.dir=run", "wandb.mode=offline", f"train.stop_at={stop}"]).ok()
+        run([*small, "run.dir=run", "wandb.mode=offline", f"train.stop_at={stop}"], env={"FULL": 1}).ok()
     written = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
     assert len({record.run.run_id for record in written if record.HasField("run")}) == 1
     rows = [

@@ -9,11 +9,13 @@ from codsworth.data.dataset import TrainData
 from codsworth.data.store import Store
 
 
+@pytest.mark.slow
 def test_verify_finds_a_run_of_several_ranks_identical(small):
     run([*small, "run.dir=run", "checkpoint.every=4"], ranks=2).ok()
     assert "identical: steps 5 to 8" in call("verify", "run").ok().output
 
 
+@pytest.mark.slow
 def test_verify_catches_a_changed_token(small, store):
     shutil.copytree(store, "store")
     call(*small, "data.dir=store", "run.dir=run").ok()
@@ -25,6 +27,7 @@ def test_verify_catches_a_changed_token(small, store):
     call("verify", "run").refused("first at step 3", "batch_hash", "data: ", code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_verify_catches_a_changed_optimizer_and_rerun_does_not_use_it(finished):
     edited = edited_copy("training/muon.py", "3.4445", "3.4")

@@ -125,6 +125,7 @@ def test_bitwise_mode_converts_in_as_few_calls_at_any_depth():
 
 
 @pytest.mark.parametrize("ranks", [8, 64])
+@pytest.mark.slow
 def test_under_ddp_all_blocks_share_one_whole_graph(ranks):
     def counted():
         graphs = counting_graphs()
@@ -142,6 +143,7 @@ def test_under_ddp_all_blocks_share_one_whole_graph(ranks):
     ("extra", "most"),
     [([], 2), (["data.mask_documents=true", "train.activation_checkpointing=1"], 2), (["data.packing=padded"], 5)],
 )
+@pytest.mark.slow
 def test_training_and_validation_each_compile_once_for_a_width_and_nothing_else_does(small, extra, most):
     def counted():
         graphs = counting_graphs()
@@ -154,6 +156,7 @@ def test_training_and_validation_each_compile_once_for_a_width_and_nothing_else_
     assert column("compiled", "val_loss")[-1] == pytest.approx(column("eager", "val_loss")[-1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_every_run_of_a_sweep_is_compiled(small):
     def counted():
         import torch._dynamo

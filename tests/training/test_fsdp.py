@@ -77,10 +77,11 @@ def compare_layouts(recipes, pairs):
             assert_same_result(name, folder)
 
 
-def test_two_groups_of_two_train_score_and_sample_as_one_rank_does(small):
+def test_two_groups_of_two_train_score_and_sample_as_one_rank_does(monkeypatch, small):
     items = [{"context": "the otter " * n, "choices": ["found a kite", "zq"], "answer": 0} for n in range(1, 6)]
     keys = [f"eval.tasks=[{write_jsonl('own.jsonl', items)}]", "log.layer_norms=true", "train.average=0.5"]
     keys += ["+callbacks.peek._target_=parts.Peeker", "train.activation_checkpointing=1", "train.micro_batch=3"]
+    monkeypatch.setenv("FULL", "1")
     compare_layouts(
         {"one": [*small, "optim.clip=0.5", "train.steps=4", "eval.max_tokens=400", *keys]}, [("one", (4, 2))]
     )
@@ -124,6 +125,7 @@ def test_a_run_goes_from_two_sharded_ranks_to_one_to_three(small):
         assert len(files) > 2 and files == {file.name for file in folder.glob("model*.safetensors")}
 
 
+@pytest.mark.slow
 def test_other_precisions_and_parts_of_ones_own_train_sharded(small):
     bare = [word for word in small if not word.startswith("model.")]
     own = [*bare, "+model.factory._target_=parts.Choosy", "+optim.factory._target_=torch.optim.NAdam"]
@@ -266,7 +268,7 @@ def test_auto_shards_a_model_that_ddp_has_no_room_for(small):
 @pytest.mark.slow
 def test_8b_fits_eight_h100s_and_its_step_sends_what_the_plan_says_among_64_ranks():
     keys = ["model=8b", "train.seq_len=4096", "train.global_batch=256"]
-    assert "0 blocks recomputed, loss chunk 8192, sharded over 8 ranks" in run(["plan", *keys]).ok().output
+    assert "0 blocks checkpointed, loss chunk 8192, sharded over 8 ranks" in run(["plan", *keys]).ok().output
     sent = run(lambda: traced_step(keys, ranks=64, shard=8)).ok().values[0]
     assert sent.pop("planned") == pytest.approx(sum(size for _, size in sent.values()), rel=0.01)
     calls = {name: count for name, (count, _) in sent.items()}

@@ -87,6 +87,7 @@ def test_bitwise_weights_are_the_same_on_any_ranks(small, extra):
     assert_same_run("1", "ordinary")
 
 
+@pytest.mark.slow
 def test_random_kills_change_nothing(tmp_path):
     assert soak(tmp_path, kills=4, seed=0) == 4
 

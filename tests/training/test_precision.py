@@ -26,13 +26,22 @@ def test_a_resumed_run_keeps_the_precision_that_it_began_with(small):
     def on_hardware_with(fastest, *overrides):
         def job():
             chips.fastest_precision = lambda device: fastest
-            command([*small, "train.precision=auto", "model.width=128", *overrides])
+            command(
+                [
+                    *small,
+                    "train.precision=auto",
+                    "model.width=128",
+                    "train.global_batch=2",
+                    "eval.max_tokens=64",
+                    *overrides,
+                ]
+            )
 
         return run(job).ok().output
 
     on_hardware_with("bf16", "run.dir=whole")
     on_hardware_with("bf16", "run.dir=moved", "train.stop_at=3")
-    assert "Keeping bf16" in on_hardware_with("fp32", "run.dir=moved") and same_weights("whole", "moved")
+    assert "bf16, eager" in on_hardware_with("fp32", "run.dir=moved") and same_weights("whole", "moved")
     assert "fp32, eager" in on_hardware_with("fp32", "run.dir=new")
     assert "fp32, eager" in on_hardware_with("bf16", "run.dir=narrow", "model.width=64")
 

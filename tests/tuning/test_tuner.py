@@ -71,7 +71,7 @@ def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(tune, s
 
 
 @pytest.mark.parametrize(
-    ("device", "room", "shard", "recomputed"),
+    ("device", "room", "shard", "checkpointed"),
     [
         ("cuda", 100, 1, False),  # DDP fits well.
         ("cuda", 75, 8, False),  # DDP would have to recompute.
@@ -81,9 +81,9 @@ def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(tune, s
         ("cpu", 60, 8, False),
     ],
 )
-def test_sharding_comes_in_where_ddp_fits_badly_and_stays_inside_a_node(tune, device, room, shard, recomputed):
+def test_sharding_comes_in_where_ddp_fits_badly_and_stays_inside_a_node(tune, device, room, shard, checkpointed):
     plan = tune(device == "cuda", 16, [room * GIB], 64 * GIB, GIB // 4096, global_batch=64, seq_len=4096).at(1).plan
-    assert (plan.shard, plan.activation_checkpointing > 0) == (shard, recomputed)
+    assert (plan.shard, plan.activation_checkpointing > 0) == (shard, checkpointed)
 
 
 def test_auto_offers_whole_nodes_and_bitwise_mode_none():
@@ -100,7 +100,7 @@ def test_all_stages_take_the_widest_sharding_that_any_needs(tune):
         return [tuned.plan.shard for tuned in plans.tuned.values()]
 
     assert shards(64) == [1, 1] and shards(2**16) == [8, 8]
-    with pytest.raises(UserError, match=r"steps 9 to 300, .*seq_len 2097152: Nothing fits"):
+    with pytest.raises(UserError, match=r"Nothing fits.*seq_len than 2097152 from step 9"):
         shards(2**21)
 
 
@@ -186,9 +186,10 @@ def test_when_nothing_fits_it_says_what_is_needed(small):
     )
 
 
+@pytest.mark.slow
 def test_plan_needs_no_gpu_and_no_data():
     large, tight = (run(["plan", "+experiment=350m", f"plan.card={card}"]).ok().output for card in ("H100", "8GiB"))
-    assert "354,727,936 parameters" in large and " 0 blocks recomputed" in large and "1.43 hours" in large
+    assert "354,727,936 parameters" in large and " 0 blocks checkpointed" in large and "1.43 hours" in large
     assert (
         "sharded" not in large and "sharded over 8 ranks" in tight and "traffic" in tight and not Path("data").exists()
     )

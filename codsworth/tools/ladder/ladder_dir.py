@@ -47,7 +47,8 @@ class LadderDir:
             for name in "provenance.json", "*/provenance.json", "config.yaml", MANIFEST, *OUTPUTS:
                 for path in self.path.glob(name):
                     raise UserError(
-                        f"{self.path} has a {path.relative_to(self.path)} and is not a ladder's folder. Choose another run.dir."
+                        f"{self.path} has a {path.relative_to(self.path)} and is not a ladder's folder. "
+                        "Choose another run.dir."
                     )
             if ladder.ladder.fit_only:
                 raise UserError(f"{self.path} holds no ladder to fit. Check run.dir, or remove ladder.fit_only.")
