@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import hydra
 import yaml
@@ -43,7 +44,7 @@ def run_hydra_app(line: "CommandLine") -> None:
     @hydra.main(config_path=load.MAIN, config_name="config", version_base="1.3")
     def job(cfg: DictConfig) -> float:
         """One run. Returns its validation bits per byte for a sweeper to minimize, or infinity if it did not finish."""
-        context = HydraConfig.get()
+        context: Any = HydraConfig.get()
         overrides = list(context.overrides.task)
         is_local = _is_basic(context, "launcher")  # Otherwise this is another process, and Hydra carries errors home.
         log_to_console(detect().rank)
@@ -82,7 +83,7 @@ def _prepare_sweep(line: "CommandLine", scratch: str) -> list[str]:
         cfg = line.master_config()
         has_default_dir = cfg.hydra.sweep.dir.startswith("runs/hydra/")
     context, settings = cfg.hydra, []
-    text = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, [name for name in cfg if name != "hydra"]))
+    text = OmegaConf.to_yaml(load.without_hydra(cfg))
     if re.search(r"\$\{hydra:(job|runtime.output_dir|sweep)", text):  # Only a launcher can resolve these.
         line.request.shares_run_dir = not re.search(r" dir: .*\$\{hydra:(job|runtime.output_dir|sweep.subdir)", text)
     elif _is_basic(context, "sweeper"):

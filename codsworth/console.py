@@ -8,7 +8,6 @@ from typing import Any
 
 from loguru import logger
 
-from codsworth.checkpoint.metrics import is_number, is_score
 from codsworth.errors import CodsworthError
 
 
@@ -64,7 +63,3 @@ def printable(text: object) -> str:
 def quoted(text: str) -> str:
     """Generated text as an indented block."""
     return "\n".join(f"  | {printable(line)}" for line in text.expandtabs(4).split("\n"))
-
-
-def describe_scores(record: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name, record) and is_number(x))

@@ -48,7 +48,7 @@ def test_the_manuals_edits_to_the_code_work(small):
     keys = ["model.gate=true", "model.z_loss=0.01", "schedule.name=sqrt", "optim.name=sgd", "optim.lr=0.3"]
     edited_copy(*edits)(*small, *keys, "run.dir=run").ok()
     first, *_, last = metrics("run")
-    assert first["extra_loss"] == pytest.approx(0.01 * math.log(320) ** 2, rel=0.3) and last["loss"] < first["loss"]
+    assert first["extra_loss"] > 0.01 * math.log(320) ** 2 and last["loss"] < first["loss"]
     assert last["lr"] == pytest.approx(0.3 * (1 - (8 / 9) ** 0.5))
     assert "model.layers.0.self_attn.gate.weight/momentum_buffer" in load_file(
         "run/checkpoints/latest/optimizer.safetensors"

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from codsworth.callbacks.interface import Run
-from codsworth.checkpoint.metrics import Record
-from codsworth.console import describe_scores
+from codsworth.checkpoint.metrics import Record, describe_scores
 
 if TYPE_CHECKING:
     from rich import progress

@@ -32,7 +32,7 @@ class Throughput:
 
     def on_start(self, run: Run) -> None:
         """The count of FLOPs goes on from the metrics' last line, so that a checkpoint need hold nothing of it."""
-        last = last_record(run.folder / METRICS) or {}
+        last: Record = last_record(run.folder / METRICS) or {}
         self._tokens, self._flops = (last["tokens"], last["flops"]) if last.get("flops") else (0, 0)
 
     def on_step(self, run: Run, record: Record) -> None:

@@ -153,3 +153,7 @@ def _parse(line: bytes) -> Record | None:
 def _line(record: Mapping[str, object]) -> bytes:
     finite = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in record.items()}
     return json.dumps(finite).encode() + b"\n"  # JSON has no NaN.
+
+
+def describe_scores(record: Record) -> str:
+    return "  ".join(f"{name} {x:.4f}" for name, x in record.items() if is_score(name, record) and is_number(x))

@@ -85,7 +85,7 @@ def auto_settings(checkpoint: Path, state: Json, cfg: Config) -> dict[str, float
     }
 
 
-def optimizer_state(state: Json, stored: Json, shapes: Mapping[str, tuple]) -> Json:
+def optimizer_state(state: Json, stored: Mapping[str, Any], shapes: Mapping[str, tuple]) -> Json:
     """That of a run which began in format 1."""
     # It took experts for norm gains, and their biases for matrices. Each starts anew with its right optimizer.
     misplaced = tuple(

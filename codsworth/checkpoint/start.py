@@ -47,7 +47,8 @@ def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
 
 
 def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:
-    start = Start(plans=[plan := read_json(run_dir.plan, {}), *plan.get("stages", [])])
+    plan = read_json(run_dir.plan, {})
+    start = Start(plans=[plan, *plan.get("stages", [])])
     if state := checkpoints.latest_valid(run_dir.checkpoints):
         start.checkpoint, start.resuming = checkpoints.path_of(run_dir.checkpoints, state["step"]), True
         start.position = checkpoints.data_position(state, corpus, cfg, run_dir)

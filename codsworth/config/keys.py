@@ -20,7 +20,7 @@ from codsworth.errors import UserError
 
 Tree = dict[str, Any]  # nested plain values, as YAML holds them
 
-SECTIONS = {field.name: field.type for field in fields(Config) if is_dataclass(field.type)}
+SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Config) if is_dataclass(field.type)}
 KEYS = {field.name: field for field in fields(Config) if field.metadata}
 KEYS |= {f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section)}
 
@@ -33,9 +33,9 @@ OTHER_NAMES = {  # as other trainers call them
 }
 
 
-def flatten(tree: Tree) -> Tree:
+def flatten(tree: Any) -> Tree:
     """{"train": {"steps": 5}} as {"train.steps": 5}. A key's own dict stays whole, and an empty section is nothing."""
-    values = {}
+    values: Tree = {}
     for name, node in tree.items():
         if name in SECTIONS and isinstance(node, Mapping | None):
             values |= {f"{name}.{key}": item for key, item in (node or {}).items()}

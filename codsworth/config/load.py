@@ -136,7 +136,7 @@ def quoted(word: str, multirun: bool = False) -> str:
 
 def parse(overrides: Sequence[str]) -> list[Override]:
     hydra_now = GlobalHydra.instance().hydra  # Only glob() needs it.
-    return OverridesParser.create(hydra_now and hydra_now.config_loader).parse_overrides(list(overrides))
+    return OverridesParser.create(hydra_now.config_loader if hydra_now else None).parse_overrides(list(overrides))
 
 
 def expand(overrides: Sequence[str]) -> list[list[str]]:
@@ -153,13 +153,18 @@ def expand(overrides: Sequence[str]) -> list[list[str]]:
     return BasicSweeper.split_arguments(parsed, None)[0]
 
 
+def without_hydra(cfg: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(cfg, [str(name) for name in cfg if name != "hydra"]) if "hydra" in cfg else cfg
+
+
 def resolved(cfg: DictConfig) -> Tree:
     """By dotted key, and without Hydra's own section."""
     if dotted := [name for name in map(str, cfg) if "." in name]:
         raise UserError(f"{dotted[0]} has a dot in one name. In a file, put each key inside its section.")
     try:
-        cfg = OmegaConf.masked_copy(cfg, [name for name in cfg if name != "hydra"]) if "hydra" in cfg else cfg
-        return flatten(OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True, enum_to_str=True))
+        return flatten(
+            OmegaConf.to_container(without_hydra(cfg), resolve=True, throw_on_missing=True, enum_to_str=True)
+        )
     except (OmegaConfBaseException, RecursionError) as error:
         raise UserError(
             f"{getattr(error, 'full_key', None) or 'The config'} cannot be resolved: {first_line(error)}. Refer to a "

@@ -6,7 +6,7 @@ types and once as mere text, and refused where the two part.
 
 import re
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -41,7 +41,7 @@ def read_yaml(path: Path, group: str | None = None) -> tuple[Tree, dict[str, str
         written = dict(scalars(as_text, path))
         if not isinstance(as_text, dict):
             raise UserError(f"{path} is not a config. Write one key to a line, as in `seed: 1`.")
-        tree: Tree = {}
+        tree: Any = {}
         if as_text:  # Hydra's files are OmegaConf's dialect, in which 1e-3 is a number.
             tree = yaml.safe_load(text) if group is None else OmegaConf.to_container(OmegaConf.create(text))
     except UserError:

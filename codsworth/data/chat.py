@@ -132,8 +132,8 @@ def equip_for_chat(folder: Path, tokenizer: Tokenizer) -> None:
     if not tokenizer.template:
         return
     if own_template_text(folder) != tokenizer.template.text:  # It has its original's tokenizer, which had another.
-        for file in inherited_files(str(folder), TOKENIZER_FILES):
-            (folder / file).unlink()
+        for name in inherited_files(str(folder), TOKENIZER_FILES):
+            (folder / name).unlink()
         tokenizer.save(folder)
     try:
         turn_end_id = Chat(tokenizer).turn_end_id

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from types import FrameType
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -46,7 +46,7 @@ class Heartbeat:
         self.ticks = 0  # calls of world.progress()
         self.idle = False  # inside world.idle()
         self.strict = False  # inside one of our commands, where no wait is unlimited
-        self.groups: list[dist.ProcessGroup] = []  # whose collectives are counted
+        self.groups: list[Any] = []  # whose collectives are counted
         self.cleanups: list[Callable[[], None]] = []  # to run before the thread ends the process
         self._interval = min(0.5, timeout / 20)
         self._patience = 0.8 * timeout  # leaves time to tell the others and exit

@@ -47,7 +47,7 @@ class Rendezvous:
         with ExitStack() as announcement:
             store = self._find_store(own) if self.launch.rank else self._serve_store(announcement)
             store.set(f"info/{self.launch.rank}", json.dumps(asdict(own)))
-            store.append("arrived", f" {self.launch.rank}")
+            store.append("arrived", f" {self.launch.rank}")  # type: ignore[attr-defined]
             missing = set(ranks)
             with suppress(dist.DistError):  # Rank 0 has given up.
                 for _ in self._attempts():

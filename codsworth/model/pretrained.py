@@ -43,7 +43,7 @@ class Pretrained(Wrapped):
     def hidden(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         return self._run(self.inner.base_model, input_ids, positions, mask)
 
-    def forward(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def forward(self, input_ids: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return self._run(self.inner, input_ids, positions, mask)
 
     def extra_loss(self, real: Tensor) -> Tensor | None:

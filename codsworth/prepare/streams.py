@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from codsworth.errors import UserError
 from codsworth.prepare import remote
@@ -95,7 +95,7 @@ def open_text(source: Input, encoding: str) -> Iterator[IO[str]]:
         )
 
 
-def as_text(stream: io.BufferedReader, name: str, encoding: str) -> IO[str]:
+def as_text(stream: Any, name: str, encoding: str) -> IO[str]:
     """Every line end becomes \\n. Undecodable bytes become surrogates, so that the reader can name their line."""
     head = stream.peek()[:1024]
     encoding = encoding_of(head, encoding)

@@ -26,9 +26,11 @@ INCIDENTAL = re.compile(
 
 def average(checkpoints: list[Path], output: Path) -> None:
     # RUN/checkpoints/* matches the newest checkpoint twice, and nobody means it to count double.
-    models = list({str(model.state): model for model in map(SavedModel, checkpoints)}.values())
+    models = [SavedModel(path) for path in checkpoints if path.name != stored.LATEST]
+    latest = [SavedModel(path) for path in checkpoints if path.name == stored.LATEST]
+    models += [one for one in latest if all(one.state != model.state for model in models)]
     if len(models) < 2:
-        raise UserError("Name two different checkpoints or more, such as RUN/checkpoints/step_*.")
+        raise UserError("Name two checkpoints or more, such as RUN/checkpoints/step_*.")
     models.sort(key=lambda model: model.state["step"])
     *others, last = models  # The mean takes the last one's context, step and run.
     for model in others:

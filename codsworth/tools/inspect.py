@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.metrics import iter_metrics, read_history
+from codsworth.checkpoint.metrics import describe_scores, iter_metrics, read_history
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import describe_foreign
-from codsworth.console import describe_scores, table
+from codsworth.console import table
 from codsworth.data.dataset import TrainData, read_tokens, read_trained
 from codsworth.data.store import Spans, Store, read_origin
 from codsworth.errors import UserError

@@ -4,11 +4,10 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.checkpoint.metrics import BEFORE, amend_last_record, last_record
+from codsworth.checkpoint.metrics import BEFORE, amend_last_record, describe_scores, last_record
 from codsworth.checkpoint.start import Start
 from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
-from codsworth.console import describe_scores
 from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.lockstep import in_lockstep

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from loguru import logger
 
 from codsworth.checkpoint import checkpoints, provenance
-from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, copy_metrics, last_record
+from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, copy_metrics, describe_scores, last_record
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.start import Start, optimizer_name
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages, stages_from
-from codsworth.console import describe_scores, log_to_file, quoted
+from codsworth.console import log_to_file, quoted
 from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from loguru import logger
-from torch import nn
+from torch import Tensor, nn
 
 from codsworth.config.schema import Config
 from codsworth.errors import first_line
@@ -220,5 +220,5 @@ def _counting(model: nn.Module) -> Iterator[Callable[[], int]]:
         held.clear()
         return size
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.untyped_storage()), id):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: held.add(x.untyped_storage()), Tensor):
         yield collect

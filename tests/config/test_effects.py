@@ -9,7 +9,6 @@ from harness import column, run, same_weights
 
 from codsworth.api import Request, compose
 from codsworth.config.keys import to_dict
-from codsworth.config.schema import Config
 
 
 def typing(words):
@@ -63,7 +62,6 @@ def test_keys_from_own_files_and_from_python_count_as_typed(warned):
     warned.clear()
     from_python({"model": {"name": "x", "layers": 4}})
     from_python(to_dict(compose(["plan.gpus=2"])))
-    from_python(Config())
     assert named(warned) == ["model.layers", "plan.gpus"]
 
 

@@ -76,7 +76,7 @@ def test_every_spelling_gives_plain_shape_keys():
         config("--config short.yaml"),
         compose({"model": {"size": "2e6"}}),
         compose(OmegaConf.create({"model": {"size": 2e6}})),
-        compose(changed(compose([]), model={"size": 2_000_000})),
+        compose(to_dict(changed(compose([]), model={"size": 2_000_000}))),
     ]
     assert configs == [expected] * len(configs)
     named = compose(["model.size=2e6", "run.name=w${model.width}"])

@@ -10,7 +10,6 @@ from tokenizers import processors
 
 from codsworth import TokenStore
 from codsworth.config.schema import DataConfig
-from codsworth.data import tokenizer
 from codsworth.data.tokenizer import END, byte_tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.prepare import vocabulary
@@ -62,10 +61,9 @@ def test_a_models_store_has_its_marks_and_one_without_them_is_warned_of(prepare)
     assert "model wants the start token <s>" in prepare(*for_model, "data.dir=bare")
 
 
-def test_a_token_that_is_not_there_and_a_missing_package_are_named(monkeypatch):
+def test_a_token_that_is_not_there_and_a_missing_package_are_named():
     with pytest.raises(UserError, match=r"data\.start_token=<bos> is not a token"):
-        byte_tokenizer().with_marks("<bos>", "auto")
-    monkeypatch.setattr(tokenizer, "find_spec", lambda name: None)
+        byte_tokenizer().with_marks(DataConfig(start_token="<bos>"))
     Path("spiece.model").write_bytes(b"\n\x0e\n\x05<unk>")
     with pytest.raises(UserError, match="pip install sentencepiece"):
         load_tokenizer(".")

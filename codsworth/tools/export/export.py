@@ -6,6 +6,7 @@ from pathlib import Path
 from codsworth.config.checks import format_size
 from codsworth.errors import UserError
 from codsworth.files import atomic_output, write_json
+from codsworth.process import import_function
 from codsworth.tools.export.model_card import write_card
 from codsworth.tools.export.saved_model import GENERATION, SavedModel, read_chunks, write_weights
 
@@ -16,9 +17,8 @@ OTHER_FORMATS = (".onnx", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ggml
 def export(checkpoint: Path, output: Path, dtype: str) -> None:
     if (suffix := output.suffix.lower()) in OTHER_FORMATS:
         raise UserError(f"export writes no {suffix} file. Name a .gguf file, or a folder for transformers.")
-    model, write = SavedModel(checkpoint), _write_folder
-    if suffix == ".gguf":
-        from codsworth.tools.export.gguf_file import write_gguf as write
+    model = SavedModel(checkpoint)
+    write = import_function("tools.export.gguf_file:write_gguf") if suffix == ".gguf" else _write_folder
     with atomic_output(output) as path:
         write(model, path, dtype)
     size = sum(file.stat().st_size for file in [output, *output.glob("*")] if file.is_file())
