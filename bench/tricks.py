@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from bench.steps import compare
 from bench.throughput import CPU
-from codsworth.model import kernels, transformer
+from codsworth.model import transformer
 from codsworth.training.trainer import Trainer
 
 
@@ -30,12 +30,6 @@ def torchs_norm(_: Trainer) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def torchs_attention(_: Trainer) -> Iterator[None]:
-    with patch.object(kernels, "SHORT_SEQ_LEN", {}):
-        yield
-
-
 if __name__ == "__main__":
     print("30m")
     compare(
@@ -45,4 +39,4 @@ if __name__ == "__main__":
     )
     print("shakespeare")
     small = ["+experiment=shakespeare", "train.precision=fp32"]
-    compare(small, {"torch's norm": torchs_norm, "torch's attention": torchs_attention}, 60)
+    compare(small, {"torch's norm": torchs_norm}, 60)

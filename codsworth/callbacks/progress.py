@@ -3,19 +3,16 @@
 import sys
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import Any
 
 from loguru import logger
 
 from codsworth.callbacks.interface import Run
 from codsworth.checkpoint.metrics import Record, describe_scores
 
-if TYPE_CHECKING:
-    from rich import progress
-
 
 class Progress:
-    _bar: "progress.Progress | None" = None
+    _bar: Any = None
 
     def on_start(self, run: Run) -> None:
         self._first, self._began = run.step + 1, time.monotonic()

@@ -29,8 +29,12 @@ class Wandb:
         with self._forgiving():
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
             self._wandb, mode = require("wandb", "wandb", "wandb.mode"), run.config.wandb.mode
-            if mode == "online":
-                self._check_key()
+            if mode == "online":  # Without a key, wandb would prompt.
+                from requests.utils import get_netrc_auth
+
+                settings = self._wandb.setup().settings
+                if not (settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)):
+                    raise ValueError("there is no API key; run `wandb login` or set WANDB_API_KEY")
             self._run = self._wandb.init(
                 id=self._folder.provenance()["id"],
                 name=self._folder.path.resolve().name,
@@ -67,14 +71,6 @@ class Wandb:
                     self._run.log({"step": summary["step"], "samples": samples})
                 self._run.finish()
                 write_json(self._file, self._last)
-
-    def _check_key(self) -> None:
-        """Without one, wandb would prompt."""
-        from requests.utils import get_netrc_auth
-
-        settings = self._wandb.setup().settings
-        if not (settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)):
-            raise ValueError("there is no API key; run `wandb login` or set WANDB_API_KEY")
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

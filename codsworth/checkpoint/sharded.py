@@ -41,12 +41,14 @@ class ShardWriter:
 
     def own_files(self, parts: Mapping[str, Tensors]) -> Iterator[File]:
         """Those that this rank is to write. Every rank must go through this, and may write one before the next."""
-        files = [
-            File(part, number, len(units), unit)
-            for part, tensors in parts.items()
-            for units in [self._units(tensors)]
-            for number, unit in enumerate(units, 1)
-        ]
+        files = []
+        for part, tensors in parts.items():
+            # Whole blocks, because transformers merges some of a block's tensors as it writes them.
+            units: dict[str, Tensors] = defaultdict(dict)
+            for name, tensor in tensors.items():
+                block = self._block.match(name)
+                units[block[0] if block else name.partition("/")[0].rpartition(".")[0]][name] = tensor
+            files += [File(part, number, len(units), unit) for number, unit in enumerate(units.values(), 1)]
         files.sort(key=lambda file: -sum(tensor.numel() for tensor in file.tensors.values()))  # for even rounds
         for first in range(0, len(files), self._world.world_size):
             own = None
@@ -79,14 +81,6 @@ class ShardWriter:
             if failure:
                 raise failure
         return {name: checksum for checksums, _ in reports for name, checksum in checksums.items()}
-
-    def _units(self, tensors: Tensors) -> list[Tensors]:
-        """Whole blocks, because transformers merges some of a block's tensors as it writes them."""
-        units: dict[str, Tensors] = defaultdict(dict)
-        for name, tensor in tensors.items():
-            block = self._block.match(name)
-            units[block[0] if block else name.partition("/")[0].rpartition(".")[0]][name] = tensor
-        return list(units.values())
 
     def _gather(self, tensor: Tensor, writer: int) -> Tensor:
         """A copy on the writer's host. On other ranks the result means nothing."""

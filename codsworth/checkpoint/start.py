@@ -40,9 +40,9 @@ class Start:
 
 def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
     """Prepared if need be, and refused if the run has begun on other data. Every rank must call this."""
-    located = world.on_main(lambda: with_parent_located(cfg)) if cfg.init.checkpoint else cfg
+    located = world.on_main(with_parent_located, cfg) if cfg.init.checkpoint else cfg
     corpus = open_corpus(located, world)
-    world.on_main(lambda: run_dir.check_data(cfg, corpus.fingerprint))
+    world.on_main(run_dir.check_data, cfg, corpus.fingerprint)
     return corpus
 
 

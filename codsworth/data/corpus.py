@@ -58,16 +58,16 @@ def open_corpus(cfg: Config, world: World, stage: bool = True, training: bool = 
         training: If not, the splits may well overlap, and the model can learn no new tokens.
     """
     data, mixture = cfg.data, corpora(cfg.data)
-    owner = world.on_main(lambda: lineage.tokenizer_owner(cfg)) if training else cfg.model.name
-    template = world.on_main(lambda: lineage.template_without_chat_data(cfg, owner))
-    if not (folders := world.on_main(lambda: _named_stores(mixture, owner))):
+    owner = world.on_main(lineage.tokenizer_owner, cfg) if training else cfg.model.name
+    template = world.on_main(lineage.template_without_chat_data, cfg, owner)
+    if not (folders := world.on_main(_named_stores, mixture, owner)):
         from codsworth.prepare.build import ensure_stores  # A run on finished stores needs nothing of prepare/.
 
         folders = ensure_stores(cfg, owner, world)
     stage_dir = data.stage_dir if stage else None
     copies = [_copy_to_node(folder, Path(stage_dir), world) for folder in folders] if stage_dir else None
     corpus = replace(Corpus.open(folders, weights(data), copies), template=template)
-    world.on_main(lambda: _check_tokenizers(corpus, owner, training))
+    world.on_main(_check_tokenizers, corpus, owner, training)
     if data.checksums:  # The ranks split the files that they all read: a node's, if it has a copy of its own.
         peers = [one.rank for one in world.roster if not copies or one.node_rank == world.node_rank]
         for store in corpus.train:

@@ -216,7 +216,18 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
     if not file.is_file():
         file = (file if file.is_dir() else hub.model_folder(str(name), "tokenizer")) / "tokenizer.json"
     settings = _settings(file.parent)
-    backend = _load_backend(name, file)
+    try:
+        if file.exists():
+            backend = tokenizers.Tokenizer.from_file(str(file))
+        else:
+            from transformers import AutoTokenizer
+
+            backend = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False).backend_tokenizer
+    except Exception as error:
+        raise UserError(
+            f"{name} holds no tokenizer: {first_line(error)}. Use bytes, bpe or a tokenizer.json. For a .model file, "
+            "name its folder, which needs a tokenizer_config.json too, and pip install sentencepiece protobuf."
+        ) from error
     numbered = settings.get("eos_token_id")
     declared = [_named(settings, "eos_token"), backend.id_to_token(numbered) if isinstance(numbered, int) else None]
     candidates = (*declared, *_ENDS_OF_TEXT, "[SEP]", None if last_resort_end == "auto" else last_resort_end)
@@ -263,20 +274,6 @@ def _settings(folder: Path) -> Json:
 def _is_ours(settings: Json) -> bool:
     """As save() writes it, with the marks that training used."""
     return bool(settings.get("split_special_tokens") or "plain_size" in settings.get("codsworth", {}))
-
-
-def _load_backend(name: str | Path, file: Path) -> tokenizers.Tokenizer:
-    try:
-        if file.exists():
-            return tokenizers.Tokenizer.from_file(str(file))
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False).backend_tokenizer
-    except Exception as error:
-        raise UserError(
-            f"{name} holds no tokenizer: {first_line(error)}. Use bytes, bpe or a tokenizer.json. For a .model file, "
-            "name its folder, which needs a tokenizer_config.json too, and pip install sentencepiece protobuf."
-        ) from error
 
 
 def _named(settings: Json, key: str) -> str | None:

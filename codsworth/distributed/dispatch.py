@@ -1,6 +1,5 @@
 """Beyond data parallelism: a scheduler that dispatches tasks to workers, and ports for their servers."""
 
-import enum
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,11 +14,7 @@ if TYPE_CHECKING:
     from codsworth.distributed.world import World
 
 
-class Stop(enum.Enum):
-    STOP = "stop"  # An enum member is still itself after pickling.
-
-
-STOP = Stop.STOP
+STOP = ...  # ends a stream of tasks. Unlike a new object, it is still itself after pickling.
 T = TypeVar("T")
 
 
@@ -47,7 +42,7 @@ def dispatch(
     feed = ((task_id, list(items)) for task_id, items in given)
     finished: list[Result[T]] = []
     works = main_works or not world.is_main or world.world_size == 1
-    while task := world.on_main(lambda: next(feed, None)):
+    while task := world.on_main(next, feed, None):
         task_id, items = task
         taken, values, error = f"taken/{next(world.task_numbers)}", {}, None  # `taken` names a counter in the store.
         try:

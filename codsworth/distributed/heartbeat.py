@@ -98,7 +98,11 @@ class Heartbeat:
         if self._verdict:
             _attempt(self._report, self._verdict)
         if has_store:
-            self._sign_off(GRACE_SECONDS if self._verdict else self.timeout)
+            _attempt(self.store.add, "left", 1)
+            deadline = time.monotonic() + (GRACE_SECONDS if self._verdict else self.timeout)
+            # Rank 0 goes last, since the store ends with it.
+            while self.rank == 0 and self.store.add("left", 0) < len(self.names) and time.monotonic() < deadline:
+                time.sleep(0.01)
         # The watched thread may be blocked for good. It gets to unwind only if it has already raised.
         if self._verdict and not self._lost_peer and not self._stopping.wait(0.2):
             for act in (*self.cleanups, sys.stdout.flush):
@@ -175,13 +179,6 @@ class Heartbeat:
             logger.log("ERROR" if self.rank in verdict.stalled else "DEBUG", f"Stack of rank {self.rank}:\n{stack}")
         elif verdict.raised_on != self.rank:
             logger.debug(verdict.message)
-
-    def _sign_off(self, seconds: float) -> None:
-        """Rank 0 goes last, since the store ends with it."""
-        _attempt(self.store.add, "left", 1)
-        while self.rank == 0 and self.store.add("left", 0) < len(self.names) and seconds > 0:
-            time.sleep(0.01)
-            seconds -= 0.01
 
 
 def _work_done(own_cpu: bool) -> float:

@@ -91,12 +91,12 @@ class World:
             dist.broadcast_object_list(box, 0, self._control)
         return box[0]
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[..., T], *arguments: object) -> T:
         """Do something on rank 0 alone, however long it takes, and give every rank the result."""
         if not self.is_main:
             return self.broadcast()
         with self.idle():
-            result = work()
+            result = work(*arguments)
         return self.broadcast(result)
 
     @contextmanager

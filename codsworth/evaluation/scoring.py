@@ -63,7 +63,7 @@ class Scorer:
         feed = ((name, self._batches(name, items)) for name, items in tasks.items())
         if is_sharded(self.objective):  # Its ranks move in lockstep, so none is free for more work before another.
             results = []
-            for name, batches in world.on_main(lambda: list(feed)):
+            for name, batches in world.on_main(list, feed):
                 with in_lockstep(self.objective, world):
                     own = [work(name, batch) for batch in batches[world.rank :: world.world_size]]
                 results.append(Result(name, "done", list(itertools.chain(*world.gather(own)))))

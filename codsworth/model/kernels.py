@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SHORT_SEQ_LEN = {torch.float32: 64, torch.bfloat16: 256}  # up to which plain attention beats the CPU's fused kernel
-
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """Causal attention over (B, T, H, K); k and v may have fewer heads.
@@ -32,11 +30,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
         # Only the kernels of recent GPUs share heads, and only without a mask. torch would else store every weight.
         k, v, groups = k.repeat_interleave(groups, 2), v.repeat_interleave(groups, 2), 1
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    is_short = q.is_cpu and not torch.compiler.is_compiling() and q.shape[2] <= SHORT_SEQ_LEN.get(v.dtype, 0)
-    if is_short and mask is None and not dropout:
-        scores = q.unflatten(1, (-1, groups)).flatten(2, 3) @ k.mT * q.shape[-1] ** -0.5  # (B, kv heads, groups*T, T)
-        future = scores.new_full((q.shape[2],) * 2, -torch.inf).triu(1).repeat(groups, 1)
-        return ((scores + future).softmax(-1) @ v).view(*q.shape[:3], -1).transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
     return out.transpose(1, 2)
 

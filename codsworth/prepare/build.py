@@ -37,9 +37,9 @@ def ensure_stores(cfg: Config, owner: str | None, world: World) -> list[Path]:
     """The folder of a finished and fresh store for each corpus. Every rank must call this."""
     folders: list[Path] = []
     for _ in corpora(cfg.data):
-        data, folder = world.on_main(lambda: _next_store(cfg, owner, folders))
+        data, folder = world.on_main(_next_store, cfg, owner, folders)
         with ExitStack() as held:
-            while (state := world.on_main(partial(_claim, data, folder, world, held))) == "busy":
+            while (state := world.on_main(_claim, data, folder, world, held)) == "busy":
                 stop_if_signalled(world, folder / WORK)
             if state == "ours":
                 _prepare(data, folder, world)
@@ -96,7 +96,7 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
 
 def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     work = folder / WORK
-    planned, found = world.on_main(lambda: _begin(data, folder))
+    planned, found = world.on_main(_begin, data, folder)
     tokenizer = load_tokenizer(folder).with_marks(data)
     # The tokenizer's tables are built and its template is compiled here, once, and not in every worker.
     tokenizer.weight(np.array([tokenizer.end_id]))
@@ -104,7 +104,7 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     try:
         summaries = _tokenize(planned, data, tokenizer, chat, work, world)
         blocks = [shards.Block(work / name) for summary in summaries for name in summary["blocks"]]
-        layout = world.on_main(lambda: shards.plan_shards(blocks, data, tokenizer, folder))
+        layout = world.on_main(shards.plan_shards, blocks, data, tokenizer, folder)
     except UserError as error:
         # Mended input is tokenized afresh, so the parts are of no use. Other ranks may still be writing theirs.
         if world.world_size == 1 and not isinstance(error, hub.Unavailable):
@@ -207,9 +207,6 @@ def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_
     logger.info(health.report(Store(folder)))
     if splits["val"]["tokens"] < FEW_VAL_TOKENS:
         logger.warning("So few validation tokens give a noisy score. Raise data.val_fraction, or set data.val_source.")
-    # Changed input gets a new default name, so nothing would ever return to a store that was begun from the old.
-    for work in folder.parent.glob(f"*/{WORK}"):
-        logger.info(f"{work.parent} is half made. Delete it, unless a job is to finish it.")
 
 
 def _discard(folder: Path) -> None:

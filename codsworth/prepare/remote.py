@@ -34,8 +34,12 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
     pin = Path(HF_HOME, "codsworth", f"{digest([name, config, split, revision])[:16]}.json")
     if not pin.exists():
         info = hub.ask(f"The dataset {name}", lambda: client.dataset_info(name, revision=revision))
-        sized = _with_sizes(_data_files(name, config, split, info.sha))
-        write_json(pin, {"format": 1, "name": name, "files": sized})
+        urls, sizes = _data_files(name, config, split, info.sha), {}
+        for start in range(0, len(urls), PATHS_PER_REQUEST):  # The hub limits calls to its API.
+            (repo, *_), (commit, *_), paths = zip(*map(_parts, urls[start : start + PATHS_PER_REQUEST]))
+            request = partial(client.get_paths_info, repo, list(paths), revision=commit, repo_type="dataset")
+            sizes |= {file.path: getattr(file, "size", 0) for file in hub.request(f"The dataset {repo}", request)}
+        write_json(pin, {"format": 1, "name": name, "files": [(url, sizes[_parts(url)[2]]) for url in urls]})
         logger.info(f"Pinned {name} at revision {info.sha} in {pin}.")
     return [(url, size) for url, size in read_json(pin)["files"]]
 
@@ -57,17 +61,6 @@ def _data_files(name: str, config: str | None, split: str, revision: str | None)
             f"The dataset {name} has no split {split}. Set data.hub_split. {suggest(split, map(str, splits))}"
         )
     return [str(file) for file in splits[split]]
-
-
-def _with_sizes(urls: list[str]) -> list[tuple[str, int]]:
-    """The hub limits calls to its API, so each asks about many files."""
-    sizes: dict[str, int] = {}
-    for start in range(0, len(urls), PATHS_PER_REQUEST):
-        batch = [_parts(url) for url in urls[start : start + PATHS_PER_REQUEST]]
-        (repo, revision, _), paths = batch[0], [path for _, _, path in batch]
-        request = partial(client.get_paths_info, repo, paths, revision=revision, repo_type="dataset")
-        sizes |= {file.path: getattr(file, "size", 0) for file in hub.request(f"The dataset {repo}", request)}
-    return [(url, sizes[_parts(url)[2]]) for url in urls]
 
 
 def _parts(url: str) -> tuple[str, str, str]:

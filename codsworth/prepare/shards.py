@@ -77,9 +77,14 @@ def plan_shards(blocks: list[Block], data: DataConfig, tokenizer: Tokenizer, fol
         raise UserError(
             f"data.source={data.source} has too little distinct text to hold some out. Set data.val_source."
         )
-    if tokenizer.template:
-        for split in splits:
-            _write_mask(split, blocks, folder)
+    # Where each span of targets starts and stops. No document's end token is a target, so none crosses two blocks.
+    for split in splits if tokenizer.template else ():
+        position = 0
+        with writing(folder / f"{split.name}.mask") as file:
+            for block in blocks:
+                trained = split.select(block, "trained", False)
+                file.write((position + np.flatnonzero(np.diff(trained, prepend=False))).astype("<i8").data)
+                position += len(trained)
     return train | val
 
 
@@ -92,16 +97,6 @@ def write_shard(shard: Shard, end_id: int, path: Path) -> str:
             file.write(tokens.data)
             skip, left = 0, left - len(tokens)
     return sha256(path)
-
-
-def _write_mask(split: Split, blocks: list[Block], folder: Path) -> None:
-    """Where each span of targets starts and stops. No document's end token is a target, so none crosses two blocks."""
-    position = 0
-    with writing(folder / f"{split.name}.mask") as file:
-        for block in blocks:
-            trained = split.select(block, "trained", False)
-            file.write((position + np.flatnonzero(np.diff(trained, prepend=False))).astype("<i8").data)
-            position += len(trained)
 
 
 def _lay_out(split: Split, blocks: list[Block], folder: Path) -> dict[str, Shard]:

@@ -70,7 +70,7 @@ def bench(config: Config) -> None:
 
 def _measure(config: Config, world: World) -> Json:
     """The figures of the stage with the most tokens. Speed, time and memory are those of the whole run."""
-    tokenizer_size = world.on_main(lambda: expected_tokenizer_size(config))
+    tokenizer_size = world.on_main(expected_tokenizer_size, config)
     trainer = build_trainer(config, tokenizer_size, Start(), world)
     model, stages = trainer.model, list(trainer.plans.tuned)
     longest = max(stages, key=lambda stage: stage.tokens)
@@ -125,7 +125,9 @@ def _measure_stage(config: Config, stage: Stage, trainer: Trainer, vocab_size: i
     with closing(loader):
         warmup_seconds = sum(_timed(step, settings.warmup, world))
         seconds = _timed(step, settings.steps, world)
-        peak = max(world.gather(_peak_bytes(world.device)))
+        # As the plan counts: tensors on a GPU, and all of the process anywhere else.
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = max(world.gather(torch.cuda.max_memory_allocated() if world.device.type == "cuda" else resident))
         parts = _time_by_part(trainer, step)
         if trace:
             with torch.profiler.profile(record_shapes=True) as profile:
@@ -184,13 +186,6 @@ def _time_by_part(trainer: Trainer, step: Callable[[], None]) -> dict[str, float
 def _wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize()
-
-
-def _peak_bytes(device: torch.device) -> int:
-    """As the plan counts: tensors on a GPU, and all of the process anywhere else."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _summary(figures: Json) -> str:

@@ -3,7 +3,7 @@
 import shutil
 import socket
 import statistics
-import time
+import timeit
 import uuid
 from itertools import chain
 from pathlib import Path
@@ -33,8 +33,9 @@ def doctor(folder: Path, timeout: float) -> None:
         rows = world.gather([*member, hardware.device_name(world.device), torch.get_num_threads(), f"{tflops:.3g}"])
         speeds = world.gather(tflops)
         slow = [rank for rank, speed in enumerate(speeds) if speed < SLOW * statistics.median(speeds)]
+        first, *others = world.gather(versions() | {"cuda": str(torch.version.cuda)})
         problems = {
-            "Versions": _versions(world),
+            "Versions": [f"rank {rank} has {x}" for rank, own in enumerate(others, 1) for x in differences(first, own)],
             f"Folder {folder}": _storage(world, folder),
             "Network": _network(world),
         }
@@ -46,11 +47,6 @@ def doctor(folder: Path, timeout: float) -> None:
             print(f"Speed: {f'slow on {name_ranks(slow)}' if slow else 'even'}\nAll-reduce: {bandwidth}", flush=True)
             if failed := [name for name, found in problems.items() if found]:
                 raise CodsworthError(f"Fix these before training: {', '.join(failed)}.")
-
-
-def _versions(world: World) -> list[str]:
-    first, *others = world.gather(versions() | {"cuda": str(torch.version.cuda)})
-    return [f"rank {rank} has {change}" for rank, other in enumerate(others, 1) for change in differences(first, other)]
 
 
 def _storage(world: World, folder: Path) -> list[str]:
@@ -85,12 +81,8 @@ def _network(world: World) -> list[str]:
 
 
 def _bandwidth(world: World) -> str:
-    payload, times = torch.zeros(1 << (22 if world.device.type == "cpu" else 26), device=world.device), []
-    for _ in range(4):
-        world.barrier()
-        began = time.perf_counter()
-        dist.all_reduce(payload)
-        payload[0].item()  # waits for the GPU
-        times.append(time.perf_counter() - began)
+    payload = torch.zeros(1 << (22 if world.device.type == "cpu" else 26), device=world.device)
+    # Reading a value waits for the GPU.
+    times = timeit.repeat(lambda: (dist.all_reduce(payload), payload[0].item()), world.barrier, number=1)
     moved = payload.nbytes * 2 * (1 - 1 / world.world_size)  # by each rank, in a ring
     return f"{moved / min(times) / 1e9:.2f} GB/s bus bandwidth on {payload.nbytes >> 20} MiB"

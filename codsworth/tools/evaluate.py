@@ -46,16 +46,16 @@ Scores = dict[str, dict[str, float]]
 def evaluate(config: Config) -> None:
     memory.steady_allocator()
     with init_distributed(config.dist, Path("runs")) as world, requeue.on_interruption(world, config.cluster):
-        name = world.on_main(lambda: model_to_score(config.eval))
+        name = world.on_main(model_to_score, config.eval)
         run = RunDir(Path(name).expanduser())
         is_run = world.on_main(lambda: run.exists() or (config.eval.watch and not (run / "config.json").exists()))
         if not config.eval.tasks:
             config = changed(config, eval={"tasks": _default_tasks(config, is_run or bool(run_of(name)))})
-        tasks = world.on_main(lambda: load_tasks(config.eval))
+        tasks = world.on_main(load_tasks, config.eval)
         if is_run:
             scores = _score_run(run, config, tasks, world)
         else:
-            path = world.on_main(lambda: checkpoints.locate(name))
+            path = world.on_main(checkpoints.locate, name)
             text = validation_text(path, config, world)
             scores = score_model(*_load(path, config), text, tasks, config, world)
             if world.is_main:
@@ -85,7 +85,7 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
     """Each checkpoint once: scores are cached in the run folder, by a hash of all they depend on. Returns the last."""
     upcoming, scores, text = _checkpoint_steps(run, config.eval.watch, world), None, None
     try:
-        while (step := world.on_main(lambda: next(upcoming, None))) is not None:
+        while (step := world.on_main(next, upcoming, None)) is not None:
             path = checkpoints.path_of(run.checkpoints, step)
             cached = world.on_main(
                 lambda: {r.get("asked"): r.get("scores", {}) for r in iter_metrics(run / EVALUATIONS)}

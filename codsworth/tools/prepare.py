@@ -42,7 +42,7 @@ def prepare(config: Config) -> None:
         init_distributed(config.dist, Path("data"), device="cpu") as world,
         requeue.on_interruption(world, config.cluster),
     ):
-        config = world.on_main(lambda: with_parent_located(config))
-        for folder in world.on_main(lambda: prepared_folders(config)):
+        config = world.on_main(with_parent_located, config)
+        for folder in world.on_main(prepared_folders, config):
             logger.info(f"Already prepared. {health.report(Store(folder))}")
         open_corpus(config, world, stage=False)

@@ -41,10 +41,10 @@ class Evaluator:
     def on_start(self, start: Start, metrics: Path) -> dict[str, float]:
         """Redo an evaluation that a signal cut short. Or return the scores of weights that come trained."""
         if start.resuming:
-            if "val_loss" in (self._world.on_main(lambda: last_record(metrics)) or {}):
+            if "val_loss" in (self._world.on_main(last_record, metrics) or {}):
                 self.last_scored = start.step
             elif scores := self.run_if_due(start.step):
-                self._world.on_main(lambda: amend_last_record(metrics, scores))
+                self._world.on_main(amend_last_record, metrics, scores)
         elif start.checkpoint or self._cfg.model.is_pretrained:
             scores = self._validate(start.step + 1)
             logger.info(f"step {start.step}  {describe_scores(scores)}")

@@ -43,7 +43,7 @@ def running(cfg: Config, run_dir: RunDir) -> Iterator[World]:
     divergence = None
     with init_distributed(cfg.dist, run_dir.path) as world, ExitStack() as held:
         check_config(cfg, world.world_size, cfg.train.steps)  # before hours of preparation; early stages may be over
-        world.on_main(lambda: run_dir.check_recipe(cfg))
+        world.on_main(run_dir.check_recipe, cfg)
         if not world.on_main(run_dir.is_finished):  # Nothing in a finished run's folder is touched.
             world.on_main(lambda: held.enter_context(locked(run_dir.path, world)))
             held.enter_context(log_to_file(run_dir / f"logs/rank{world.rank}.log"))

@@ -35,7 +35,7 @@ def train(cfg: Config) -> Path:
 
 
 def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: Tasks, world: World) -> None:
-    start = world.on_main(lambda: find_start(cfg, run_dir, corpus))  # from step 0, a resume, or a branch
+    start = world.on_main(find_start, cfg, run_dir, corpus)  # from step 0, a resume, or a branch
     data = TrainData(corpus, cfg, start.first_position)
     trainer = build_trainer(cfg, corpus.tokenizer.size, start, world)  # the model, its memory plan and its optimizer
     model, metrics = trainer.model, run_dir.metrics

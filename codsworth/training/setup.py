@@ -1,5 +1,7 @@
 """From a config to a Trainer: build the model, fit it to the hardware, parallelize it, and give it an optimizer."""
 
+from functools import partial
+
 import torch
 from loguru import logger
 
@@ -8,6 +10,7 @@ from codsworth.config.checks import format_size
 from codsworth.config.schema import Config, ModelConfig
 from codsworth.config.sizing import size_of
 from codsworth.config.stages import in_stage, stages, stages_from
+from codsworth.distributed.devices import neighbours_on_a_node
 from codsworth.distributed.world import World
 from codsworth.errors import UserError, suggest
 from codsworth.model.creation import LoadedModel, check_takes_masks, create_model, padded_vocab
@@ -37,7 +40,8 @@ def build_trainer(cfg: Config, tokenizer_size: int, start: Start, world: World) 
         f"{mode.precision}, {'compiled' if mode.compiled else 'eager'}, {torch.get_num_threads()} threads a rank."
     )
     optimizer_memory = build_optimizer(loaded, cfg, mode.dtype, world).memory()
-    cluster = Cluster.of(world, cfg.train.memory_limit)
+    budget = partial(memory.own_budget, world, cfg.train.memory_limit)
+    cluster = Cluster(world.world_size, neighbours_on_a_node(world.roster), budget, world.gather)
     # From the step that was taken last, whose evaluation a signal may have cut short.
     plans = tune_memory(loaded, mode, optimizer_memory, cfg, cluster, start.step, start.plans)
     logger.info(plans)

@@ -58,7 +58,11 @@ def enter_stage(cfg: Config, step: int, model: DataParallel, plans: Plans) -> St
 def set_context(loaded: LoadedModel, context: int, rope_theta: float) -> None:
     config = replace(loaded.config, rope_theta=rope_theta)
     if config != loaded.config and isinstance(loaded.model, Pretrained):
-        _set_their_base(loaded.model, config)
+        settings = loaded.model.settings
+        settings.rope_parameters = read_settings(config, 1).get_text_config().rope_parameters
+        for module in _rotary_modules(loaded.model):
+            for name, fresh in type(module)(settings).named_buffers():
+                setattr(module, name, fresh.to(module.get_buffer(name)))
     elif config != loaded.config:
         _set_our_base(loaded.model, rope_theta)
     if loaded.identity and (config, context) != (loaded.config, loaded.context):
@@ -85,13 +89,6 @@ def _set_our_base(model: nn.Module, base: float) -> None:
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), ModelConfig):
             module.config = replace(config, rope_theta=base)  # type: ignore[assignment]
-
-
-def _set_their_base(model: Pretrained, config: ModelConfig) -> None:
-    model.settings.rope_parameters = read_settings(config, 1).get_text_config().rope_parameters
-    for module in _rotary_modules(model):
-        for name, fresh in type(module)(model.settings).named_buffers():
-            setattr(module, name, fresh.to(module.get_buffer(name)))
 
 
 def _rotary_modules(model: Pretrained) -> list[nn.Module]:

@@ -6,7 +6,7 @@ Every `auto` follows from the config and the hardware, and never from a timing.
 import os
 import platform
 import re
-import time
+import timeit
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -165,9 +165,5 @@ def device_name(device: torch.device) -> str:
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 768
-    matrix, best = torch.ones(size, size, device=device, dtype=dtype), float("inf")
-    for _ in range(4):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1))

@@ -12,13 +12,10 @@ from codsworth.config.checks import format_size
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, describe, in_stage, stages_from
 from codsworth.console import table
-from codsworth.distributed.devices import neighbours_on_a_node
-from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import Json, read_json, write_json
 from codsworth.model.creation import LoadedModel, describe_model
 from codsworth.model.interface import LanguageModel
-from codsworth.model.kernels import SHORT_SEQ_LEN
 from codsworth.model.loss import ModelWithLoss
 from codsworth.tuning import memory
 from codsworth.tuning.footprint import Footprint, OptimizerMemory
@@ -41,11 +38,6 @@ class Cluster:
     budget: Callable[[], memory.Budget]  # this rank's, now
     gather: Callable[[Estimate], list[Estimate]]
     rank: int = 0
-
-    @staticmethod
-    def of(world: World, limit: str | None) -> "Cluster":
-        node_size = neighbours_on_a_node(world.roster)
-        return Cluster(world.world_size, node_size, lambda: memory.own_budget(world, limit), world.gather, world.rank)
 
 
 class Tuned(NamedTuple):
@@ -85,10 +77,8 @@ def tune_memory(
             **({} if train.shard == "auto" else {"shard": str(train.shard)}),
             "recipe": [*stage.shape, train.bitwise, weights + optimizer.whole_state],
         }
-        plans, earlier = (
-            list(candidates(train, len(module.model.get_blocks()), mode.gpu, shards, cluster.world_size)),
-            None,
-        )
+        plans = list(candidates(train, len(module.model.get_blocks()), mode.gpu, shards, cluster.world_size))
+        earlier = None
         for record in saved:
             # The ranks may lie otherwise on the nodes now.
             if record.get("made_for") == made_for and record.get("shard", 1) in shards.sizes:
@@ -97,8 +87,8 @@ def tune_memory(
         remedies.append("train.micro_batch=1" if train.bitwise else "more ranks to shard over")
         remedies.append(f"a shorter train.seq_len than {stage.seq_len} from step {stage.steps.start}")
 
-        # A short probe first, with the same attention kernel. If nothing fits, a full one might cross the limit.
-        for probe_len in sorted({min(2 * SHORT_SEQ_LEN.get(mode.dtype, 64), train.seq_len), train.seq_len}):
+        # A short probe first. If nothing fits, a full one might cross the limit.
+        for probe_len in sorted({min(128, train.seq_len), train.seq_len}):
             footprint = Footprint(module, loaded.vocab_size, optimizer, mode, staged, cluster.world_size, probe_len)
             needs, free = {plan: footprint.by_part(plan) for plan in filter(None, [*plans, earlier])}, cluster.budget()
             # Against the unrounded room and half the headroom, so that a reading which wobbles changes no saved plan.

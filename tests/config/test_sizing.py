@@ -10,7 +10,7 @@ from command_line import config
 from omegaconf import OmegaConf
 
 from codsworth.api import compose
-from codsworth.config.keys import changed
+from codsworth.config.keys import changed, to_dict
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import shape_for, size_of
 from codsworth.config.yaml_files import to_yaml

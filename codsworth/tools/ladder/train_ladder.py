@@ -12,7 +12,7 @@ from codsworth.config.schema import Config
 from codsworth.data.corpus import open_corpus
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
-from codsworth.distributed.world import World, connect, init_distributed
+from codsworth.distributed.world import connect, init_distributed
 from codsworth.errors import Diverged
 from codsworth.tools.ladder.ladder_dir import LadderDir, Results
 from codsworth.tools.ladder.prediction import plan_ladder, predict, with_scores
@@ -28,18 +28,24 @@ def ladder(config: Config) -> None:
     folder, fit_only = LadderDir(run_path(config)), config.ladder.fit_only
     memory.steady_allocator()
     with init_distributed(config.dist, folder.path, device="cpu" if fit_only else None) as world, ExitStack() as held:
-        waiting = world.on_main(lambda: waiting_rungs(config))
+        waiting = world.on_main(waiting_rungs, config)
         for rung in waiting.values():
             check_config(rung, world.world_size)
         world.on_main(lambda: held.enter_context(locked(folder.path, world)))
         try:
             corpus = open_corpus(config, world, stage=False)  # This prepares the one store that all rungs read.
-            plan = world.on_main(lambda: plan_ladder(config, corpus))
-            world.on_main(lambda: folder.save_config(config))
+            plan = world.on_main(plan_ladder, config, corpus)
+            world.on_main(folder.save_config, config)
             if waiting and world.is_main:
                 log_plan(config, plan)
-            if _train_rungs(waiting, world):
-                world.on_main(lambda: write_results(config, predict(with_scores(config, plan), folder.path)))
+            for index, (size, rung) in enumerate(waiting.items(), 1):
+                logger.info(f"Rung {index} of the {len(waiting)} to train: size {size:,}.")
+                try:
+                    if not world.on_main(RunDir(train(rung)).is_finished) or signals.stopped:
+                        return logger.info("The ladder has not finished. The same command resumes it.")
+                except Diverged as error:  # As a sweep does, it goes on.
+                    logger.warning(f"The rung of size {size:,} diverged. {error}")
+            world.on_main(lambda: write_results(config, predict(with_scores(config, plan), folder.path)))
         except signals.Interrupted as stop:  # while the data was being prepared; a rung sees to its own
             logger.info(str(stop))
             requeue.after_signal(world, config.cluster, stop)
@@ -64,18 +70,3 @@ def log_plan(config: Config, plan: Results) -> None:
         logger.warning(warning)
     if earlier := [run for run in LadderDir(run_path(config)).begun().values() if run.is_finished()]:
         provenance.warn_of_changed_source(earlier[0])
-
-
-def _train_rungs(waiting: dict[int, Config], world: World) -> bool:
-    """Whether every rung has come to its end. As a sweep does, it goes on past one that diverges."""
-    for index, (size, rung) in enumerate(waiting.items(), 1):
-        logger.info(f"Rung {index} of the {len(waiting)} to train: size {size:,}.")
-        try:
-            run = RunDir(train(rung))
-        except Diverged as error:
-            logger.warning(f"The rung of size {size:,} diverged. {error}")
-            continue
-        if signals.stopped or not world.on_main(run.is_finished):
-            logger.info("The ladder has not finished. The same command resumes it.")
-            return False
-    return True
