@@ -16,23 +16,13 @@ from codsworth.checkpoint.locate import RUNS, locate
 from codsworth.checkpoint.migrate import upgrade_config
 from codsworth.config import load
 from codsworth.config.checks import build, unused_key_warnings
-from codsworth.config.keys import (
-    KEYS,
-    Tree,
-    changed,
-    describe_foreign,
-    flatten,
-    nest,
-    owner,
-    recipe_keys,
-    scalars,
-)
+from codsworth.config.keys import KEYS, Tree, changed, describe_foreign, flatten, nest, owner, recipe_keys, scalars
 from codsworth.config.load import Loaded
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.distributed.launch import detect, slurm_job
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, write_json
-from codsworth.tools.ladder import rungs
+from codsworth.ladder import rungs
 
 ConfigLike = Mapping[str, Any] | DictConfig | Sequence[str]
 

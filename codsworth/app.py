@@ -34,8 +34,8 @@ from codsworth.distributed import signals
 from codsworth.distributed.launch import detect
 from codsworth.errors import Diverged, UserError
 from codsworth.files import read_json
+from codsworth.ladder.rungs import with_size
 from codsworth.process import Parser, import_function, report, reporting
-from codsworth.tools.ladder.rungs import with_size
 
 
 def run_hydra_app(line: "CommandLine") -> None:

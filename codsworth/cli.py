@@ -29,16 +29,10 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("app:run_hydra_app", "Train a model, or resume its run", "+experiment=350m optim.lr=0.01", ""),
     "prepare": Command(
-        "tools.prepare:prepare",
-        "Turn a corpus into a token store",
-        "data.source=corpus/ data.dir=data/mine",
-        "data",
+        "tools.prepare:prepare", "Turn a corpus into a token store", "data.source=corpus/ data.dir=data/mine", "data"
     ),
     "fetch": Command(
-        "tools.prepare:fetch",
-        "Download what a run needs, for nodes without internet",
-        "+experiment=350m",
-        "data eval",
+        "tools.prepare:fetch", "Download what a run needs, for nodes without internet", "+experiment=350m", "data eval"
     ),
     "plan": Command(
         "tools.estimate:estimate",
@@ -53,7 +47,7 @@ COMMANDS = {
         "bench model train",
     ),
     "ladder": Command(
-        "tools.ladder.train_ladder:ladder",
+        "tools.ladder:ladder",
         "Train a few small sizes, and predict the score of a large one",
         "ladder.predict=1e6 data.source=corpus/ run.dir=runs/ladder",
         "ladder",
@@ -78,9 +72,7 @@ COMMANDS = {
         "tools.compare:report", "Draw the curves of one run or several", "runs/sweep --x optim.lr --output lr.pdf"
     ),
     "compare": Command(
-        "tools.compare:compare",
-        "Rank runs, or set two runs or ladders side by side",
-        "runs/sweep --output sweep.csv",
+        "tools.compare:compare", "Rank runs, or set two runs or ladders side by side", "runs/sweep --output sweep.csv"
     ),
     "average": Command(
         "tools.average:average",
@@ -88,7 +80,7 @@ COMMANDS = {
         "runs/my-run/checkpoints/step_* --output mean",
     ),
     "export": Command(
-        "tools.export.export:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
+        "tools.export:export", "Write a model to share, or for llama.cpp", "runs/my-run --output my-model.gguf"
     ),
     "verify": Command("tools.replay:verify", "Replay part of a run, and check that it repeats", "runs/my-run"),
     "rerun": Command(

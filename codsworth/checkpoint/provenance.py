@@ -106,12 +106,7 @@ def warn_of_changed_source(folder: RunDir) -> None:
 
 
 def record_launch(
-    folder: RunDir,
-    config: Config,
-    train_data: TrainData,
-    machine: Json,
-    step: int,
-    source: Path | None,
+    folder: RunDir, config: Config, train_data: TrainData, machine: Json, step: int, source: Path | None
 ) -> None:
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
     corpus, first = train_data.corpus, train_data.first.to_dict()

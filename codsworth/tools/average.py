@@ -13,9 +13,9 @@ from codsworth.checkpoint.checkpoints import MEAN_OF
 from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.keys import leaves
 from codsworth.errors import UserError
+from codsworth.export.saved_model import SavedModel, read_chunks, write_weights
 from codsworth.files import Json, atomic_output
 from codsworth.model.identity import MODEL_FILE, Identity
-from codsworth.tools.export.saved_model import SavedModel, read_chunks, write_weights
 
 # Entries of config.json that say how a model was trained, and not what it computes.
 INCIDENTAL = re.compile(

@@ -213,12 +213,7 @@ def validation_text(name: str, config: Config, world: World) -> Text | None:
 
 
 def score_model(
-    loaded: LoadedModel,
-    tokenizer: Tokenizer,
-    text: Text | None,
-    tasks: Tasks,
-    config: Config,
-    world: World,
+    loaded: LoadedModel, tokenizer: Tokenizer, text: Text | None, tasks: Tasks, config: Config, world: World
 ) -> Scores:
     mode = ComputeMode(world.device, "fp32" if config.train.precision == "auto" else config.train.precision)
     most_tokens, loss_chunk = (1024, 256) if world.device.type == "cpu" else (32768, 4096)

@@ -14,9 +14,9 @@ from codsworth.console import table
 from codsworth.data.dataset import TrainData, read_tokens, read_trained
 from codsworth.data.store import Spans, Store, read_origin
 from codsworth.errors import UserError
+from codsworth.ladder.ladder_dir import LadderDir
+from codsworth.ladder.summary import format_results
 from codsworth.prepare.health import report
-from codsworth.tools.ladder.ladder_dir import LadderDir
-from codsworth.tools.ladder.summary import format_results
 
 
 def inspect(path: Path, step: int | None) -> None:

@@ -28,10 +28,10 @@ from codsworth.config.yaml_files import to_yaml
 from codsworth.data.corpus import Corpus
 from codsworth.errors import CodsworthError, UserError, first_line, require
 from codsworth.files import write_text
+from codsworth.ladder.prediction import plan_ladder
 from codsworth.prepare.build import prepared_folders
 from codsworth.tools.evaluate import model_to_score
-from codsworth.tools.ladder.prediction import plan_ladder
-from codsworth.tools.ladder.train_ladder import claim, log_plan, waiting_rungs
+from codsworth.tools.ladder import claim, log_plan, waiting_rungs
 from codsworth.training.setup import check_config
 
 Jobs = dict[str, list[Config]]  # for each command, in the order in which they run, a config for each of its jobs

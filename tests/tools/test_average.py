@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from codsworth.checkpoint import checkpoints
 from codsworth.errors import UserError
+from codsworth.export.saved_model import CHUNK, read_chunks, write_weights
 from codsworth.files import atomic_output, write_json
 from codsworth.model.tensor_files import TensorFiles
 from codsworth.tools.average import average
-from codsworth.tools.export.export import export
-from codsworth.tools.export.saved_model import CHUNK, read_chunks, write_weights
+from codsworth.tools.export import export
 
 
 def test_the_mean_is_a_checkpoint_that_everything_takes(small, finished):

@@ -11,9 +11,9 @@ from harness import SMALL, call, column, command, read, run, stories, write_json
 from safetensors.torch import load_file
 
 from codsworth.errors import UserError
-from codsworth.tools.export.export import export
-from codsworth.tools.export.gguf_file import write_gguf
-from codsworth.tools.export.saved_model import SavedModel
+from codsworth.export.gguf_file import write_gguf
+from codsworth.export.saved_model import SavedModel
+from codsworth.tools.export import export
 
 ANSWERS = {"sky?": "blue", "lemon!": "sour"}
 TEXTS = [

@@ -13,9 +13,9 @@ from harness import ROOT, Job, assert_same_run, call, column, contents, metrics,
 
 from codsworth.config.keys import changed
 from codsworth.errors import UserError
+from codsworth.tools import ladder as train_ladder
 from codsworth.tools.compare import compare, report
 from codsworth.tools.inspect import inspect
-from codsworth.tools.ladder import train_ladder
 
 SIZES = (2000, 3000, 4500)
 

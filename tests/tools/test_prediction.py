@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from codsworth.errors import CodsworthError
-from codsworth.tools.ladder.prediction import plan_warnings, predict
+from codsworth.ladder.prediction import plan_warnings, predict
 
 SIZES = [20_000, 40_000, 80_000, 160_000]
 

@@ -12,7 +12,7 @@ from codsworth.config.keys import differing_keys
 from codsworth.config.stages import stages, total_tokens
 from codsworth.config.yaml_files import to_yaml
 from codsworth.errors import UserError
-from codsworth.tools.ladder.rungs import predicted_run, rungs
+from codsworth.ladder.rungs import predicted_run, rungs
 
 
 def ladders(words):

@@ -8,11 +8,11 @@ from codsworth.checkpoint.locate import run_path
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml
 from codsworth.files import write_json, write_text
+from codsworth.ladder.ladder_dir import PLOT, PREDICTED, RESULTS, TABLE, Results
+from codsworth.ladder.prediction import fit_rows
+from codsworth.ladder.rungs import predicted_run
 from codsworth.report.plot import can_draw, figure_saved_to
 from codsworth.report.table_formats import Column, as_markdown, as_plain, escape_markdown, number_column
-from codsworth.tools.ladder.ladder_dir import PLOT, PREDICTED, RESULTS, TABLE, Results
-from codsworth.tools.ladder.prediction import fit_rows
-from codsworth.tools.ladder.rungs import predicted_run
 
 SPECS = dict.fromkeys(("size", "layers", "width", "global_batch", "warmup", "steps", "tokens"), ",")
 SPECS |= {"flops": ".2e", "epochs": ",.3f", "val_bpb": ".4f"}

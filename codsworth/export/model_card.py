@@ -12,12 +12,12 @@ from codsworth.config.checks import corpora
 from codsworth.config.keys import flatten, nest, recipe_keys, to_dict
 from codsworth.config.schema import Config
 from codsworth.config.stages import weights
+from codsworth.export.saved_model import SavedModel
 from codsworth.files import write_text
 from codsworth.model.identity import MODEL_FILE
 from codsworth.report.plot import draw
 from codsworth.report.results import Result
 from codsworth.report.table_formats import as_markdown, escape_markdown, number_column
-from codsworth.tools.export.saved_model import SavedModel
 
 
 def write_card(model: SavedModel, folder: Path, dtype: str) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from codsworth.config.checks import format_size
 from codsworth.errors import UserError
+from codsworth.export.model_card import write_card
+from codsworth.export.saved_model import GENERATION, SavedModel, read_chunks, write_weights
 from codsworth.files import atomic_output, write_json
 from codsworth.process import import_function
-from codsworth.tools.export.model_card import write_card
-from codsworth.tools.export.saved_model import GENERATION, SavedModel, read_chunks, write_weights
 
 DTYPES = {"fp32": ("F32", "float32"), "bf16": ("BF16", "bfloat16")}  # as safetensors and config.json call them
 OTHER_FORMATS = (".onnx", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ggml", ".zip", ".tar", ".gz")
@@ -18,7 +18,7 @@ def export(checkpoint: Path, output: Path, dtype: str) -> None:
     if (suffix := output.suffix.lower()) in OTHER_FORMATS:
         raise UserError(f"export writes no {suffix} file. Name a .gguf file, or a folder for transformers.")
     model = SavedModel(checkpoint)
-    write = import_function("tools.export.gguf_file:write_gguf") if suffix == ".gguf" else _write_folder
+    write = import_function("export.gguf_file:write_gguf") if suffix == ".gguf" else _write_folder
     with atomic_output(output) as path:
         write(model, path, dtype)
     size = sum(file.stat().st_size for file in [output, *output.glob("*")] if file.is_file())

@@ -13,7 +13,7 @@ from codsworth.config.yaml_files import to_yaml
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import read_versioned, write_text
-from codsworth.tools.ladder.rungs import rung
+from codsworth.ladder.rungs import rung
 
 FORMAT = 1
 OUTPUTS = RESULTS, TABLE, PLOT, PREDICTED = "ladder.json", "ladder.md", "ladder.png", "predicted.yaml"

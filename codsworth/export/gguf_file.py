@@ -15,9 +15,9 @@ import torch
 
 from codsworth.data.tokenizer import END
 from codsworth.errors import UserError, require
+from codsworth.export.saved_model import SavedModel
 from codsworth.files import Json
 from codsworth.hub import end_ids
-from codsworth.tools.export.saved_model import SavedModel
 
 gguf = require("gguf", "gguf", "A .gguf file")
 ELSEWHERE = "Export a folder instead, and give that to llama.cpp's convert_hf_to_gguf.py, which knows published ones."

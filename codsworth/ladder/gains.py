@@ -7,11 +7,11 @@ from loguru import logger
 
 from codsworth.checkpoint import provenance
 from codsworth.errors import UserError
+from codsworth.ladder.ladder_dir import LadderDir, Results
+from codsworth.ladder.prediction import fit_rows
+from codsworth.ladder.rungs import ladder_recipe
+from codsworth.ladder.scaling_law import SIGMAS, noise_at
 from codsworth.report.table_formats import Column, number_column
-from codsworth.tools.ladder.ladder_dir import LadderDir, Results
-from codsworth.tools.ladder.prediction import fit_rows
-from codsworth.tools.ladder.rungs import ladder_recipe
-from codsworth.tools.ladder.scaling_law import SIGMAS, noise_at
 
 
 class Trend(NamedTuple):

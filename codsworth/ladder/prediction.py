@@ -16,10 +16,10 @@ from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import TrainData
 from codsworth.errors import CodsworthError
 from codsworth.files import digest
+from codsworth.ladder.ladder_dir import FORMAT, PREDICTED, LadderDir, Results
+from codsworth.ladder.rungs import FEWEST_RUNGS, effective_size, predicted_run, rung, rungs
+from codsworth.ladder.scaling_law import Law, fit
 from codsworth.model.creation import padded_vocab
-from codsworth.tools.ladder.ladder_dir import FORMAT, PREDICTED, LadderDir, Results
-from codsworth.tools.ladder.rungs import FEWEST_RUNGS, effective_size, predicted_run, rung, rungs
-from codsworth.tools.ladder.scaling_law import Law, fit
 
 MIN_STEPS = 80
 MAX_EXTRAPOLATION = 10  # times the largest rung

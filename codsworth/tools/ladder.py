@@ -14,10 +14,10 @@ from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import connect, init_distributed
 from codsworth.errors import Diverged
-from codsworth.tools.ladder.ladder_dir import LadderDir, Results
-from codsworth.tools.ladder.prediction import plan_ladder, predict, with_scores
-from codsworth.tools.ladder.rungs import rungs
-from codsworth.tools.ladder.summary import format_plan, write_results
+from codsworth.ladder.ladder_dir import LadderDir, Results
+from codsworth.ladder.prediction import plan_ladder, predict, with_scores
+from codsworth.ladder.rungs import rungs
+from codsworth.ladder.summary import format_plan, write_results
 from codsworth.training.loop import train
 from codsworth.training.setup import check_config
 from codsworth.tuning import memory
