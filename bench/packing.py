@@ -15,8 +15,7 @@ from bench.growth_data import padded_start
 from codsworth.api import compose
 from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import TrainData
-from codsworth.data.packing import DocumentShuffle
-from codsworth.data.shuffle import Cursor, cut_blocks
+from codsworth.data.shuffle import Cursor, DocumentShuffle, cut_blocks
 from codsworth.data.store import Spans, Store
 
 

@@ -16,7 +16,7 @@ from codsworth.checkpoint.locate import RUNS, locate
 from codsworth.checkpoint.migrate import upgrade_config
 from codsworth.config import load
 from codsworth.config.checks import build, unused_key_warnings
-from codsworth.config.keys import KEYS, Tree, changed, describe_foreign, flatten, nest, owner, recipe_keys, scalars
+from codsworth.config.keys import KEYS, Tree, changed, describe_foreign, flatten, nest, owner, recipe_keys
 from codsworth.config.load import Loaded
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.distributed.launch import detect, slurm_job
@@ -64,9 +64,6 @@ class Request:
                     self._register_now(given)  # Otherwise the time of the caller's own Hydra app stands.
                 return self._from_values(nest(load.resolved(given)))
             if isinstance(given, Mapping):
-                for path, item in scalars(given, "The config"):
-                    if "${" in str(item):
-                        logger.warning(f"{path[-1]}={item} is taken as typed. To resolve it, pass a DictConfig.")
                 return self._from_values(dict(given))
             words = given.split() if isinstance(given, str) else given
             if not (isinstance(words, Sequence) and all(isinstance(word, str) for word in words)):

@@ -54,14 +54,15 @@ def one_line(error: BaseException) -> str:
 
 
 @contextmanager
-def explaining_disk_errors() -> Iterator[None]:
+def explaining_disk_errors(place: object = "The output") -> Iterator[None]:
+    """A failed write names no file by itself, and is then blamed on `place`."""
     try:
         yield
     except OSError as error:
         path = error.filename
         if error.errno in DISK_FULL:
             raise CodsworthError(
-                f"{path or 'The output'} cannot be written: the disk is full or the quota used up ({error.strerror}). "
+                f"{path or place} cannot be written: the disk is full or the quota used up ({error.strerror}). "
                 "What was saved before is intact. Free some space, and run the same command to go on."
             ) from error
         if path and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):

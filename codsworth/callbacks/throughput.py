@@ -6,19 +6,18 @@ from loguru import logger
 
 from codsworth.callbacks.interface import Run
 from codsworth.checkpoint.metrics import METRICS, Record, last_record
-from codsworth.config.stages import Stage, stage_at
+from codsworth.config.stages import Stage
 from codsworth.distributed.world import World
 from codsworth.model.interface import LanguageModel
-from codsworth.tuning import hardware
-from codsworth.tuning.hardware import ComputeMode
+from codsworth.tuning.hardware import GPUS, ComputeMode, device_name, matmul_rate
 
 
 class Throughput:
     def __init__(self, model: LanguageModel, stages: list[Stage], mode: ComputeMode, world: World) -> None:
         """Every rank must call this."""
-        name = hardware.device_name(mode.device)
-        self._known = next((gpu for gpu in hardware.GPUS.values() if re.search(gpu.pattern, name)), None)
-        peak = self._known.peak_flops if self._known else hardware.matmul_rate(mode.device, mode.dtype)
+        name = device_name(mode.device)
+        self._known = next((gpu for gpu in GPUS.values() if re.search(gpu.pattern, name)), None)
+        peak = self._known.peak_flops if self._known else matmul_rate(mode.device, mode.dtype)
         self.basis = f"the {name}'s dense {self._known.precision} peak" if self._known else "a measured matmul rate"
         logger.info(f"MFU is relative to {self.basis}: {peak / 1e12:.3g} TFLOP/s a rank.")
         self._peak = sum(world.gather(peak))
@@ -32,11 +31,12 @@ class Throughput:
 
     def on_start(self, run: Run) -> None:
         """The count of FLOPs goes on from the metrics' last line, so that a checkpoint need hold nothing of it."""
-        last: Record = last_record(run.folder / METRICS) or {}
-        self._tokens, self._flops = (last["tokens"], last["flops"]) if last.get("flops") else (0, 0)
+        last = last_record(run.folder / METRICS)
+        self._flops = last.get("flops") or 0
+        self._tokens = last["tokens"] if self._flops else 0
 
     def on_step(self, run: Run, record: Record) -> None:
-        stage = stage_at(run.config, run.step)
+        stage = next(stage for stage in self.flops_per_token if run.step in stage.steps)
         self._flops += (record["tokens"] - self._tokens) * self.flops_per_token[stage]
         self._tokens = record["tokens"]
         record |= {"mfu": self.mfu(record["tokens_per_s"], stage), "flops": self._flops}

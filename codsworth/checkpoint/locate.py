@@ -16,11 +16,11 @@ from pathlib import Path
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import Tree, as_number, changed, describe_changes, recipe_keys, value
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import LADDER
 from codsworth.errors import UserError
 from codsworth.files import digest
 
 RUNS = Path("runs")
-LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
 
 
 def run_recipe(config: Config) -> Tree:

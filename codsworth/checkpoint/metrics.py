@@ -7,14 +7,14 @@ import json
 import math
 import mmap
 import re
-import shutil
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from loguru import logger
 
-from codsworth.files import naming, replacing
+from codsworth.files import replacing
 
 METRICS = "metrics.jsonl"
 EVALUATIONS = "evaluations.jsonl"  # written by `codsworth eval`, which must not touch a live run's metrics
@@ -79,27 +79,28 @@ def _with_shots_in_names(record: Record) -> Record:
     return renamed
 
 
-def last_record(path: Path) -> Record | None:
-    return _last(path)[0]
+def last_record(path: Path) -> Record:
+    """Empty if there is none. It is read from the end."""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:  # An empty file cannot be mapped.
+        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        start = text.rfind(b"\n")
+        while (end := start) > 0:
+            start = text.rfind(b"\n", 0, end)
+            if record := _parse(text[start + 1 : end]):
+                return record
+    return {}
 
 
-def amend_last_record(path: Path, values: Mapping[str, object]) -> None:
-    last, start = _last(path)
-    if last is not None:
-        with replacing(path) as new, path.open("rb") as old:
-            shutil.copyfileobj(old, new)
-            new.truncate(new.seek(start))
-            new.write(_line({**last, **values}))
-
-
-def copy_metrics(source: Path, target: Path, step: int) -> None:
-    """Make `target` hold the records of `source` up to `step`. The two may be one file."""
+def copy_metrics(source: Path, target: Path, step: int, /, **scores: float) -> None:
+    """Make `target` hold the records of `source` up to `step`, whose own gains `scores`. The two may be one file."""
     with replacing(target) as new:
-        new.writelines(json.dumps(one).encode() + b"\n" for one in iter_metrics(source, True) if one["step"] <= step)
+        for record in iter_metrics(source, warn=True):
+            if record["step"] <= step:
+                new.write(_line(record | scores if record["step"] == step else record))
 
 
 def append_metrics(path: Path, record: Mapping[str, object]) -> None:
-    with naming(path), path.open("ab") as file:
+    with path.open("ab") as file:
         file.write(_line(record))
 
 
@@ -126,19 +127,6 @@ def is_custom(name: str, record: Container[str]) -> bool:
     """Whether somebody's callback added this name, and not Codsworth."""
     is_ours = _OWN_FIELDS.fullmatch(name)
     return not (is_ours or is_score(name.removesuffix("_stderr"), record) or is_item_count(name, record))
-
-
-def _last(path: Path) -> tuple[Record | None, int]:
-    """The last valid record, and the byte at which its line starts."""
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            end = text.rfind(b"\n")
-            while end > 0:
-                start = text.rfind(b"\n", 0, end) + 1
-                if record := _parse(text[start:end]):
-                    return record, start
-                end = start - 1
-    return None, 0
 
 
 def _parse(line: bytes) -> Record | None:

@@ -25,8 +25,7 @@ from codsworth.data.dataset import TrainData
 from codsworth.distributed.world import World
 from codsworth.errors import some
 from codsworth.files import Json, read_json, write_json, write_text
-from codsworth.tuning import hardware
-from codsworth.tuning.hardware import ComputeMode
+from codsworth.tuning.hardware import ComputeMode, device_name
 
 PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "transformers", "datasets", "hydra-core")
 GIT_STATE = "git.json"
@@ -77,7 +76,7 @@ def versions() -> dict[str, str]:
 
 def describe_machine(mode: ComputeMode, world: World) -> Json:
     return {
-        "device": hardware.device_name(world.device),
+        "device": device_name(world.device),
         "cuda": torch.version.cuda,
         "world_size": world.world_size,
         "nodes": len({member.node_rank for member in world.roster}),

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from codsworth.checkpoint import migrate
 from codsworth.checkpoint.checkpoints import MEAN_OF, peek_state
-from codsworth.checkpoint.locate import LADDER
 from codsworth.checkpoint.metrics import EVALUATIONS, LARGEST_LOSS, METRICS, is_number, last_record
 from codsworth.checkpoint.migrate import read_config
 from codsworth.cluster.requeue import is_queued
 from codsworth.config.keys import describe_changes, differing_keys
 from codsworth.config.schema import Config
+from codsworth.config.yaml_files import LADDER
 from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
 from codsworth.data.store import MANIFEST
@@ -72,7 +72,7 @@ class RunDir:
 
     def has_diverged(self) -> bool:
         """Whether it is unfinished, and its last step was a bad one."""
-        last = (last_record(self.metrics) if self.exists() and not self.is_finished() else None) or {}
+        last = {} if self.is_finished() else last_record(self.metrics)
         is_finite = all(is_number(x := last.get(name, 0)) and x < LARGEST_LOSS for name in ("loss", "val_loss"))
         return not is_finite or last.get("skipped") == "non-finite"
 
@@ -80,18 +80,17 @@ class RunDir:
         way = "choose another run.dir" if config.run.dir else "add run.tag=NAME"
         return f"{self.path} has already finished. For a fresh run of the same recipe, {way}."
 
-    def pulse(self) -> bytes | None:
+    def pulse(self) -> bytes:
         """Changes every few seconds while a job is working here."""
-        try:
+        with suppress(OSError):
             return (self / "lock").read_bytes()
-        except OSError:
-            return None
+        return b""
 
     def awaits_slurm(self) -> bool:
         """Whether the job that last worked here is still in the queue, to come back."""
         jobs = []
         with suppress(OSError, ValueError, TypeError):
-            jobs.append(json.loads(self.pulse() or b"")["job"][0])
+            jobs.append(json.loads(self.pulse())["job"][0])
         with suppress(OSError):
             jobs.append(read_json(self / "requeues.json")["job"])
         return any(map(is_queued, jobs))

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from codsworth.checkpoint import checkpoints
 from codsworth.distributed.world import World
-from codsworth.model import storage
 from codsworth.model.creation import LoadedModel
 from codsworth.model.shards import is_sharded, local, padded, shard_group, shard_height
-from codsworth.model.storage import as_on_disk
+from codsworth.model.storage import WEIGHTS, as_on_disk, check_finite
 from codsworth.model.tensor_files import Tensors, write_shard
 
 
@@ -62,8 +61,8 @@ class ShardWriter:
         """A failure waits for `finish`, since the other ranks will."""
         try:
             tensors = file.tensors
-            if file.part == storage.WEIGHTS:
-                storage.check_finite(self._loaded, tensors, step)
+            if file.part == WEIGHTS:
+                check_finite(self._loaded, tensors, step)
                 tensors = as_on_disk(self._loaded, tensors)
             folder.mkdir(parents=True, exist_ok=True)
             path = write_shard(folder, file.part, file.number, file.of, tensors)

@@ -164,7 +164,7 @@ def unused_key_warnings(config: Config, typed: Mapping[str, Collection[str]], co
 
 def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
     """Keys that another key's value leaves with nothing to do, and why."""
-    model, data, train, ladder = config.model, config.data, config.train, config.ladder
+    model, data, ladder = config.model, config.data, config.ladder
     if model.name:
         yield f"{SHAPE} {INIT} model.norm_eps", "a transformers model follows its own config.json"
         if model.weights == "trained":
@@ -195,17 +195,10 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
         yield "data.val_fraction", "data.val_source is the validation text"
     if "hf://" not in str(data):
         yield "data.hub_config data.hub_revision", "no source begins with hf://"
-    if not config.checkpoint.keep_every:
-        yield "checkpoint.keep_weights_only", "checkpoint.keep_every is 0"
     if config.wandb.mode == "disabled":
         yield "wandb.project wandb.entity", "wandb.mode is disabled"
-    if command == "train":
-        if (train.stop_at or 0) > train.steps:
-            yield "train.stop_at", "the run ends before that step"
-        if min(config.log.profile, default=0) > train.steps:
-            yield "log.profile", "the run ends before that step"
-        if set(config.eval.tasks) <= {"val"}:
-            yield "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every", "eval.tasks names no task"
+    if command == "train" and set(config.eval.tasks) <= {"val"}:
+        yield "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every", "eval.tasks names no task"
     if command == "eval":
         if config.eval.tasks and "val" not in config.eval.tasks:
             yield "data eval.max_tokens eval.seq_len train.seq_len", "eval.tasks does not include val"

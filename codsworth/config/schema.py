@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 Auto = Literal["auto"]
+Node = dict[str, Any]  # with sub-keys of the user's own choosing
 
 
 def _key(kind: str, default: Any, doc: str, **bounds: float) -> Any:
@@ -33,7 +34,7 @@ class RunConfig:
 class ModelConfig:
     name: str | None = recipe(None, "With model=pretrained or stock: a transformers model's hub name or folder")
     weights: Literal["trained", "fresh"] = recipe("trained", "model=stock sets fresh")
-    factory: dict[str, Any] | None = recipe(None, "Your own model: _target_ and its arguments")
+    factory: Node | None = recipe(None, "Your own model: _target_ and its arguments")
     router_loss: float | Auto = recipe("auto", "Weight of the experts' load-balancing loss; auto is the model's", ge=0)
     size: int | None = recipe(None, "Non-embedding parameters; replaces the shape", ge=1000, le=10**12)
     layers: int = recipe(4, "Transformer blocks", ge=1, le=1024)
@@ -84,7 +85,7 @@ class DataConfig:
     start_token: str = corpus("auto", "Begins each document: a token, none, or the tokenizer's")
     end_token: str = corpus("auto", "Ends each document; auto is the tokenizer's end-of-text")
     dir: str | None = corpus(None, "Token store; by default data/NAME-HASH")
-    mixture: tuple[dict[str, Any], ...] = corpus((), "Several corpora: [{source:a,weight:3},{dir:b,name:code}]")
+    mixture: tuple[Node, ...] = corpus((), "Several corpora: [{source:a,weight:3},{dir:b,name:code}]")
     packing: Literal["packed", "whole", "padded"] = recipe("packed", "packed; whole cuts no document that fits; padded")
     mask_documents: bool = recipe(False, "Confine attention and positions to each document")
     stage_dir: str | None = execution(None, "Node-local folder to copy the store to")
@@ -97,7 +98,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class OptimConfig:
     name: str = recipe("muon", "Set by optim=muon or optim=adamw")
-    factory: dict[str, Any] | None = recipe(None, "Your own optimizer: _target_ and its arguments")
+    factory: Node | None = recipe(None, "Your own optimizer: _target_ and its arguments")
     lr: float | Auto = recipe("auto", "Peak learning rate of hidden matrices; auto scales with the run", gt=0)
     embed_lr: float | Auto = recipe("auto", "That of an untied embedding", gt=0)
     head_lr: float | Auto = recipe("auto", "That of the head, tied or not", gt=0)
@@ -128,7 +129,7 @@ class TrainConfig:
     tokens: int | None = recipe(None, "Replaces steps, rounding up", ge=1)
     seq_len: int = recipe(128, "Sequence length", ge=1, le=16_777_216)
     global_batch: int = recipe(16, "Sequences per step, over all ranks", ge=1, le=1_048_576)
-    stages: tuple[dict[str, Any], ...] = recipe((), "Mid-run changes: [{from_step:11,global_batch:8,seq_len:256}]")
+    stages: tuple[Node, ...] = recipe((), "Mid-run changes: [{from_step:11,global_batch:8,seq_len:256}]")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe("auto", "fp32, bf16 or fp16; auto is the fastest")
     bitwise: bool = recipe(False, "Bit-identical weights at any world size")
     skip_spikes: float | None = recipe(None, "Skip steps with this multiple of the usual gradient norm", gt=1)
@@ -216,7 +217,7 @@ class ClusterConfig:
     qos: str | None = execution(None, "sbatch --qos")
     nodelist: str | None = execution(None, "sbatch --nodelist")
     constraint: str | None = execution(None, "sbatch --constraint")
-    sbatch: dict[str, Any] | None = execution(None, "Other flags: +cluster.sbatch.exclude=n3")
+    sbatch: Node | None = execution(None, "Other flags: +cluster.sbatch.exclude=n3")
     job_name: str | None = execution(None, "By default run.name")
     log_dir: str = execution("runs/jobs/%j", "%j is the job id")
     setup: str | None = execution(None, "Script that jobs source; by default slurm/env.sh")
@@ -271,7 +272,7 @@ class Config:
     cluster: ClusterConfig = ClusterConfig()
     plan: PlanConfig = PlanConfig()
     bench: BenchConfig = BenchConfig()
-    callbacks: dict[str, Any] | None = recipe(None, "Your own: +callbacks.NAME._target_ and its arguments")
+    callbacks: Node | None = recipe(None, "Your own: +callbacks.NAME._target_ and its arguments")
     ladder: LadderConfig = LadderConfig()
 
     # These two are not keys. They say where the config came from.

@@ -22,6 +22,7 @@ from codsworth.errors import UserError, one_line
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout and a snapshot have it beside.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+LADDER = "ladder.yaml"  # marks the folder of a ladder, whose runs lie in folders under it
 MAX_BYTES = 2**20
 
 

@@ -14,8 +14,7 @@ import numpy as np
 import pydantic
 from pydantic_core import to_jsonable_python
 
-from codsworth.data.packing import DocumentShuffle
-from codsworth.data.shuffle import BlockShuffle, Cursor, cut_blocks
+from codsworth.data.shuffle import BlockShuffle, Cursor, DocumentShuffle, cut_blocks
 from codsworth.data.store import Spans, Store
 
 LONGEST_PERIOD = 100_000  # of the pattern of turns

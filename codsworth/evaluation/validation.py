@@ -14,8 +14,7 @@ from codsworth.config.schema import DataConfig
 from codsworth.config.stages import corpus_names
 from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import Collator, count_targets, read_sample, read_trained
-from codsworth.data.packing import DocumentShuffle
-from codsworth.data.shuffle import Cursor, cut_blocks
+from codsworth.data.shuffle import Cursor, DocumentShuffle, cut_blocks
 from codsworth.data.store import Spans, Store
 from codsworth.distributed import signals
 from codsworth.distributed.world import World

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from codsworth.checkpoint.locate import LADDER
 from codsworth.checkpoint.migrate import read_config
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import changed, describe_changes, differing_keys
 from codsworth.config.schema import Config
-from codsworth.config.yaml_files import to_yaml
+from codsworth.config.yaml_files import LADDER, to_yaml
 from codsworth.data.store import MANIFEST
 from codsworth.errors import UserError
 from codsworth.files import read_versioned, write_text

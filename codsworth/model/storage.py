@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from codsworth import hub
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import Shape
 from codsworth.errors import CodsworthError, UserError
 from codsworth.files import Json, read_json, write_json
-from codsworth.hub import end_ids
-from codsworth.model import pretrained, tensor_files
+from codsworth.hub import end_ids, model_folder
+from codsworth.model import pretrained
 from codsworth.model.checks import check_is_causal
 from codsworth.model.creation import LoadedModel, describe_model, from_factory, matrices_to_meta
 from codsworth.model.identity import MODEL_FILE, Identity, identify, write_code
@@ -27,7 +26,16 @@ from codsworth.model.init import initial_weights
 from codsworth.model.interface import as_language_model
 from codsworth.model.pretrained import Pretrained, load_pretrained
 from codsworth.model.shards import local
-from codsworth.model.tensor_files import LazyDict, TensorFiles, Tensors, read_like, with_new_ids
+from codsworth.model.tensor_files import (
+    SHARD_BYTES,
+    LazyDict,
+    TensorFiles,
+    Tensors,
+    read_like,
+    with_new_ids,
+    write_index,
+    write_tensors,
+)
 from codsworth.model.transformer import Transformer
 
 WEIGHTS = "model"
@@ -39,7 +47,7 @@ def save(folder: Path, loaded: LoadedModel, weights: Tensors, end_id: int, start
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
         with tempfile.TemporaryDirectory(dir=folder) as own:  # It deletes the weights that it finds.
-            loaded.model.inner.save_pretrained(own, state_dict=dict(weights), max_shard_size=tensor_files.SHARD_BYTES)
+            loaded.model.inner.save_pretrained(own, state_dict=dict(weights), max_shard_size=SHARD_BYTES)
             for file in Path(own).iterdir():
                 if weights or file.suffix != ".safetensors":
                     file.replace(folder / file.name)
@@ -50,9 +58,9 @@ def save(folder: Path, loaded: LoadedModel, weights: Tensors, end_id: int, start
     else:
         write_json(folder / "config.json", _description(folder, loaded) | token_ids)
         if weights:
-            tensor_files.write_tensors(folder, WEIGHTS, weights)
+            write_tensors(folder, WEIGHTS, weights)
     # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
-    tensor_files.write_index(folder, WEIGHTS)
+    write_index(folder, WEIGHTS)
 
 
 def check_finite(loaded: LoadedModel, weights: Tensors, step: int) -> None:
@@ -183,7 +191,7 @@ def init_weights(loaded: LoadedModel, seed: int) -> None:
     if not loaded.needs_weights:
         return
     if loaded.config.is_pretrained:
-        restore(hub.model_folder(str(loaded.config.name), "weights"), loaded)
+        restore(model_folder(str(loaded.config.name), "weights"), loaded)
         return
     if loaded.config.name:
         with register_module_parameter_registration_hook(matrices_to_meta):

@@ -14,9 +14,8 @@ from codsworth.data.store import BOTH_SPLITS, Store, read_origin
 from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import END, Tokenizer
 from codsworth.errors import some
-from codsworth.prepare import splits
-from codsworth.prepare.sources import Found
-from codsworth.prepare.streams import LFS_POINTER, unpacked_name
+from codsworth.prepare.sources import VALIDATION, Found
+from codsworth.prepare.streams import unpacked_name
 
 MOST_NAMED = 20
 _MARKER = "marker "  # begins the key under which an end marker is counted
@@ -34,7 +33,6 @@ class Signs:
     def in_text(self, text: str) -> None:
         for marker in self._markers:
             self.counts[_MARKER + marker] += text.count(marker)
-        self.counts["pointers"] += text.startswith(LFS_POINTER)
         if not self._encoding.startswith("utf") and not text.isascii():
             with suppress(UnicodeError):
                 text.encode(self._encoding).decode()
@@ -66,8 +64,6 @@ def text_warnings(counts: Counter[str]) -> Iterator[str]:
                 f"The end marker {marker} stands {count:,} times in the text, and is spelt out as ordinary text. If it "
                 f"divides a text file into documents, set {shlex.quote(f'data.separator={marker}')}; else remove it."
             )
-    if pointers := counts["pointers"]:
-        yield f"{pointers:,} documents in the text are Git LFS pointers. Run `git lfs pull` where they came from."
     if garbled := counts["garbled"]:
         yield (
             f"{garbled:,} texts look like UTF-8 that data.encoding has garbled. Convert the other files to UTF-8, or "
@@ -109,7 +105,7 @@ def notes(found: Mapping[str, Found], data: DataConfig, tokenizer: Tokenizer) ->
             by_split.setdefault(split, []).append(str(path))
     if by_split:
         note = " and ".join(f"the {split} split ({some(by_split[split])})" for split in sorted(by_split))
-        if (offered := by_split.get(splits.VALIDATION)) and not data.val_source:
+        if (offered := by_split.get(VALIDATION)) and not data.val_source:
             val_source = offered[0] if len(offered) == 1 else data.source
             note += f"; to validate on it, set {shlex.quote(f'data.val_source={val_source}')}"
         yield f"left out {note}; data.splits=false reads all files"

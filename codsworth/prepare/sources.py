@@ -1,17 +1,17 @@
-"""From data.source to a list of files, each with its format."""
+"""From data.source to a list of files, each with its format, and without those whose names mark them as held out."""
 
 import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, suggest
 from codsworth.files import read_json
-from codsworth.prepare import remote, splits
+from codsworth.prepare import remote
 from codsworth.prepare.documents import reading
 from codsworth.prepare.pretokenized import SIDE_FILES
 from codsworth.prepare.readers import EXTENSIONS, READERS, format_by_content
@@ -27,6 +27,16 @@ _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|changelog|citation)(\.\w+)?|(dataset_(infos?|dict)|state|metadata)\.json|~\$.*|.*~",
     re.IGNORECASE,
 )
+
+TRAIN, VALIDATION = "train", "validation"
+_WORDS = {
+    TRAIN: "train training",
+    VALIDATION: "val valid validation dev eval evaluation",
+    "test": "test testing holdout heldout",
+}
+_SPLIT_OF = {word: split for split in _WORDS for word in _WORDS[split].split()}
+_FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data"}
+_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
 @dataclass
@@ -60,14 +70,14 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
             with reading(unknown := Input.local(path, "text")):
                 kind = format_by_content(unknown, data)
         return Found([Input.local(path, kind)])
-    for_validation = key == "data.val_source" and data.hub_split == splits.TRAIN
-    wanted = splits.VALIDATION if for_validation else data.hub_split
+    for_validation = key == "data.val_source" and data.hub_split == TRAIN
+    wanted = VALIDATION if for_validation else data.hub_split
     if not (listed := listing(path, wanted, or_else=data.hub_split)):
         problem = "is an empty folder" if path.is_dir() else "matches no file or folder"
         raise Missing(f"{key}={source} {problem}. Check the path; it is relative to {Path.cwd()}.")
     found = _choose(listed, data, wanted)
     if for_validation and source == data.source:  # Here, the files that name no split are for training.
-        named = other_splits([*(Path(one.name) for one in found.inputs), *found.other_splits], data, splits.TRAIN)
+        named = other_splits([*(Path(one.name) for one in found.inputs), *found.other_splits], data, TRAIN)
         found = replace(found, inputs=[one for one in found.inputs if Path(one.name) in named] or found.inputs)
     if not found.inputs:
         raise Missing(
@@ -98,10 +108,10 @@ def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[P
     if not data.splits:
         return {}
     kinds = {path: None if path.suffix.lower() in _NOTES else _by_extension(path.name) for path in paths}
-    named, wanted = splits.name_splits(kinds, wanted), splits.canonical(wanted)
+    named, wanted = name_splits(kinds, wanted), canonical(wanted)
     if wanted not in named.values() and len(named) == len(kinds):
         # Someone who names only held-out files means them. Beside training files, they are still held out.
-        wanted = splits.TRAIN
+        wanted = TRAIN
         if wanted not in named.values():
             return {}
     return {path: split for path, split in named.items() if split != wanted}
@@ -193,3 +203,42 @@ def _saved_by_datasets(folder: Path, names: list[str], split: str, or_else: str)
     except (AttributeError, KeyError, TypeError):
         raise UserError(f"{folder} is not as datasets saves it. Copy it again, or name its files by a glob.") from None
     return []
+
+
+def canonical(split: str) -> str:
+    return _SPLIT_OF.get(split.lower(), split)
+
+
+def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str]:
+    """The split of each file that names one. `kinds` has each file's format, where its extension is that of data.
+
+    A book may be called acid-test.txt and a program train.py. So a word within the name of plain text, and any name of
+    a file of another kind, only counts if every file names a split.
+    """
+    # In the hub's layout a split may have any name, such as train_sft.
+    shards = {path: found[1] for path in kinds if (found := _HUB_SHARD.match(path.name))}
+    if wanted not in shards.values():
+        shards = {}
+    for path, name in shards.items():
+        if name == wanted or canonical(name) != canonical(wanted):
+            shards[path] = canonical(name)
+    # What lies above all of the files, such as /home/test, tells none of them apart.
+    shared = len(Path(os.path.commonpath([path.absolute().parent for path in kinds])).parts) if kinds else 0
+    named = {path: split for path in kinds if (split := _split_in(path.absolute().parts[shared:]))}
+    if len(named) < len(kinds):
+        named = {path: found for path, found in named.items() if kinds[path] and (found[1] or kinds[path] != "text")}
+    return {path: split for path, (split, _) in named.items()} | shards
+
+
+def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
+    """The split that a path names, and whether a folder or the file is called that and nothing else."""
+    outright, within = None, None
+    name = Path(unpacked_name(parts[-1]))  # wiki.test.txt.gz is wiki.test, and so is wiki.test itself.
+    for part in (*parts[:-1], name.name if name.suffix[1:].lower() in _SPLIT_OF else name.stem):
+        words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", part)} - _FILLERS
+        splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
+        if len(splits) == 1 and len(words) == 1:
+            outright = splits.pop()
+        elif len(splits) == 1:
+            within = within or splits.pop()
+    return (outright, True) if outright else (within, False) if within else None

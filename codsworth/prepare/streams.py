@@ -17,9 +17,8 @@ from typing import IO, Any
 from codsworth.errors import UserError
 from codsworth.prepare import remote
 
-LFS_POINTER = "version https://git-lfs.github.com/spec/"
 # What a clone has in place of a large file, and the command that fetches the file.
-_POINTERS = {LFS_POINTER: "git lfs pull", "/annex/objects/": "git annex get"}
+_POINTERS = {"version https://git-lfs.github.com/spec/": "git lfs pull", "/annex/objects/": "git annex get"}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from loguru import logger
 from torch import Tensor
 
 from codsworth.checkpoint import checkpoints as stored
-from codsworth.checkpoint.checkpoints import MEAN_OF
 from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.keys import leaves
 from codsworth.errors import UserError
@@ -53,7 +52,7 @@ def average(checkpoints: list[Path], output: Path) -> None:
         write_weights(folder, last.weights, mean)
 
     with atomic_output(output) as path:
-        stored.write(path, last.state | {MEAN_OF: [str(model.path) for model in models]}, fill)
+        stored.write(path, last.state | {stored.MEAN_OF: [str(model.path) for model in models]}, fill)
     print(f"Wrote {output}, the mean of steps {', '.join(str(model.state['step']) for model in models)}.")
 
 

@@ -15,8 +15,8 @@ from codsworth.config.checks import corpora
 from codsworth.config.keys import differing_keys, value
 from codsworth.config.stages import weights
 from codsworth.errors import UserError
-from codsworth.ladder.gains import compare_ladders
 from codsworth.ladder.ladder_dir import LadderDir
+from codsworth.ladder.summary import compare_ladders
 from codsworth.report.plot import draw
 from codsworth.report.results import Result, group_seeds
 from codsworth.report.table_formats import Column, Mean, as_plain, write_table

@@ -19,8 +19,7 @@ from codsworth.distributed.heartbeat import name_ranks
 from codsworth.distributed.launch import detect
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import CodsworthError
-from codsworth.tuning import hardware
-from codsworth.tuning.hardware import DTYPES
+from codsworth.tuning.hardware import DTYPES, device_name, fastest_precision, matmul_rate
 
 SLOW = 0.7  # of the median matmul speed
 COLUMNS = "rank node local host address device name threads TFLOP/s"
@@ -28,9 +27,9 @@ COLUMNS = "rank node local host address device name threads TFLOP/s"
 
 def doctor(folder: Path, timeout: float) -> None:
     with init_distributed(DistConfig(timeout=checked("dist.timeout", timeout)), folder) as world:
-        tflops = hardware.matmul_rate(world.device, DTYPES[hardware.fastest_precision(world.device)]) / 1e12
+        tflops = matmul_rate(world.device, DTYPES[fastest_precision(world.device)]) / 1e12
         member = vars(world.roster[world.rank]).values()
-        rows = world.gather([*member, hardware.device_name(world.device), torch.get_num_threads(), f"{tflops:.3g}"])
+        rows = world.gather([*member, device_name(world.device), torch.get_num_threads(), f"{tflops:.3g}"])
         speeds = world.gather(tflops)
         slow = [rank for rank, speed in enumerate(speeds) if speed < SLOW * statistics.median(speeds)]
         first, *others = world.gather(versions() | {"cuda": str(torch.version.cuda)})

@@ -12,7 +12,6 @@ from loguru import logger
 
 from codsworth import hub
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.checkpoints import peek_state
 from codsworth.checkpoint.metrics import EVALUATIONS, append_metrics, iter_metrics
 from codsworth.checkpoint.run_dir import RunDir, run_of
 from codsworth.cluster import requeue
@@ -121,7 +120,7 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
 
 def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
     seen: set[int] = set()
-    alive_at, pulse = time.monotonic(), None
+    alive_at, pulse = time.monotonic(), b""
     if not run.exists():
         logger.info(f"Waiting for a run to begin in {run.path}.")
     while not signals.received:
@@ -197,7 +196,7 @@ def validation_text(name: str, config: Config, world: World) -> Text | None:
     if VALIDATION not in config.eval.tasks:
         return None
     data, max_tokens, run = config.data, config.eval.max_tokens, run_of(name)
-    trained = peek_state(name).get("parts", {}).get("data", {})  # its step, and its sequence length then
+    trained = checkpoints.peek_state(name).get("parts", {}).get("data", {})  # its step, and its sequence length then
     seq_len = config.eval.seq_len or trained.get("seq_len")
     if run and max_tokens == EvalConfig.max_tokens:
         max_tokens = run.config().eval.max_tokens

@@ -10,7 +10,6 @@ from typing import Any
 from loguru import logger
 
 from codsworth.checkpoint import checkpoints
-from codsworth.checkpoint.checkpoints import Stateful, pack
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.sharded import ShardWriter
 from codsworth.checkpoint.start import Start
@@ -29,11 +28,17 @@ from codsworth.training.trainer import Trainer
 
 
 class Checkpointer:
-    def __init__(self, cfg: Config, run_dir: RunDir, trainer: Trainer, data: TrainData, callbacks: Stateful) -> None:
+    def __init__(
+        self, cfg: Config, run_dir: RunDir, trainer: Trainer, data: TrainData, callbacks: checkpoints.Stateful
+    ) -> None:
         self._cfg, self._run_dir, self._data = cfg, run_dir, data
         self._loaded, self._plans, self._world = trainer.model.loaded, trainer.plans, trainer.world
         # With the model and the data position, these make up a checkpoint.
-        self._parts: dict[str, Stateful] = {"optimizer": trainer.optimizer, "trainer": trainer, "callbacks": callbacks}
+        self._parts: dict[str, checkpoints.Stateful] = {
+            "optimizer": trainer.optimizer,
+            "trainer": trainer,
+            "callbacks": callbacks,
+        }
         if trainer.average:
             self._parts["average"] = trainer.average
         self._decay_start = decay_start(cfg.schedule, cfg.train.steps)
@@ -61,7 +66,7 @@ class Checkpointer:
 
     def check(self) -> None:
         """Before the first step, and not hours later: whether the callbacks' state can be saved, and there is room."""
-        pack("callbacks", self._parts["callbacks"].state_dict())
+        checkpoints.pack("callbacks", self._parts["callbacks"].state_dict())
         settings, footprint = self._cfg.checkpoint, self._plans.at(0).footprint
         lasting = settings.keep_every and self._cfg.train.steps // settings.keep_every
         needed = (settings.keep + 2) * footprint.checkpoint  # with the one before the decay, and one being written
@@ -90,7 +95,7 @@ class Checkpointer:
         values = {"data": self._data.position(step).to_dict() | {"seq_len": stage_at(self._cfg, step).seq_len}}
         tensors = {storage.WEIGHTS: self._loaded.state_dict()}
         for name, part in self._parts.items():
-            values[name], tensors[name] = pack(name, part.state_dict())
+            values[name], tensors[name] = checkpoints.pack(name, part.state_dict())
         decayed = step > (self._cfg.schedule.warmup if self._decay_start is None else self._decay_start)
         state = self.about | {
             "step": step,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from codsworth.checkpoint.metrics import BEFORE, amend_last_record, describe_scores, last_record
+from codsworth.checkpoint.metrics import BEFORE, copy_metrics, describe_scores, last_record
 from codsworth.checkpoint.start import Start
 from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
@@ -41,10 +41,10 @@ class Evaluator:
     def on_start(self, start: Start, metrics: Path) -> dict[str, float]:
         """Redo an evaluation that a signal cut short. Or return the scores of weights that come trained."""
         if start.resuming:
-            if "val_loss" in (self._world.on_main(last_record, metrics) or {}):
+            if "val_loss" in self._world.on_main(last_record, metrics):
                 self.last_scored = start.step
             elif scores := self.run_if_due(start.step):
-                self._world.on_main(amend_last_record, metrics, scores)
+                self._world.on_main(lambda: copy_metrics(metrics, metrics, start.step, **scores))
         elif start.checkpoint or self._cfg.model.is_pretrained:
             scores = self._validate(start.step + 1)
             logger.info(f"step {start.step}  {describe_scores(scores)}")

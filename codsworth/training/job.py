@@ -19,7 +19,7 @@ from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, init_distributed
-from codsworth.errors import Diverged
+from codsworth.errors import Diverged, explaining_disk_errors
 from codsworth.files import Json, write_json
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import parameter_count
@@ -47,6 +47,7 @@ def running(cfg: Config, run_dir: RunDir) -> Iterator[World]:
         if not world.on_main(run_dir.is_finished):  # Nothing in a finished run's folder is touched.
             world.on_main(lambda: held.enter_context(locked(run_dir.path, world)))
             held.enter_context(log_to_file(run_dir / f"logs/rank{world.rank}.log"))
+            held.enter_context(explaining_disk_errors(run_dir.path))
             logger.info(f"Run folder: {run_dir.path}")
         try:
             yield world
@@ -127,7 +128,7 @@ def finish(run_dir: RunDir, loaded: LoadedModel, samples: list[str], world: Worl
 
     def write() -> None:
         logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
-        curves, last = run_dir / "report.png", last_record(run_dir.metrics) or {}
+        curves, last = run_dir / "report.png", last_record(run_dir.metrics)
         if can_draw("`codsworth report`"):
             draw([run_dir], curves)
         totals = Result(run_dir).totals() | {"parameters": parameter_count(loaded.model)}

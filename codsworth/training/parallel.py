@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import get_total_norm
 from torch.utils.checkpoint import checkpoint
@@ -52,7 +52,8 @@ class DataParallel:
             return self.module
         ddp = DistributedDataParallel(self.module, gradient_as_bucket_view=True)
         if train.reduce_dtype == "bf16":
-            ddp.register_comm_hook(None, _all_reduce_in_bf16)
+            # Under its own name, DDP allows this hook only with NCCL.
+            ddp.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
         # DDP reorders its buckets after its first backward pass, and with them the order of summation. Spend that
         # pass here, or the first step after a resume would round differently from the same step in an unbroken run.
         ids = probe_ids(self.module)
@@ -135,10 +136,3 @@ def use_sparse_embeddings(module: ModelWithLoss) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Embedding) and layer not in in_blocks and not layer.scale_grad_by_freq:
             layer.sparse = True
-
-
-def _all_reduce_in_bf16(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """torch's own hook for this refuses to run without NCCL."""
-    buffer = bucket.buffer()
-    reducing = dist.all_reduce((buffer / dist.get_world_size()).bfloat16(), async_op=True).get_future()
-    return reducing.then(lambda done: buffer.copy_(done.value()[0]))

@@ -24,8 +24,8 @@ from codsworth.training.parallel import DataParallel
 from codsworth.training.schedule import SCHEDULES
 from codsworth.training.staging import check_base_can_change
 from codsworth.training.trainer import Trainer
-from codsworth.tuning import hardware, memory
-from codsworth.tuning.hardware import ComputeMode, choose_mode, configure_torch
+from codsworth.tuning import memory
+from codsworth.tuning.hardware import ComputeMode, choose_mode, configure_torch, device_name
 from codsworth.tuning.plan import shard_sizes
 from codsworth.tuning.tuner import Cluster, Plans, tune_memory
 
@@ -36,7 +36,7 @@ def build_trainer(cfg: Config, tokenizer_size: int, start: Start, world: World) 
     loaded = build_model(cfg, tokenizer_size, world)
     mode = choose_mode(cfg, loaded, start.precision, world)
     logger.info(
-        f"{parameter_count(loaded.model):,} parameters on {world.world_size} x {hardware.device_name(world.device)}: "
+        f"{parameter_count(loaded.model):,} parameters on {world.world_size} x {device_name(world.device)}: "
         f"{mode.precision}, {'compiled' if mode.compiled else 'eager'}, {torch.get_num_threads()} threads a rank."
     )
     optimizer_memory = build_optimizer(loaded, cfg, mode.dtype, world).memory()

@@ -6,7 +6,6 @@ from pathlib import Path
 from harness import write_jsonl
 
 from codsworth.checkpoint.metrics import (
-    amend_last_record,
     copy_metrics,
     iter_metrics,
     last_record,
@@ -21,8 +20,7 @@ DAMAGE = [b"\0\xff", b"7", b"null", b"[1]", b"{}", b'{"step": "x"}', b'{"step": 
 def test_damaged_lines_are_passed_over():
     FILE.write_bytes(b"\n".join([b'{"step": 1}', *DAMAGE, b'{"step": 2}', *DAMAGE, b'{"step": 3}']))
     assert list(iter_metrics(FILE)) == [{"step": 1}, {"step": 2}] and last_record(FILE) == {"step": 2}
-    amend_last_record(FILE, {"val_loss": float("nan")})
-    copy_metrics(FILE, FILE, 2)
+    copy_metrics(FILE, FILE, 2, val_loss=float("nan"))
     assert FILE.read_text() == '{"step": 1}\n{"step": 2, "val_loss": null}\n'
 
 
@@ -44,8 +42,7 @@ def test_commands_read_a_run_with_damaged_metrics(finished, capsys):
 def test_resuming_holds_little_of_the_file_in_memory():
     write_jsonl(FILE, ({"step": step, "note": "x" * 1000} for step in range(1, 5001)))
     tracemalloc.start()
-    copy_metrics(FILE, FILE, 4999)
-    amend_last_record(FILE, {"val_loss": 1.0})
+    copy_metrics(FILE, FILE, 4999, val_loss=1.0)
     last, peak = last_record(FILE), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (last["step"], last["val_loss"], len(list(iter_metrics(FILE)))) == (4999, 1.0, 4999)

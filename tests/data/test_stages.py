@@ -17,9 +17,8 @@ from codsworth.config.keys import changed
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
 from codsworth.data.dataset import TrainData, initial_position
-from codsworth.data.packing import DocumentShuffle
 from codsworth.data.sampler import Position
-from codsworth.data.shuffle import Cursor
+from codsworth.data.shuffle import Cursor, DocumentShuffle
 
 PACKINGS = ["packed", "padded", "whole"]
 
@@ -93,8 +92,8 @@ def assert_epochs_are_whole(store, seen, packing, block):
 @pytest.mark.parametrize("seed", range(15))
 def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packing, monkeypatch, warned):
     draw = random.Random(seed)
-    monkeypatch.setattr("codsworth.data.packing.WINDOW", draw.choice([5, 16, 8192]))
-    monkeypatch.setattr("codsworth.data.packing.LONGEST_RUN", draw.choice([2, 16]))
+    monkeypatch.setattr("codsworth.data.shuffle.WINDOW", draw.choice([5, 16, 8192]))
+    monkeypatch.setattr("codsworth.data.shuffle.LONGEST_RUN", draw.choice([2, 16]))
     everything = [
         Numbered(name, [draw.choice([1, 2, 5, 9, 17, 25, 80]) for _ in range(draw.randint(12, 30))] + [50])
         for name in "abc"
@@ -130,7 +129,7 @@ def test_random_stages_and_branches_repeat_nothing_and_lose_nothing(seed, packin
 @pytest.mark.parametrize("seed", range(4))
 def test_a_resume_at_any_step_on_any_ranks_has_the_same_batches(seed, packing, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr("codsworth.data.packing.WINDOW", 16)
+    monkeypatch.setattr("codsworth.data.shuffle.WINDOW", 16)
     stores = [Numbered(name, [draw.randint(2, 40) for _ in range(30)]) for name in "ab"]
     entries = random_stages(draw, 2, range(2, 15), [4, 8, 16])
     config = config_for(stores, packing, steps=14, global_batch=7, seq_len=4, stages=entries)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from codsworth.ladder.gains import trend
 from codsworth.ladder.scaling_law import fit
+from codsworth.ladder.summary import trend
 
 SIZES = np.array([2e4, 4e4, 8e4, 1.6e5, 3.3e5])
 
