@@ -66,10 +66,6 @@ def busy_answer(error: BaseException) -> tuple[int | None, float | None]:
     return None, None
 
 
-def is_network_error(error: BaseException) -> bool:
-    return any(type(cause).__module__.startswith(("huggingface_hub", "httpx")) for cause in causes(error))
-
-
 def unavailable(what: str, error: BaseException) -> Unavailable:
     status, seconds = busy_answer(error)
     if status:

@@ -131,7 +131,7 @@ class Heartbeat:
         seconds = (self._beat - self._measured_at) * self._interval
         if seconds < self.timeout / 10:  # Finding a process's children is costly.
             return False
-        work, self._work, self._measured_at = self._work, _work_done(self.idle), self._beat
+        work, self._work, self._measured_at = self._work, work_done(self.idle), self._beat
         return self._work - work - time.thread_time() > BUSY * seconds  # This thread was started for this beat.
 
     def _judge(self) -> Verdict | None:
@@ -181,15 +181,12 @@ class Heartbeat:
             logger.debug(verdict.message)
 
 
-def _work_done(own_cpu: bool) -> float:
+def work_done(own: bool) -> float:
     """CPU seconds of this process's children, such as a compiler. A megabyte written counts as one, for downloads."""
-    own, total = psutil.Process(), 0.0
-    for process in (own, *own.children(recursive=True)):
+    this, total = psutil.Process(), sum(os.times()[2:4])  # of those that have ended
+    for process in this.children(recursive=True) + ([this] if own else []):
         with suppress(psutil.Error):  # It has just ended.
-            user, system, *of_ended_children = process.cpu_times()[:4]
-            total += sum(of_ended_children)
-            if own_cpu or process is not own:
-                total += user + system
+            total += sum(process.cpu_times()[: 2 if process is this else 4])
             if sys.platform == "linux":
                 total += process.io_counters().write_chars / 1e6
     return total

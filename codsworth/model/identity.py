@@ -47,7 +47,9 @@ def identify(config: ModelConfig, context: int, change: Callable[[nn.Module], No
         with torch.random.fork_rng(devices=[]):
             model = transformer.Transformer(narrow, VOCABULARY).eval()
         for name, weight in model.named_parameters():
-            weight.copy_(_probe_weight(name, weight.shape))
+            noise = torch.as_tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(weight.shape))
+            gain = 5 if name == "model.norm.weight" else 1
+            weight.copy_(gain * (1 + 0.3 * noise) if weight.ndim < 2 else noise * weight.shape[-1] ** -0.5)
         if change:
             change(model)
         logits = model(ids)
@@ -60,13 +62,6 @@ def identify(config: ModelConfig, context: int, change: Callable[[nn.Module], No
     except (KeyError, RuntimeError):
         is_qwen3 = False
     return Identity(is_qwen3, [round(value, 5) for value in logits[0, [3, -1], :16].flatten().tolist()])
-
-
-def _probe_weight(name: str, shape: torch.Size) -> Tensor:
-    noise = torch.as_tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tuple(shape)))
-    if len(shape) < 2:
-        return (5 if name == "model.norm.weight" else 1) * (1 + 0.3 * noise)
-    return noise * shape[-1] ** -0.5
 
 
 def qwen3_logits(config: ModelConfig, weights: dict[str, Any], ids: Tensor) -> Tensor:

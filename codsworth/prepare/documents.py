@@ -12,7 +12,7 @@ import numpy as np
 
 from codsworth import hub
 from codsworth.config.schema import DataConfig
-from codsworth.errors import DISK_FULL, UserError, first_line
+from codsworth.errors import DISK_FULL, UserError, causes, first_line
 from codsworth.prepare.readers import READERS
 from codsworth.prepare.records import Bad, Broken, Record
 from codsworth.prepare.streams import Input, lines_before
@@ -147,7 +147,7 @@ def reading(source: Input) -> Iterator[None]:
     except Exception as error:  # Each decompressor, and Arrow, has errors of its own for a damaged file.
         if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise OSError(error.errno, error.strerror, tempfile.gettempdir()) from error  # while it was unpacked
-        if hub.is_network_error(error):
+        if any(type(cause).__module__.startswith(("huggingface_hub", "httpx")) for cause in causes(error)):
             raise hub.unavailable(source.name, error) from None
         raise UserError(
             f"{source.name} cannot be read as {source.format}: {first_line(error)}. "

@@ -5,15 +5,13 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
 from loguru import logger
 
 from codsworth.distributed import signals
+from codsworth.distributed.heartbeat import work_done
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError
 from codsworth.files import read_json, write_json
@@ -36,7 +34,7 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
         min(world.cores, len(own)) or 1, multiprocessing.get_context("fork"), signals.die_with_parent
     )
     began = reported = time.monotonic()
-    activity, idle_polls = None, 0
+    activity, idle_polls = 0.0, 0
     try:
         with signals.shielding_children():
             pending = {pool.submit(_run, name, work) for name in own}
@@ -48,7 +46,7 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             # This process goes on polling whatever becomes of its workers, so it must judge them itself. It counts
             # polls and not seconds, so that a suspended job goes on.
             world.progress()
-            before, activity = activity, _activity(set(multiprocessing.active_children()) - others)
+            before, activity = activity, work_done(own=False)
             idle_polls = idle_polls + 1 if pending and activity == before else 0
             if idle_polls * POLL_SECONDS > world.heartbeat.timeout:
                 raise CodsworthError(
@@ -69,17 +67,6 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             worker.kill()  # A job may take hours, and an unfinished one leaves no trace.
         pool.shutdown(cancel_futures=True)
     return world.on_main(lambda: [read_json(work / f"{name}.json") for name in jobs])
-
-
-def _activity(workers: set[BaseProcess]) -> object:
-    """Stays equal for as long as no worker does anything."""
-    with suppress(OSError):
-        # One that sleeps is waiting on purpose, as when the hub limits its requests.
-        if any("nanosleep" in Path(f"/proc/{worker.pid}/wchan").read_text() for worker in workers):
-            return object()
-    with suppress(psutil.Error):
-        return {(one.cpu_times(), one.num_ctx_switches()) for one in (psutil.Process(worker.pid) for worker in workers)}
-    return object()
 
 
 def _run(name: str, work: Path) -> None:

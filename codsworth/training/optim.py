@@ -176,7 +176,11 @@ class Optimizers:
                 state |= {f"{self._names[parameter]}/{key}": value for key, value in values.items()}
         # Some optimizers count in their groups. What came from the config stays out, since a branch may change it.
         state["groups"] = [
-            {key: value for key, value in _settings(group).items() if not _same(value, configured.get(key, ...))}
+            {
+                key: value
+                for key, value in _settings(group).items()
+                if isinstance(value, Tensor) or not (callable(value) or repr(value) == repr(configured.get(key, ...)))
+            }
             for group, configured in zip(self._groups, self._as_configured)
         ]
         return state
@@ -216,8 +220,3 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def _settings(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in ("params", "lr")}
-
-
-def _same(value: object, configured: object) -> bool:
-    """A function among the settings is no state either."""
-    return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(configured))
