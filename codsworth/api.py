@@ -97,7 +97,8 @@ class Request:
 
     def settle(self, loaded: Loaded, overrides: Sequence[str] = ()) -> Config:
         """Give the warnings, and what the command needs besides: a run its folder, a ladder its sizes."""
-        config, command = loaded.config, self.commands[-1]
+        config = loaded.config
+        command = self.commands[-1]
         warnings = loaded.warnings + unused_key_warnings(config, loaded.typed, self.commands)
         if unknown := describe_foreign(config):
             if command != "eval":

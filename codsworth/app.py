@@ -162,7 +162,8 @@ def parse_command_line(name: str, argv: Sequence[str], description: str = "", se
     ours.add_argument("--config", type=Path)
     known, argv = ours.parse_known_args(argv)
     options = Parser(ours.prog, add_help=False, parents=[get_args_parser()]).parse_intermixed_args(argv)
-    words, flags = options.overrides, [word for word in argv if word not in options.overrides]
+    words = options.overrides
+    flags = [word for word in argv if word not in options.overrides]
     commands = [name]
     if name == "submit":
         commands.append(words.pop(0) if words and words[0] in ("train", "prepare", "eval", "ladder") else "train")

@@ -147,7 +147,8 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
 
 def _parser(name: str, description: str) -> Parser:
     parser = Parser(f"codsworth {name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add, default = parser.add_argument, "(default: %(default)s)"
+    add = parser.add_argument
+    default = "(default: %(default)s)"
     match name:
         case "sample":
             add("checkpoint", help="a checkpoint, run folder or hub name")

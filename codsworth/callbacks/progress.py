@@ -15,7 +15,8 @@ class Progress:
     _bar: Any = None
 
     def on_start(self, run: Run) -> None:
-        self._first, self._began = run.step + 1, time.monotonic()
+        self._first = run.step + 1
+        self._began = time.monotonic()
         if sys.stderr.isatty():
             from rich import console, progress
 
@@ -25,7 +26,8 @@ class Progress:
             self._bar.start()
 
     def on_step(self, run: Run, record: Record) -> None:
-        step, last = run.step, run.config.train.steps
+        step = run.step
+        last = run.config.train.steps
         pace = (time.monotonic() - self._began) / max(step - self._first, 1)
         if step == self._first:  # It may have spent minutes compiling.
             self._began = time.monotonic()

@@ -21,14 +21,16 @@ TIMEOUTS = {"login_timeout": 1, "init_timeout": 20, "finish_timeout": 20}
 
 class Wandb:
     def __init__(self, folder: RunDir) -> None:
-        self._folder, self._file = folder, folder / "wandb/delivered.json"
+        self._folder = folder
+        self._file = folder / "wandb/delivered.json"
         self._last = {"step": 0, "fields": 0}  # of the last record logged; in the file once it is surely delivered
         self._run: Any = None
 
     def on_start(self, run: Run) -> None:
         with self._forgiving():
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-            self._wandb, mode = require("wandb", "wandb", "wandb.mode"), run.config.wandb.mode
+            self._wandb = require("wandb", "wandb", "wandb.mode")
+            mode = run.config.wandb.mode
             if mode == "online":  # Without a key, wandb would prompt.
                 from requests.utils import get_netrc_auth
 

@@ -29,7 +29,8 @@ from codsworth.files import Json, aside, check_format, digest, sha256, sync, wri
 from codsworth.model.tensor_files import LazyDict, StateDict, TensorFiles, Tensors
 
 FORMAT = 3
-STATE, LATEST = "state.json", "latest"
+STATE = "state.json"
+LATEST = "latest"
 MEAN_OF = "mean_of"  # in the state of an average: the paths of its checkpoints, with the latest step last
 OPTIMIZER = "optimizer"  # the part, and the start of its files' names
 
@@ -84,7 +85,8 @@ def peek_state(name: str | Path) -> Json:
 def _stored_state(path: Path, verify: Callable[[str], bool]) -> Json:
     try:
         state = json.loads((path / STATE).read_bytes())
-        version, checksum = int(state["format"]), state.pop("checksum")
+        version = int(state["format"])
+        checksum = state.pop("checksum")
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise Damaged(path, f"{STATE} is missing or unreadable") from None
     check_format(path, version, FORMAT)
@@ -259,7 +261,8 @@ class Unpacked(LazyDict):
 
     def __init__(self, values: StateDict, tensors: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
         """A tensor inside a value goes to `device` if it was on an accelerator."""
-        self.tensors, self._device = tensors, device
+        self.tensors = tensors
+        self._device = device
         keys = [*values, *(name for name in tensors if not name.startswith(NESTED))]
         super().__init__(keys, lambda key: self._decode(values[key]) if key in values else tensors[key])
 

@@ -53,7 +53,8 @@ def locate(
     if config.run.dir and label is None:
         folders = [new := run_path(config)]
     else:
-        parent, ending = run_path(config) if config.run.dir else RUNS, _hash(recipe)
+        parent = run_path(config) if config.run.dir else RUNS
+        ending = _hash(recipe)
         new = parent / "-".join(filter(None, [_stem(config) + suffix, label, ending]))
         folders = [folder for folder in parent.glob("*") if is_named_by_us(folder, config, suffix)]
         folders.sort(key=lambda folder: (not folder.name.endswith(ending), folder))

@@ -60,7 +60,8 @@ def read_history(run: Path) -> Iterator[Record]:
         for task, summary in later.get(record["step"], ()):
             added = _with_shots_in_names({f"{task}/{name}": value for name, value in summary.items()})
             count = next((name for name in added if name.endswith("/n")), "")
-            items, items_before = added.get(count), record.get(count)
+            items = added.get(count)
+            items_before = record.get(count)
             # A quick look at a few items must not hide a full score.
             if is_number(items) and not (is_number(items_before) and items < items_before):
                 record |= added

@@ -31,7 +31,8 @@ def read_config(path: Path) -> Config:
     tree, header = read_yaml(path)
     if wrong := [name for name in SECTIONS if not isinstance(tree.get(name, {}), dict)]:
         raise UserError(f"{path}: {wrong[0]} is a section, not a value. Put its keys under it.")
-    values, foreign = flatten(upgrade_config(tree)), {}
+    values = flatten(upgrade_config(tree))
+    foreign = {}
     for key in list(values):
         try:
             corpora(build({key: values[key]}).data)
@@ -71,12 +72,14 @@ def auto_settings(checkpoint: Path, state: Json, cfg: Config) -> dict[str, float
         return state["auto"]
     from codsworth.model.tensor_files import TensorFiles
 
-    ids, shapes = read_json(checkpoint / "config.json").get("vocab_size"), TensorFiles(checkpoint, "model").shapes
+    ids = read_json(checkpoint / "config.json").get("vocab_size")
+    shapes = TensorFiles(checkpoint, "model").shapes
     width = next((shape[1] for shape in shapes.values() if shape[:-1] == (ids,)), cfg.model.width)
     if state.get("recipe", "v1") == "v1":
         lr = 0.02 if state["optimizer"] == "muon" else 0.02 * width**-0.5
         return {"lr": lr, "head_lr": 2 / width, "embed_lr": 1.5 * width**-0.5, "gain_lr": 0.01}
-    pace, batch = max(1, state["rates_for"]["steps"] / 400) ** (-1 / 3), state["rates_for"]["tokens_per_step"] / 2048
+    pace = max(1, state["rates_for"]["steps"] / 400) ** (-1 / 3)
+    batch = state["rates_for"]["tokens_per_step"] / 2048
     return {  # Under v2, only a run with an optimizer of its own left them out.
         "lr": 0.014 * width**-0.5 * batch ** (1 / 8),
         "head_lr": 1.4 / width * pace * batch ** (1 / 4),

@@ -108,7 +108,8 @@ def record_launch(
     folder: RunDir, config: Config, train_data: TrainData, machine: Json, step: int, source: Path | None
 ) -> None:
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
-    corpus, first = train_data.corpus, train_data.first.to_dict()
+    corpus = train_data.corpus
+    first = train_data.first.to_dict()
     stores = [str(path.resolve()) for path in corpus.folders]
     data = {"fingerprint": corpus.fingerprint, "stores": stores, "weights": corpus.weights, "first_position": first}
     common = {"format": FORMAT, "data": data}

@@ -116,7 +116,8 @@ class RunDir:
 
     def whereabouts(self, recorded: str) -> list[Path]:
         """Where a recorded path may be now: there, or with its last parts under a folder that holds this run."""
-        path, here = Path(recorded), self.path.resolve()
+        path = Path(recorded)
+        here = self.path.resolve()
         endings = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
         moved = [root / ending for ending in endings for root in (here, *here.parents, Path.cwd())]
         return list(dict.fromkeys(found for found in (path, *moved) if os.path.exists(found)))

@@ -30,7 +30,8 @@ class File(NamedTuple):
 
 class ShardWriter:
     def __init__(self, loaded: LoadedModel, world: World) -> None:
-        self._loaded, self._world = loaded, world
+        self._loaded = loaded
+        self._world = world
         blocks = set(loaded.model.get_blocks())
         names = [name for name, module in loaded.module.named_modules() if module in blocks]
         self._block = re.compile("|".join(re.escape(f"{name}.") for name in names))
@@ -73,7 +74,9 @@ class ShardWriter:
 
     def finish(self) -> dict[str, str]:
         """Once all ranks have written theirs: every file's checksum. Rank 0 raises what went wrong on any."""
-        own, self._checksums, self._failure = (self._checksums, self._failure), {}, None
+        own = (self._checksums, self._failure)
+        self._checksums = {}
+        self._failure = None
         reports = [own] * self._world.world_size
         dist.gather_object(own, reports if self._world.is_main else None, 0, self._group)
         for _, failure in reports if self._world.is_main else ():

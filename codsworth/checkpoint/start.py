@@ -50,12 +50,15 @@ def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:
     plan = read_json(run_dir.plan, {})
     start = Start(plans=[plan, *plan.get("stages", [])])
     if state := checkpoints.latest_valid(run_dir.checkpoints):
-        start.checkpoint, start.resuming = checkpoints.path_of(run_dir.checkpoints, state["step"]), True
+        start.checkpoint = checkpoints.path_of(run_dir.checkpoints, state["step"])
+        start.resuming = True
         start.position = checkpoints.data_position(state, corpus, cfg, run_dir)
     elif cfg.init.checkpoint:
         start.checkpoint, state = open_parent(cfg, run_dir, corpus)
     if state and start.checkpoint:
-        start.state, start.step, start.precision = state, state["step"], state["hardware"]["precision"]
+        start.state = state
+        start.step = state["step"]
+        start.precision = state["hardware"]["precision"]
         start.auto = migrate.auto_settings(start.checkpoint, state, cfg)
 
     if run_dir.has_steps():  # Its first launch decided these.
@@ -78,7 +81,8 @@ def with_parent_located(cfg: Config) -> Config:
     """For opening a run's corpus. A branch's tokenizer is its parent's, or its own once retention has taken that."""
     if not (parent := cfg.init.checkpoint):
         return cfg
-    run_dir, data = RunDir(run_path(cfg)), cfg.data
+    run_dir = RunDir(run_path(cfg))
+    data = cfg.data
     if not Path(parent).expanduser().exists() and (own := checkpoints.newest(run_dir.checkpoints)):
         stores = list(map(str, run_dir.corpus().folders))
         entries = [{"dir": store} | entry for store, entry in zip(stores, data.mixture)]
@@ -131,12 +135,14 @@ def open_parent(cfg: Config, run_dir: RunDir, corpus: Corpus) -> tuple[Path, Jso
 def continue_data(fresh: Position, checkpoint: Path, cfg: Config, corpus: Corpus) -> Position:
     """Where a branch begins in its data. `fresh` is where it would without a parent."""
     state = checkpoints.peek_state(checkpoint)
-    its_run, seq_len = RunDir(checkpoint.resolve().parents[1]), state["parts"]["data"]["seq_len"]
+    its_run = RunDir(checkpoint.resolve().parents[1])
+    seq_len = state["parts"]["data"]["seq_len"]
     if not (parent := checkpoints.data_position(state, corpus, cfg, its_run)):
         logger.warning(f"The stores of {checkpoint} are gone, so this branch may see some of their text again.")
         return skip_batches(fresh, cfg, corpus)
 
-    left, goes_on = [*parent.corpora, *parent.set_aside], cfg.init.state == "all" or cfg.init.continue_data
+    left = [*parent.corpora, *parent.set_aside]
+    goes_on = cfg.init.state == "all" or cfg.init.continue_data
     theirs = [_take(left, cursor.content) for cursor in fresh.corpora]
     first = replace(fresh, set_aside=tuple(left))
     if goes_on:
@@ -196,7 +202,8 @@ def _warn_of_repeats(
     store: Store, ours: Cursor, theirs: Cursor, epochs: tuple[float, float], their_seq_len: int, cfg: Config
 ) -> None:
     """`epochs` are those of this store that the branch has read at its beginning and at its end."""
-    (begin, end), seen = epochs, min(1.0, open_shuffle(store, theirs, their_seq_len).epochs())
+    (begin, end) = epochs
+    seen = min(1.0, open_shuffle(store, theirs, their_seq_len).epochs())
     again = (end - begin) * seen  # in an unrelated order
     if (ours.shuffle, ours.packing, ours.block) == (theirs.shuffle, theirs.packing, theirs.block):
         again = max(0, min(end, seen) - begin) + max(0, end - max(begin, 1)) * seen
@@ -204,7 +211,8 @@ def _warn_of_repeats(
         cause = "a new seed shuffles it anew" if cfg.init.state == "all" else "init.state=weights starts it afresh"
         fix = "Set init.continue_data=true to go on from the parent's position."
     elif ours.packing != theirs.packing:
-        cause, fix = "it is packed otherwise", f"To go on from the parent's, keep data.packing={theirs.packing}."
+        cause = "it is packed otherwise"
+        fix = f"To go on from the parent's, keep data.packing={theirs.packing}."
     else:
         cause = f"the parent shuffled it for a sequence length of {theirs.block}"
         fix = "To avoid that, name every seq_len in the parent's train.stages, or train both with data.packing=whole."

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
-from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
+from codsworth.config.sizing import SHAPE_KEYS, shape_for
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
 from codsworth.errors import UserError
 
@@ -38,7 +38,9 @@ def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
 
 def check(config: Config) -> None:
     """The keys against each other."""
-    model, train, init = config.model, config.train, config.init
+    model = config.model
+    train = config.train
+    init = config.init
     if model.heads % model.kv_heads:
         raise UserError(f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}. Change one of them.")
     if model.head_dim % 2:
@@ -79,7 +81,8 @@ def check(config: Config) -> None:
 
 def corpora(data: DataConfig) -> list[DataConfig]:
     """The keys of each corpus. An entry of a mixture overrides the data keys around it."""
-    shared, found = replace(data, source=None, val_source=None, dir=None, mixture=()), []
+    shared = replace(data, source=None, val_source=None, dir=None, mixture=())
+    found = []
     for entry in data.mixture:
         own = {name: checked(f"data.{name}", entry[name]) for name in entry.keys() - {"weight", "name"}}
         if not own.keys() & {"source", "dir"}:
@@ -140,7 +143,8 @@ def unused_key_warnings(config: Config, typed: Mapping[str, Collection[str]], co
 
     `commands` is one command, or "submit" and the one that it submits.
     """
-    read, ignored = READ.get(commands[-1], "").split(), IGNORED[commands[-1]]
+    read = READ.get(commands[-1], "").split()
+    ignored = IGNORED[commands[-1]]
     rules = [(f"{ignored} {'' if 'submit' in commands else SUBMIT}", f"not read by `codsworth {' '.join(commands)}`")]
     if "submit" in commands:
         rules.append(("hydra", "submit is its own launcher"))
@@ -164,7 +168,9 @@ def unused_key_warnings(config: Config, typed: Mapping[str, Collection[str]], co
 
 def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
     """Keys that another key's value leaves with nothing to do, and why."""
-    model, data, ladder = config.model, config.data, config.ladder
+    model = config.model
+    data = config.data
+    ladder = config.ladder
     if model.name:
         yield f"{SHAPE} {INIT} model.norm_eps", "a transformers model follows its own config.json"
         if model.weights == "trained":
@@ -204,8 +210,5 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
             yield "data eval.max_tokens eval.seq_len train.seq_len", "eval.tasks does not include val"
         if not (data.source or data.val_source or data.dir or data.mixture):
             yield "data", "without data.source or data.dir, a run is scored on its own data, as it was trained"
-    if command == "ladder":
-        if ladder.predict and abs(size_of(model) / ladder.predict - 1) > TOLERANCE:
-            yield "model.size", "ladder.predict is the size to predict"
-        if ladder.predict or ladder.tokens_per_parameter != "auto":
-            yield "train.steps train.tokens", "ladder.tokens_per_parameter gives each run its length"
+    if command == "ladder" and (ladder.predict or ladder.tokens_per_parameter != "auto"):
+        yield "train.steps train.tokens", "ladder.tokens_per_parameter gives each run its length"

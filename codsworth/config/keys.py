@@ -88,7 +88,8 @@ def owner(key: str) -> str:
 
 def value(config: Config, key: str) -> Any:
     """Of a key, a sub-key or a foreign key. None where the config has no such thing."""
-    values, known = dict(config.foreign), owner(key)
+    values = dict(config.foreign)
+    known = owner(key)
     if known in KEYS:
         values.setdefault(known, reduce(getattr, known.split("."), config))
     return values[key] if key in values else leaves(values).get(key)

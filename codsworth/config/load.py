@@ -213,9 +213,11 @@ def load(cfg: DictConfig, overrides: Sequence[str], config_name: str, saved: Con
 
 def _typed(cfg: DictConfig, given: Tree, files: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """What the user gave, in overrides and in their own files, and the warnings about those files."""
-    typed, warnings = {key: [key] for key, item in given.items() if item is not None and key != "saved"}, []
+    typed = {key: [key] for key, item in given.items() if item is not None and key != "saved"}
+    warnings = []
     for name in files:
-        (path, values), (group, _, choice) = CheckedFiles.history[name], name.partition("/")
+        (path, values) = CheckedFiles.history[name]
+        (group, _, choice) = name.partition("/")
         for key, item in values.items():
             # To OmegaConf, the schema's default fills a ???.
             if item == "???" and key not in given and OmegaConf.select(cfg, key) == value(Config(), key):

@@ -87,5 +87,6 @@ def _usual(size: int, layers: int, width: int, fixed: dict[str, int]) -> Shape:
         heads = kv_heads * max(1, round(heads / kv_heads))
     elif "kv_heads" not in fixed:
         kv_heads = max(count for count in range(1, kv_heads + 1) if heads % count == 0)
-    ffn, tied = fixed.get("ffn", FFN_RATIO * width), bool(fixed.get("tied", size < UNTIED_FROM))
+    ffn = fixed.get("ffn", FFN_RATIO * width)
+    tied = bool(fixed.get("tied", size < UNTIED_FROM))
     return Shape(layers, width, heads, kv_heads, head_dim, ffn, tied)

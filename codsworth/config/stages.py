@@ -36,7 +36,8 @@ class Stage:
 
 def stages(config: Config) -> list[Stage]:
     """In order, and none without a step. Each entry changes what it names, and inherits the rest."""
-    train, end = config.train, config.train.steps + 1
+    train = config.train
+    end = config.train.steps + 1
     found = [Stage(range(1, end), train.global_batch, train.seq_len, weights(config.data), config.model.rope_theta)]
     for entry, first in zip(train.stages, first_steps(config)):
         before = found.pop()
@@ -115,7 +116,9 @@ def checked_entry(place: str, entry: Mapping[str, object]) -> dict[str, Any]:
 
 def check_stages(config: Config) -> None:
     """Against each other, and against the rest of the config."""
-    steps, corpora, entries = config.train.steps, len(config.data.mixture), config.train.stages
+    steps = config.train.steps
+    corpora = len(config.data.mixture)
+    entries = config.train.stages
     # Unrounded, because two fractions of a short run may fall on one step and still be in order.
     starts = [entry.get("from_step") or entry["from_share"] * steps + 1 for entry in entries]
     for index, entry in enumerate(entries):

@@ -89,7 +89,8 @@ class CheckedFiles(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         name = config_path.removesuffix(".yaml")
-        path, group = Path(self.path, f"{name}.yaml"), name.rpartition("/")[0]
+        path = Path(self.path, f"{name}.yaml")
+        group = name.rpartition("/")[0]
         tree, header = read_yaml(path, group)
         package = header.get("package", group).replace("_global_", "")
         values = {key: node for key, node in tree.items() if key != "defaults"}

@@ -29,7 +29,8 @@ class Chat:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         assert tokenizer.template
-        self.tokenizer, self._template = tokenizer, tokenizer.template
+        self.tokenizer = tokenizer
+        self._template = tokenizer.template
         self._marks = {"eos_token": tokenizer.spelling(tokenizer.end_id)}
         if tokenizer.start_id is not None:
             self._marks["bos_token"] = tokenizer.spelling(tokenizer.start_id)
@@ -43,7 +44,8 @@ class Chat:
         """`answers` numbers the messages to train on, each with the token that ends its turn."""
         text, spans = self._lay_out(messages)
         ids, starts, stops = self._tokenize(text, spans)
-        trained, size = np.zeros(len(ids), bool), 0
+        trained = np.zeros(len(ids), bool)
+        size = 0
         for index in answers:
             start, stop = spans[index]
             end = self._end_of_turn(text, stop)
@@ -78,7 +80,8 @@ class Chat:
 
         spans = {}
         for index in sorted(wanted):
-            start, stop = places.get(f"<{index}"), places.get(f">{index}")
+            start = places.get(f"<{index}")
+            stop = places.get(f">{index}")
             if stop is None:
                 raise Refused(f"leaves out message {index + 1}, of the role {messages[index]['role']}")
             if start is None:  # It has rewritten how the message begins, as those of reasoning models do.

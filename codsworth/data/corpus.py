@@ -57,7 +57,8 @@ def open_corpus(cfg: Config, world: World, stage: bool = True, training: bool = 
         stage: Whether the stores will be read here, and so are worth copying to data.stage_dir and checking whole.
         training: If not, the splits may well overlap, and the model can learn no new tokens.
     """
-    data, mixture = cfg.data, corpora(cfg.data)
+    data = cfg.data
+    mixture = corpora(cfg.data)
     owner = world.on_main(lineage.tokenizer_owner, cfg) if training else cfg.model.name
     template = world.on_main(lineage.template_without_chat_data, cfg, owner)
     if not (folders := world.on_main(_named_stores, mixture, owner)):
@@ -102,7 +103,8 @@ def _named_stores(mixture: list[DataConfig], owner: str | None) -> list[Path]:
 
 def _check_tokenizers(corpus: Corpus, owner: str | None, training: bool) -> None:
     """All stores have one vocabulary, and trained weights know it. Training may add chat tokens, and scoring not."""
-    first, ours = corpus.train[0], corpus.tokenizer
+    first = corpus.train[0]
+    ours = corpus.tokenizer
     chat = max(corpus.train, key=lambda store: store.has_masks)
     for store in corpus.train:
         if store.plain_fingerprint != first.plain_fingerprint:

@@ -54,7 +54,9 @@ class TrainData:
     """All that a run reads after its `first` position. Each stage goes on from where the one before left off."""
 
     def __init__(self, corpus: Corpus, cfg: Config, first: Position | None = None) -> None:
-        self.corpus, self.cfg, self.first = corpus, cfg, first or initial_position(corpus, cfg)
+        self.corpus = corpus
+        self.cfg = cfg
+        self.first = first or initial_position(corpus, cfg)
         self._stages = stages_from(cfg, self.first.step + 1)
         seq_len = self._stages[0].seq_len
         self._shuffles = [open_shuffle(store, at, seq_len) for store, at in zip(corpus.train, self.first.corpora)]
@@ -70,7 +72,8 @@ class TrainData:
         """This rank's batch for each of these steps, which lie in one stage. Close it to end the loader's workers."""
         if not steps:
             return
-        dataset, end_id = self.dataset(steps.start), self.corpus.tokenizer.end_id
+        dataset = self.dataset(steps.start)
+        end_id = self.corpus.tokenizer.end_id
         skip = dataset.steps.index(steps.start)
         loader = load_micro_batches(dataset, dataset.stage, end_id, self.cfg, micro_batch, compiled, world, skip)
         with closing(loader):
@@ -112,7 +115,8 @@ class TrainData:
 
 def initial_position(corpus: Corpus, cfg: Config, step: int = 0) -> Position:
     """Nothing read yet, and every corpus shuffled to suit the sequence lengths of all steps after `step`."""
-    stages, packing = stages_from(cfg, step + 1), cfg.data.packing
+    stages = stages_from(cfg, step + 1)
+    packing = cfg.data.packing
     # Unless they are packed, the sequences of one length are no fixed number of another's.
     by_documents = packing == "whole" or (packing == "padded" and len({stage.seq_len for stage in stages}) > 1)
     block = 0 if by_documents else block_length(stages)
@@ -205,12 +209,16 @@ class Collator:
     batch_size: int = 0  # Sequences without any target fill a smaller micro-batch up to this.
 
     def __call__(self, samples: Sequence[Sample]) -> MicroBatch:
-        longest, multiple = max(len(sample["labels"]) for sample in samples), self.pad_to_multiple_of
+        longest = max(len(sample["labels"]) for sample in samples)
+        multiple = self.pad_to_multiple_of
         shape = max(len(samples), self.batch_size), -(-longest // multiple) * multiple
-        inputs, targets, ends = np.full(shape, self.end_id), np.full(shape, IGNORE_INDEX), np.zeros(shape, bool)
+        inputs = np.full(shape, self.end_id)
+        targets = np.full(shape, IGNORE_INDEX)
+        ends = np.zeros(shape, bool)
         for index, sample in enumerate(samples):
             ids = sample["input_ids"]
-            inputs[index, : len(ids)], targets[index, : len(ids)] = ids, sample["labels"]
+            inputs[index, : len(ids)] = ids
+            targets[index, : len(ids)] = sample["labels"]
             ends[index, : len(ids)] = sample.get("ends_document", ids == self.end_id)
         positions = starts = None
         if self.mask_documents:
@@ -219,7 +227,8 @@ class Collator:
             columns = torch.arange(shape[1])
             positions = columns - (columns * is_start).cummax(1).values  # the distance to the latest start
             starts = torch.cat([is_start.flatten().nonzero()[:, 0], torch.tensor([inputs.size])])
-        place, summed_hash = samples[0]["place"], sum(sample["hash"] for sample in samples)
+        place = samples[0]["place"]
+        summed_hash = sum(sample["hash"] for sample in samples)
         return MicroBatch(torch.from_numpy(inputs), torch.from_numpy(targets), positions, starts, place, summed_hash)
 
 

@@ -21,7 +21,8 @@ def tokenizer_owner(cfg: Config) -> str | None:
 
 def _borrows_tokenizer(cfg: Config) -> bool:
     """Fresh weights are bound to no tokenizer. They take their architecture's only if nothing else names one."""
-    model, data = cfg.model.name, cfg.data
+    model = cfg.model.name
+    data = cfg.data
     if data.tokenizer != "auto" or data.mixture or not model or not inherited_files(model, TOKENIZER_FILES):
         return False
     return not is_finished(data.dir) or Store(str(data.dir)).has_vocabulary_of(load_tokenizer(model))
@@ -64,7 +65,8 @@ def _template_lender(data: DataConfig, owner: str | None, mixture: list[DataConf
 
 def wanted_template(data: DataConfig) -> tuple[Template, str]:
     """The template that data.chat_template stands for, and what to call it."""
-    name, key = data.chat_template, f"data.chat_template={data.chat_template}"
+    name = data.chat_template
+    key = f"data.chat_template={data.chat_template}"
     if name == "auto" and data.tokenizer not in UNNAMED:
         return load_tokenizer(data.tokenizer, data.end_token).template or DEFAULT, data.tokenizer
     if name in ("auto", "default"):

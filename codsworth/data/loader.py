@@ -113,7 +113,9 @@ class DistributedLoader(DataLoader[Any]):
         return {"epoch": self.sampler.epoch + over, "batches": 0 if over else self.sampler.done}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self.sampler.epoch, self.sampler.done, self.sampler.started = state["epoch"], state["batches"], None
+        self.sampler.epoch = state["epoch"]
+        self.sampler.done = state["batches"]
+        self.sampler.started = None
 
 
 @dataclass
@@ -156,13 +158,16 @@ class DistributedBatchSampler:
         if step < self._full:
             return range(slot * self.batch_size, (slot + 1) * self.batch_size)
         # What the full steps leave over is dealt out to the remaining slots in turn.
-        full_slots, last_slots = self._full * self.world_size, (self._steps - self._full) * self.world_size
+        full_slots = self._full * self.world_size
+        last_slots = (self._steps - self._full) * self.world_size
         return range(full_slots * self.batch_size + slot - full_slots, self.size, last_slots)
 
     def set_epoch(self, epoch: int) -> None:
         """Never needed, but harmless in a loop written for DistributedSampler."""
         if epoch != self.epoch or self.started is not None:
-            self.epoch, self.done, self.started = epoch, 0, None
+            self.epoch = epoch
+            self.done = 0
+            self.started = None
 
 
 @dataclass
@@ -210,7 +215,8 @@ def prefetch(loader: DistributedLoader) -> Generator[Any, None, None]:
     batches = iter(loader)
     try:
         if loader.num_workers:
-            loader.worker_init_fn, loader.multiprocessing_context = signals.die_with_parent, "fork"
+            loader.worker_init_fn = signals.die_with_parent
+            loader.multiprocessing_context = "fork"
             with signals.shielding_children():
                 batches = itertools.chain([next(batches)], batches)  # The first batch starts the workers.
         yield from batches

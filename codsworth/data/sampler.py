@@ -55,7 +55,8 @@ class Sampler:
     def __init__(self, shuffles: Sequence[Shuffle], position: Position, weights: Sequence[float], seq_len: int) -> None:
         """`shuffles` are any over the same stores. They are moved to the position, and keep their indexes."""
         self.shuffles = [replace(one, cursor=at, seq_len=seq_len) for one, at in zip(shuffles, position.corpora)]
-        self._position, self._quotas = position, _quotas(weights)
+        self._position = position
+        self._quotas = _quotas(weights)
         self._corpus, self._nth = _pattern(self._quotas)
         self._turn = position.turn if position.quotas == self._quotas else 0
         self._had = self._turns_among(self._turn)
@@ -103,11 +104,13 @@ def _pattern(quotas: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
 
     Of the corpora that are not ahead of their quota, serve the one that would soonest fall a whole sequence behind.
     """
-    period, served = sum(quotas), [0] * len(quotas)
+    period = sum(quotas)
+    served = [0] * len(quotas)
     corpus, nth = np.empty((2, period), np.int64)
     for slot in range(period):
         due = (index for index, quota in enumerate(quotas) if served[index] * period < quota * (slot + 1))
         chosen = min(due, key=lambda index: (served[index] + 1) / quotas[index])
-        corpus[slot], nth[slot] = chosen, served[chosen]
+        corpus[slot] = chosen
+        nth[slot] = served[chosen]
         served[chosen] += 1
     return corpus, nth

@@ -35,7 +35,8 @@ def permute(indices: np.ndarray, size: int, key: Sequence[int]) -> np.ndarray:
     values = indices.astype(np.uint64)
     outside = np.ones(len(values), bool)
     while outside.any():
-        left, right = values[outside] >> half, values[outside] & (2**half - 1)
+        left = values[outside] >> half
+        right = values[outside] & (2**half - 1)
         for round_key in _mix(seed + np.arange(6, dtype=np.uint64)):
             left, right = right, left ^ (_mix(right + round_key) >> (64 - half))
         values[outside] = left << half | right
@@ -87,7 +88,8 @@ class PaddedBlocks:
     """data.packing=padded: a block for each document, and further blocks for a long one."""
 
     def __init__(self, store: Store, length: int) -> None:
-        self.store, self.length = store, length
+        self.store = store
+        self.length = length
         # An entry for each document would take gigabytes on every rank. `span` works out the rest from the offsets.
         groups = [np.add.reduceat(self._count(chunk), np.arange(0, len(chunk), GROUP)) for chunk in store.lengths()]
         self._first_of_group = np.cumsum(np.concatenate([[0], *groups]))
@@ -130,7 +132,8 @@ class BlockShuffle:
     blocks: PackedBlocks | PaddedBlocks
 
     def __post_init__(self) -> None:
-        at, seq_len = self.cursor.at, self.seq_len
+        at = self.cursor.at
+        seq_len = self.seq_len
         self._epoch = max(1, len(self.blocks) * self.cursor.block)  # in tokens
         self._first = -(-at // seq_len) * seq_len
         self._spare = (*self.cursor.spare, (at, self._first)) if at < self._first else self.cursor.spare
@@ -155,7 +158,8 @@ class BlockShuffle:
     def advance(self, count: int) -> Cursor:
         """The cursor after that many sequences."""
         late = self._late_among(count)
-        at, spare = self._first + (count - late) * self.seq_len, tuple(self._late[late:]) if late else self._spare
+        at = self._first + (count - late) * self.seq_len
+        spare = tuple(self._late[late:]) if late else self._spare
         return replace(self.cursor, rows=self.cursor.rows + count, at=at, spare=spare)
 
     def epochs(self, count: int = 0) -> float:
@@ -190,7 +194,8 @@ class DocumentShuffle:
     def __post_init__(self) -> None:
         self.is_empty = self.store.tokens <= self.store.documents
         self._windows = -(-self.store.documents // WINDOW)  # in an epoch
-        self._earlier, self._skip = self.cursor.in_window, 0
+        self._earlier = self.cursor.in_window
+        self._skip = 0
         if self._earlier and self._earlier[-1][0] == self.seq_len:
             self._earlier, self._skip = self._earlier[:-1], self._earlier[-1][1]
         self._firsts = array("q", [0])  # the first sequence of each window, from the cursor's on
@@ -221,7 +226,8 @@ class DocumentShuffle:
 
     def _locate(self, index: int) -> tuple[int, int]:
         """A sequence's window, counted from the cursor's, and its index in that."""
-        index, firsts = index + self._skip, self._firsts
+        index = index + self._skip
+        firsts = self._firsts
         while firsts[-1] <= index:
             firsts.append(firsts[-1] + len(self._window(len(firsts) - 1)))
         window = bisect_right(firsts, index) - 1
@@ -235,7 +241,8 @@ class DocumentShuffle:
 
     def _pack(self, window: int, earlier: tuple[tuple[int, int], ...]) -> list[Spans]:
         """The sequences of a window, without what was read of it at `earlier` lengths."""
-        (epoch, part), count = divmod(window, self._windows), self.store.documents
+        (epoch, part) = divmod(window, self._windows)
+        count = self.store.documents
         indices = np.arange(part * count // self._windows, (part + 1) * count // self._windows)
         spans = self.store.spans_of(permute(indices, count, (*self.cursor.shuffle, epoch)).tolist())
         starts, stops = map(set, spans.T.tolist())
@@ -267,7 +274,9 @@ def pack_whole(texts: Iterable[Span], seq_len: int, starts: Container[int], stop
     next sequence then opens with its rest. `starts` and `stops` are the bounds of whole documents.
     """
     size = seq_len + 1
-    short, long, rests = Spans(), Spans(), Spans()
+    short = Spans()
+    long = Spans()
+    rests = Spans()
     for start, stop in texts:
         fits = stop - start <= size and stop in stops
         (rests if start not in starts else short if fits else long).append((start, stop))

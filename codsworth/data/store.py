@@ -15,7 +15,8 @@ from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, read_versioned, sha256
 
-MANIFEST, ORIGIN = "store.json", "origin.json"
+MANIFEST = "store.json"
+ORIGIN = "origin.json"
 PLAIN_FORMAT, CHAT_FORMAT = 1, 2  # The second adds the masks and the chat template.
 SPLITS = ("train", "val")
 BOTH_SPLITS = "Both splits hold"  # begins a warning that matters only to training
@@ -63,12 +64,15 @@ class Store:
     """One split, as a stream of tokens."""
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
-        self.path, self.split = Path(path).expanduser(), split
+        self.path = Path(path).expanduser()
+        self.split = split
         if split not in SPLITS:
             raise UserError(f"A store has no split {split!r}. Choose train or val.")
         self.manifest = manifest = _read_manifest(self.path)
-        self.fingerprint, self.files = manifest["fingerprint"], manifest["files"]
-        self.tokens, self.documents = manifest["splits"][split]["tokens"], manifest["splits"][split]["documents"]
+        self.fingerprint = manifest["fingerprint"]
+        self.files = manifest["files"]
+        self.tokens = manifest["splits"][split]["tokens"]
+        self.documents = manifest["splits"][split]["documents"]
         self.marks = manifest.get("start_id"), manifest["end_id"]  # the ids around each document
         self.has_masks = manifest["format"] == CHAT_FORMAT
         self._maps: dict[str, np.ndarray] = {}
@@ -82,7 +86,9 @@ class Store:
         """A span of the stream, whatever documents and shards it crosses."""
         if self._damaged is not None and self._damaged[0]:
             raise self.damage(self._damaged[:].rstrip(b"\0").decode())
-        size, dtype, stop = self.manifest["shard_tokens"], self.manifest["dtype"], min(stop, self.tokens)
+        size = self.manifest["shard_tokens"]
+        dtype = self.manifest["dtype"]
+        stop = min(stop, self.tokens)
         pieces = [
             self._map(shard_name(self.split, shard), dtype)[max(start - shard * size, 0) : stop - shard * size]
             for shard in range(start // size, (stop - 1) // size + 1)
@@ -180,7 +186,8 @@ class Store:
             first, last = (self.offsets.searchsorted([start, stop - 1], "right") - 1).tolist()
             total += max(0, int(before[last] - before[first + 1]))  # the documents in between, which are whole
             for document in {first, last}:
-                (begin, end), size = self.span_of(document), int(before[document + 1] - before[document])
+                (begin, end) = self.span_of(document)
+                size = int(before[document + 1] - before[document])
                 if whole := weight(begin, end):
                     total += size * weight(max(start, begin), min(stop, end)) / whole
                 elif stop >= end:  # The tokenizer dropped all of its text, so the end-of-text id stands for it.
@@ -190,7 +197,8 @@ class Store:
     def _weight(self, start: int, stop: int) -> int:
         total = 0
         for at in range(start, stop, CHUNK):
-            ids, trained = self.read(at, min(at + CHUNK, stop)), self.trained(at, min(at + CHUNK, stop))
+            ids = self.read(at, min(at + CHUNK, stop))
+            trained = self.trained(at, min(at + CHUNK, stop))
             total += self.tokenizer.weight(ids if trained is None else ids[trained])
         return total
 
@@ -294,7 +302,8 @@ def _figures_agree(manifest: Manifest) -> Iterator[bool]:
     yield 0 <= manifest["end_id"] < manifest["vocab_size"]
     yield manifest["fingerprint"] == fingerprint({name: files[name]["sha256"] for name in files}, manifest["tokenizer"])
     for split in SPLITS:
-        counts, id_bytes = manifest["splits"][split], int(manifest["dtype"][-1])
+        counts = manifest["splits"][split]
+        id_bytes = int(manifest["dtype"][-1])
         *full, last = [files[name]["size"] / id_bytes for name in sorted(files) if name.startswith(f"{split}-")] or [0]
         yield sum(full) + last == counts["tokens"]
         yield set(full) <= {manifest["shard_tokens"]} and last <= manifest["shard_tokens"]

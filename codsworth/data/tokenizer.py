@@ -68,7 +68,8 @@ class Tokenizer:
 
     def with_marks(self, data: DataConfig) -> "Tokenizer":
         """For making a store."""
-        start_token, end_token = data.start_token, data.end_token
+        start_token = data.start_token
+        end_token = data.end_token
         end_id = self.end_id if self.separator_id is None else self.separator_id
         if end_token != "auto":
             end_id = self._id_of(end_token, "data.end_token")
@@ -238,13 +239,15 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
     separator = ends[0]
     if _END_OF_TURN.search(separator) and not _is_ours(settings):
         separator = next((token for token in ends if token in _ENDS_OF_TEXT), separator)
-    end_id, separator_id = backend.token_to_id(ends[0]), backend.token_to_id(separator)
+    end_id = backend.token_to_id(ends[0])
+    separator_id = backend.token_to_id(separator)
     assert end_id is not None
     template = None
     if text := own_template_text(file.parent):
         added = (token.content for _, token in sorted(backend.get_added_tokens_decoder().items()) if token.special)
         template = Template(text, tuple(token for token in added if token in text))
-    parses_special, start_id = not settings.get("split_special_tokens"), _start_id(backend, settings)
+    parses_special = not settings.get("split_special_tokens")
+    start_id = _start_id(backend, settings)
     plain_size = settings.get("codsworth", {}).get("plain_size", 0)
     return Tokenizer(backend, end_id, parses_special, start_id, separator_id, template, plain_size)
 

@@ -40,24 +40,27 @@ class Verdict(NamedTuple):
 class Heartbeat:
     """Watches the thread that makes it. Time is counted in beats, so that a suspended job's pause does not count."""
 
+    ticks = 0  # calls of world.progress()
+    idle = False  # inside world.idle()
+    strict = False  # inside one of our commands, where no wait is unlimited
+    _beat = _progress_at = _measured_at = 0
+    _signs: object = None
+    _work = 0.0
+    _lost_peer = False
+    _proposal: Verdict | None = None
+    _verdict: Verdict | None = None
+
     def __init__(self, store: dist.Store, rank: int, hosts: list[str], timeout: float) -> None:
-        self.store, self.rank, self.timeout = store, rank, timeout
+        self.store = store
+        self.rank = rank
+        self.timeout = timeout
         self.names = [f"rank {rank} (on {host})" for rank, host in enumerate(hosts)]
-        self.ticks = 0  # calls of world.progress()
-        self.idle = False  # inside world.idle()
-        self.strict = False  # inside one of our commands, where no wait is unlimited
         self.groups: list[Any] = []  # whose collectives are counted
         self.cleanups: list[Callable[[], None]] = []  # to run before the thread ends the process
         self._interval = min(0.5, timeout / 20)
         self._patience = 0.8 * timeout  # leaves time to tell the others and exit
         self._watched = threading.get_ident()
-        self._beat = self._progress_at = self._measured_at = 0
-        self._signs: object = None
-        self._work = 0.0
         self._changed_at: dict[object, tuple[object, int]] = {}
-        self._lost_peer = False
-        self._proposal: Verdict | None = None
-        self._verdict: Verdict | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         if rank == 0:
@@ -79,7 +82,9 @@ class Heartbeat:
         return self._verdict
 
     def _run(self) -> None:
-        armed, stopping, has_store = False, False, True
+        armed = False
+        stopping = False
+        has_store = True
         while not self._verdict and not stopping:
             stopping = self._stopping.wait(self._interval)
             # A call that hangs while it holds the GIL stops this thread too. faulthandler's timer needs no GIL.
@@ -92,7 +97,8 @@ class Heartbeat:
             try:
                 self._verdict = within(self._patience, self._exchange)
             except (TimeoutError, dist.DistError):  # The store is in rank 0's process.
-                self._verdict, has_store = self._silent(0), False
+                self._verdict = self._silent(0)
+                has_store = False
         if armed:
             faulthandler.cancel_dump_traceback_later()
         if self._verdict:
@@ -125,13 +131,16 @@ class Heartbeat:
             return True  # A user's program may wait in idle() for as long as it likes, or anywhere if it is alone.
         frame = self._frame()
         wakeups = self.idle and psutil.Process().num_ctx_switches().voluntary
-        before, self._signs = self._signs, (self.ticks, collectives, frame.f_code, frame.f_lineno, wakeups)
+        before = self._signs
+        self._signs = (self.ticks, collectives, frame.f_code, frame.f_lineno, wakeups)
         if self._signs != before:
             return True
         seconds = (self._beat - self._measured_at) * self._interval
         if seconds < self.timeout / 10:  # Finding a process's children is costly.
             return False
-        work, self._work, self._measured_at = self._work, work_done(self.idle), self._beat
+        work = self._work
+        self._work = work_done(self.idle)
+        self._measured_at = self._beat
         return self._work - work - time.thread_time() > BUSY * seconds  # This thread was started for this beat.
 
     def _judge(self) -> Verdict | None:

@@ -34,7 +34,9 @@ _count = itertools.count()  # A sweep has a rendezvous for each run.
 
 class Rendezvous:
     def __init__(self, launch: Launch, file: Path | None, timeout: float) -> None:
-        self.launch, self.timeout, self.began = launch, timeout, time.monotonic()
+        self.launch = launch
+        self.timeout = timeout
+        self.began = time.monotonic()
         self.token = digest([launch.id, launch.world_size, next(_count)])[:16]
         self.file = file and file.with_name(f"{file.name}.{self.token}")
         self.master = LOOPBACK if launch.is_local and not launch.agent_store else str(launch.address)
@@ -114,7 +116,8 @@ class Rendezvous:
             with suppress(OSError, dist.DistError), socket.socket() as probe:
                 probe.settimeout(2)
                 probe.connect(address)
-                own.address, own.master_address = probe.getsockname()[0], probe.getpeername()[0]
+                own.address = probe.getsockname()[0]
+                own.master_address = probe.getpeername()[0]
                 store = within(2 + time.monotonic() - self.began, dist.TCPStore, own.master_address, address[1])
                 if store.check([self.token]):
                     return store

@@ -30,7 +30,9 @@ class Interrupted(CodsworthError):
         """`progress` counts the work done so far, and `folder` can remember that until the next attempt."""
         super().__init__(message)
         global stopped
-        self.folder, self.progress, stopped = folder, progress, True
+        self.folder = folder
+        self.progress = progress
+        stopped = True
 
 
 def agreed(world: "World") -> bool:

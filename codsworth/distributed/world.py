@@ -34,16 +34,21 @@ class World:
     current: ClassVar["World | None"] = None
 
     def __init__(self, launch: Launch, infos: list[devices.RankInfo], store: dist.Store, heartbeat: Heartbeat) -> None:
-        self.rank, self.world_size, self.is_main = launch.rank, launch.world_size, launch.rank == 0
+        self.rank = launch.rank
+        self.world_size = launch.world_size
+        self.is_main = launch.rank == 0
         self.roster = devices.make_roster(infos)
         me = self.roster[self.rank]
-        self.local_rank, self.node_rank, self.device = me.local_rank, me.node_rank, torch.device(me.device)
+        self.local_rank = me.local_rank
+        self.node_rank = me.node_rank
+        self.device = torch.device(me.device)
         self.ranks_on_host = sum(member.host == me.host for member in self.roster)
         self.cores = devices.cores_for(launch, infos)
         self.backend: str = dist.get_default_backend_for_device(self.device)
         # For every process group. The heartbeat acts sooner, unless a rank is busy and yet never reaches a collective.
         self.timeout = max(timedelta(seconds=heartbeat.timeout), dist.default_pg_timeout)
-        self.store, self.heartbeat = store, heartbeat
+        self.store = store
+        self.heartbeat = heartbeat
         self.on_exit = ExitStack()
         self.task_numbers = itertools.count()
         self._control: dist.ProcessGroup | None = None
@@ -105,7 +110,8 @@ class World:
 
         Inside our own commands it must still compute, write or poll, so that a hung filesystem is noticed.
         """
-        before, self.heartbeat.idle = self.heartbeat.idle, True
+        before = self.heartbeat.idle
+        self.heartbeat.idle = True
         try:
             yield
         finally:
@@ -213,7 +219,8 @@ def init_distributed(settings: DistConfig, folder: Path, device: str | None = No
         ) as world,
         explaining_disk_errors(),
     ):
-        before, world.heartbeat.strict = world.heartbeat.strict, True
+        before = world.heartbeat.strict
+        world.heartbeat.strict = True
         try:
             yield world
         finally:

@@ -28,7 +28,8 @@ def generate(loaded: LoadedModel, tokenizer: Tokenizer, prompt: str, sampling: S
 
 def answer(loaded: LoadedModel, chat: Chat, messages: list[Message], sampling: Sampling) -> Iterator[str]:
     """The assistant's next turn, as it comes."""
-    tokenizer, ids = chat.tokenizer, chat.prompt(messages)
+    tokenizer = chat.tokenizer
+    ids = chat.prompt(messages)
     ends = {chat.turn_end_id, tokenizer.end_id}
     return _as_text([], draw_tokens(loaded, ids, tokenizer.size, ends, sampling), tokenizer)
 
@@ -38,7 +39,9 @@ def draw_tokens(
     loaded: LoadedModel, prompt: list[int], size: int, ends: Collection[int], sampling: Sampling
 ) -> Iterator[int]:
     """Up to the first of `ends`. Only ids below `size` are sampled, as a padded vocabulary has some without a token."""
-    predict, generator, ids = Predictor(loaded), torch.Generator().manual_seed(sampling.seed % 2**64), list(prompt)
+    predict = Predictor(loaded)
+    generator = torch.Generator().manual_seed(sampling.seed % 2**64)
+    ids = list(prompt)
     for _ in range(sampling.max_tokens):
         logits = predict(ids)[:size].float().cpu()
         if not logits.max().isfinite():
@@ -56,7 +59,8 @@ def draw_tokens(
 
 def _as_text(before: list[int], tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
     """How a token is spelt can depend on those before it, so the whole text is decoded each time."""
-    ids, shown = list(before), len(tokenizer.decode(before))
+    ids = list(before)
+    shown = len(tokenizer.decode(before))
     for token in tokens:
         ids.append(token)
         if not (text := tokenizer.decode(ids)).endswith("\ufffd"):  # Otherwise a character is half-way there.

@@ -63,7 +63,7 @@ class Scorer:
         feed = ((name, self._batches(name, items)) for name, items in tasks.items())
         if is_sharded(self.objective):  # Its ranks move in lockstep, so none is free for more work before another.
             results = []
-            for name, batches in world.on_main(list, feed):
+            for name, batches in world.on_main(lambda: list(feed)):
                 with in_lockstep(self.objective, world):
                     own = [work(name, batch) for batch in batches[world.rank :: world.world_size]]
                 results.append(Result(name, "done", list(itertools.chain(*world.gather(own)))))
@@ -91,7 +91,9 @@ class Scorer:
         return batches
 
     def _requests(self, name: str, items: list[Item]) -> Iterator[Request]:
-        window, sharing, encode = self.loaded.context, self._shares_context(), self.tokenizer.encode_prompts
+        window = self.loaded.context
+        sharing = self._shares_context()
+        encode = self.tokenizer.encode_prompts
         contexts = encode([item.context.rstrip() for item in items])
         if items[0].shots and (cut := sum(len(context) > window for context in contexts)):
             _warn_once(
@@ -124,7 +126,8 @@ class Scorer:
 
     @torch.no_grad()
     def _score(self, batch: list[Request]) -> list[Scored]:
-        seq_len, device = max(map(len, batch)), device_of(self.objective)
+        seq_len = max(map(len, batch))
+        device = device_of(self.objective)
         # A token's branch is 0 in the context, and otherwise tells its choice from the others.
         inputs, positions, branches = np.zeros((3, len(batch), seq_len), np.int64)
         predicting: list[int] = []  # for each target, its place in the flattened batch
@@ -132,10 +135,13 @@ class Scorer:
         choices = []  # an item, a choice, and where its targets begin
         for index, request in enumerate(batch):
             stop = shared = len(request.context)
-            inputs[index, :stop], positions[index, :stop] = request.context, range(stop)
+            inputs[index, :stop] = request.context
+            positions[index, :stop] = range(stop)
             for branch, (number, ids) in enumerate(request.choices.items(), 1):
-                start, stop = stop, stop + len(ids) - 1
-                inputs[index, start:stop], branches[index, start:stop] = ids[:-1], branch
+                start = stop
+                stop = stop + len(ids) - 1
+                inputs[index, start:stop] = ids[:-1]
+                branches[index, start:stop] = branch
                 positions[index, start:stop] = range(shared, shared + stop - start)
                 predicting += [index * seq_len + place for place in (shared - 1, *range(start, stop))]
                 choices.append((request.item, number, len(targets)))

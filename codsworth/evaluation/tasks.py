@@ -57,7 +57,8 @@ def _hellaswag(row: Json) -> Item:
 
 
 def _arc(row: Json) -> Item:
-    texts, labels = _listed(row["choices"]["text"]), _listed(row["choices"]["label"])
+    texts = _listed(row["choices"]["text"])
+    labels = _listed(row["choices"]["label"])
     return Item(f"Question: {row['question']}\nAnswer:", texts, labels.index(row["answerKey"]))
 
 
@@ -72,7 +73,8 @@ def _lambada(row: Json) -> Item:
 
 def _own(row: Json) -> Item:
     """{"context": text, "choices": [texts], "answer": an index from 0, or the right choice's text}."""
-    choices, answer = _listed(row["choices"]), row["answer"]
+    choices = _listed(row["choices"])
+    answer = row["answer"]
     is_text = isinstance(answer, str) and answer in choices
     return Item(row["context"], choices, choices.index(answer) if is_text else _index(answer))
 
@@ -106,7 +108,8 @@ def load_tasks(settings: EvalConfig) -> Tasks:
 
 def _load(name: str, settings: EvalConfig) -> list[Item]:
     task = TASKS.get(_stem(name))
-    parse, examples = task.item if task else _own, []
+    parse = task.item if task else _own
+    examples = []
     if name != _stem(name) or settings.data_dir:
         path = Path(name if name != _stem(name) else f"{settings.data_dir}/{name}.jsonl").expanduser()
         if not path.is_file():
@@ -141,7 +144,8 @@ def _few_shot(name: str, items: list[Item], pool: list[Item], shots: int, has_sp
             f"The task {name} has {available} examples to put before an item, and eval.shots={shots}. "
             f"Lower it, or put more in {_stem(name)}.train.jsonl beside the task's file."
         )
-    rng, prompted = random.Random(SHOTS_SEED), []
+    rng = random.Random(SHOTS_SEED)
+    prompted = []
     for item in items:
         examples = rng.sample(pool, shots + has_spare)
         if has_spare and len(examples := [one for one in examples if one != item]) < shots:
@@ -153,7 +157,8 @@ def _few_shot(name: str, items: list[Item], pool: list[Item], shots: int, has_sp
 
 def _labels(names: list[str]) -> dict[str, str]:
     """The names by what their scores are called. Files of one name add their folders: a/test.jsonl is a-test."""
-    stems, labels = {name: _stem(name) for name in names}, {}
+    stems = {name: _stem(name) for name in names}
+    labels = {}
     for name, label in stems.items():
         if label in _TAKEN or (name != label and list(stems.values()).count(label) > 1):
             folders = [part for part in Path(name).parent.parts if part not in ("/", "..", "~")]

@@ -87,7 +87,8 @@ class Validation:
         gathered = world.gather([[loss for batch in batches for loss in batch.tolist()] for batches in own])
         nats = [_sum(list(chain(*losses))) for losses in zip(*gathered)]
 
-        scores, blended = dict[str, float](), []
+        scores = dict[str, float]()
+        blended = []
         for name, weight, sample, loss in zip(corpus_names(self.data), self.weights, self.samples, nats):
             sums = loss, sample.targets, sample.text_bytes
             if name:
@@ -122,7 +123,9 @@ def _spread(count: int) -> Iterator[int]:
 
 def _sample(store: Store, candidates: Iterator[Spans], most: int) -> Subset:
     """The first sequences, with that many targets in all, or every sequence."""
-    sequences, left, is_all = [], most, True
+    sequences = []
+    left = most
+    is_all = True
     for sequence in candidates:
         targets = count_targets(store, sequence)
         if targets and left:

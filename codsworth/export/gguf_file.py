@@ -92,7 +92,8 @@ def _add_tokenizer(writer: Any, model: SavedModel) -> None:
 
 def _works_like_gpt2(pipeline: Json) -> bool:
     """Byte-level BPE on the words that GPT-2's pattern finds, and nothing more."""
-    splitter, bpe = pipeline["pre_tokenizer"] or {}, pipeline["model"]
+    splitter = pipeline["pre_tokenizer"] or {}
+    bpe = pipeline["model"]
     splits_alike = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]
     extras = any(bpe.get(name) for name in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"))
     return splits_alike and bpe["type"] == "BPE" and not (extras or pipeline["normalizer"])

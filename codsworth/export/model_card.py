@@ -22,7 +22,8 @@ from codsworth.report.table_formats import as_markdown, escape_markdown, number_
 
 def write_card(model: SavedModel, folder: Path, dtype: str) -> None:
     """A checkpoint that was copied away from its run knows only itself, and gets a short card."""
-    state, count = model.state, len(model.state.get(MEAN_OF, ()))
+    state = model.state
+    count = len(model.state.get(MEAN_OF, ()))
     whose = f"the mean of {count} checkpoints up to" if count else "those of"
     card = f"""\
 ---
@@ -53,7 +54,8 @@ A causal language model, trained with Codsworth. Its weights are {whose} step {s
 | Hardware | {state["hardware"]["world_size"]} x {escape_markdown(state["hardware"]["device"])} |
 """
     if run := run_of(model.path):
-        result, origin = Result(run, until=state["step"]), run.provenance()
+        result = Result(run, until=state["step"])
+        origin = run.provenance()
         names = [
             _shareable(one.source or one.dir or "Python's standard library") for one in corpora(result.config.data)
         ]
@@ -118,7 +120,8 @@ def _scores(model: SavedModel, result: Result) -> str:
 
 def _recipe(config: Config, auto: dict[str, float]) -> str:
     """Only the keys that decide the result. The others describe the author's machines and accounts."""
-    saved, defaults = flatten(to_dict(config)), flatten(to_dict(Config()))
+    saved = flatten(to_dict(config))
+    defaults = flatten(to_dict(Config()))
     values = {key: saved[key] for key in recipe_keys(config) if saved[key] not in (None, [])}
     if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
         values = {key: x for key, x in values.items() if not key.startswith("model.") or x != defaults.get(key)}

@@ -39,7 +39,8 @@ class SavedModel:
                 f"{name} is not a checkpoint. Name a run folder, or one such as RUN/checkpoints/step_00000100."
             )
         self.config = read_json(self.path / "config.json")
-        self.weights, self.tokenizer = TensorFiles(self.path, WEIGHTS), load_tokenizer(self.path)
+        self.weights = TensorFiles(self.path, WEIGHTS)
+        self.tokenizer = load_tokenizer(self.path)
 
     def generation_config(self) -> Json:
         """How a text starts and ends, and any sampling settings that a pretrained model brought."""
@@ -57,7 +58,8 @@ def read_chunks(weights: TensorFiles, name: str) -> Iterator[Tensor]:
     """Flat. A tensor that holds no floats comes as bytes."""
     with weights.files[name].open("rb") as file:
         entry = _read_header(file)[name]
-        dtype, (start, stop) = FLOATS.get(entry["dtype"], torch.uint8), entry["data_offsets"]
+        dtype = FLOATS.get(entry["dtype"], torch.uint8)
+        (start, stop) = entry["data_offsets"]
         file.seek(file.tell() + start)
         for at in range(start, stop, size := CHUNK * dtype.itemsize):
             yield torch.frombuffer(bytearray(file.read(min(size, stop - at))), dtype=dtype)
@@ -92,6 +94,8 @@ def _laid_out(header: Header, floats: str | None) -> Header:
         start, stop = entry["data_offsets"]
         sizes[name] = stop - start
         if floats and entry["dtype"] in FLOATS:
-            sizes[name], entry["dtype"] = math.prod(entry["shape"]) * FLOATS[floats].itemsize, floats
-    names, stop = sorted(header, key=lambda name: -math.gcd(sizes[name], 8)), 0
+            sizes[name] = math.prod(entry["shape"]) * FLOATS[floats].itemsize
+            entry["dtype"] = floats
+    names = sorted(header, key=lambda name: -math.gcd(sizes[name], 8))
+    stop = 0
     return {name: header[name] | {"data_offsets": [stop, stop := stop + sizes[name]]} for name in names}

@@ -53,7 +53,8 @@ class LadderDir:
                 raise UserError(f"{self.path} holds no ladder to fit. Check run.dir, or remove ladder.fit_only.")
         self.results()
         for size, run in self.begun().items():
-            before, now = run.config(), rung(ladder, size)
+            before = run.config()
+            now = rung(ladder, size)
             if changes := describe_changes(before, now, [*differing_keys([before, now], False), "eval.max_tokens"]):
                 changes += describe_changes(
                     self.config(), ladder, ["ladder.tokens_per_parameter", "ladder.scale_batch"]

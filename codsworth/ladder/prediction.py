@@ -35,7 +35,8 @@ def plan_ladder(ladder: Config, corpus: Corpus) -> Results:
         run.check_data(rung(ladder, size), corpus.fingerprint)
     # Of the corpus that is read most often. Asking for each rung could mean packing its documents again.
     epochs = max(end for _, end in TrainData(corpus, ladder).epochs())
-    ratio, target_size = float(ladder.ladder.tokens_per_parameter), ladder.ladder.predict
+    ratio = float(ladder.ladder.tokens_per_parameter)
+    target_size = ladder.ladder.predict
     assert target_size
 
     def describe(size: int, config: Config) -> Row:
@@ -105,7 +106,8 @@ def with_scores(ladder: Config, plan: Results) -> Results:
 
 def predict(measured: Results, folder: Path) -> Results:
     """Fits the law to the rungs that have a score, and checks it by predicting the largest from the others."""
-    rows, target = measured["rungs"], measured["predicted_run"]
+    rows = measured["rungs"]
+    target = measured["predicted_run"]
     if len(scored := [row for row in rows if row["val_bpb"]]) < FEWEST_RUNGS:
         states = ", ".join(f"{row['folder']} ({row['state']})" for row in rows if row not in scored)
         raise CodsworthError(

@@ -36,7 +36,8 @@ def with_size(words: Sequence[str]) -> list[str]:
 def completed(config: Config, typed: Collection[str]) -> Config:
     """The config of the predicted run, with every ladder key given its value."""
     _check_scalable(config)
-    ladder, own_size = config.ladder, _rounded(size_of(config.model))
+    ladder = config.ladder
+    own_size = _rounded(size_of(config.model))
     keep = set(ladder.keep)
     if "ladder.keep" not in typed:
         # Beside a size, a typed key of the shape holds at every size. Without one, such keys only spell the size out.
@@ -104,7 +105,8 @@ def _with_smaller_batch(config: Config) -> Config:
     def smaller(batch: int) -> int:
         return min(batch, BATCH_MULTIPLE * max(1, int(batch * scale / BATCH_MULTIPLE)))
 
-    before, batch = config.train.global_batch, smaller(config.train.global_batch)
+    before = config.train.global_batch
+    batch = smaller(config.train.global_batch)
     entries = tuple(
         entry | {"global_batch": smaller(entry["global_batch"])} if "global_batch" in entry else entry
         for entry in config.train.stages

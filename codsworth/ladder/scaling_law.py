@@ -17,7 +17,9 @@ FLOORS = np.linspace(0, 0.96, 49)  # E, as a fraction of the largest rung's scor
 NOISES = np.geomspace(0.002, 0.25, 15)  # how far the largest rung's score lies from the curve, by seed and by shape
 BENDS = np.geomspace(0.004, 0.128, 6)  # how far the slope drifts while the size grows e-fold
 # The priors are log-normal: a median, and the standard deviation of the logarithm.
-ALPHA_PRIOR, NOISE_PRIOR, BEND_PRIOR = (0.25, 0.5), (0.006, 0.7), (0.014, 0.6)
+ALPHA_PRIOR = (0.25, 0.5)
+NOISE_PRIOR = (0.006, 0.7)
+BEND_PRIOR = (0.014, 0.6)
 NOISE_POWER = 0.2  # Noise falls as this power of the size.
 SIGMAS = 2  # on each side of a prediction, for an interval of about 95%
 
@@ -40,7 +42,8 @@ class Law(NamedTuple):
 
 def fit(sizes: Sequence[float], scores: Sequence[float], wanted: Sequence[float]) -> Law:
     """From the bits per byte of runs of some sizes, those of one new run at each of the `wanted` sizes."""
-    (top_size, top_score), known = max(zip(sizes, scores)), len(sizes)
+    (top_size, top_score) = max(zip(sizes, scores))
+    known = len(sizes)
     log_sizes = np.log(np.divide([*sizes, *wanted], top_size))
     alphas, floors = (axis.reshape(-1, 1) for axis in np.meshgrid(ALPHAS, FLOORS))
     curves = np.log(floors + (1 - floors) * np.exp(-alphas * log_sizes))  # (curves, sizes)
@@ -50,7 +53,8 @@ def fit(sizes: Sequence[float], scores: Sequence[float], wanted: Sequence[float]
     posteriors = []
     for noise, bend in itertools.product(NOISES, BENDS):
         kernel = _covariance(log_sizes, noise, bend)
-        among, across = kernel[:known, :known], kernel[:known, known:]
+        among = kernel[:known, :known]
+        across = kernel[:known, known:]
         inverse = np.linalg.inv(among)
         likelihood = -((residuals @ inverse * residuals).sum(1) + np.linalg.slogdet(among)[1]) / 2
         prior = _log_prior(alphas[:, 0], *ALPHA_PRIOR) + _log_prior(noise, *NOISE_PRIOR) + _log_prior(bend, *BEND_PRIOR)
@@ -64,7 +68,9 @@ def fit(sizes: Sequence[float], scores: Sequence[float], wanted: Sequence[float]
     margin = SIGMAS * np.sqrt(np.tensordot(weights, (means - mean) ** 2) + weights.sum(1) @ variances)
     predictions = list(map(Prediction, *top_score * np.exp([mean, mean - margin, mean + margin])))
     best = weights.sum(0).argmax()
-    alpha, floor, level = alphas[best, 0], floors[best, 0], top_score * np.exp(residuals[best].mean())
+    alpha = alphas[best, 0]
+    floor = floors[best, 0]
+    level = top_score * np.exp(residuals[best].mean())
     return Law(level * floor, level * (1 - floor) * top_size**alpha, alpha, weights.sum(1) @ noises, predictions)
 
 
@@ -75,8 +81,10 @@ def noise_at(log_sizes: np.ndarray, noise: float) -> np.ndarray:
 
 def _covariance(log_sizes: np.ndarray, noise: float, bend: float) -> np.ndarray:
     """A free level, a little tilt to bridge the grid's gaps, the integral of the slope's walk, and each run's noise."""
-    distances, products = abs(log_sizes), np.outer(log_sizes, log_sizes)
-    near, far = np.minimum.outer(distances, distances), np.maximum.outer(distances, distances)
+    distances = abs(log_sizes)
+    products = np.outer(log_sizes, log_sizes)
+    near = np.minimum.outer(distances, distances)
+    far = np.maximum.outer(distances, distances)
     walk = (products > 0) * near**2 * (3 * far - near) / 6
     return 1 + 0.005**2 * products + bend**2 * walk + np.diag(noise_at(log_sizes, noise) ** 2)
 

@@ -58,7 +58,9 @@ def _columns(results: Results) -> list[Column]:
 
 
 def _sentences(results: Results) -> list[str]:
-    target, law, check = results["predicted_run"], results["law"], results["self_check"]
+    target = results["predicted_run"]
+    law = results["law"]
+    check = results["self_check"]
     return [
         f"Predicted for model=sized model.size={target['size']} on {target['tokens']:,} tokens: "
         f"{results['predicted_bpb']:.4f} bits per byte, and likely from {results['low']:.4f} to "
@@ -74,11 +76,15 @@ def _sentences(results: Results) -> list[str]:
 def _draw(results: Results, output: Path) -> None:
     from matplotlib.ticker import EngFormatter, LogLocator
 
-    scored, check = [row for row in results["rungs"] if row["val_bpb"]], results["self_check"]
-    sizes, target = [row["effective_size"] for row in scored], results["predicted_run"]["effective_size"]
+    scored = [row for row in results["rungs"] if row["val_bpb"]]
+    check = results["self_check"]
+    sizes = [row["effective_size"] for row in scored]
+    target = results["predicted_run"]["effective_size"]
     span = np.geomspace(min(*sizes, target), max(*sizes, target), 40)
     curve, lows, highs = zip(*fit_rows(scored, span.tolist()).predictions)
-    bpb, low, high = results["predicted_bpb"], results["low"], results["high"]
+    bpb = results["predicted_bpb"]
+    low = results["low"]
+    high = results["high"]
     with figure_saved_to(output) as figure:
         axes = figure.add_subplot(xscale="log", title=f"{results['tokens_per_parameter']:g} tokens for each parameter")
         axes.set(xlabel="parameters outside the embedding and head", ylabel="bits per byte")
@@ -105,7 +111,8 @@ class Trend(NamedTuple):
 
 def trend(sizes: list[int], gains: np.ndarray, noise: float, predict: int) -> Trend:
     """`noise` is that of the gain at the largest size. If the gains scatter more than it explains, they overrule it."""
-    log_sizes, at_target = np.log(np.divide(sizes, max(sizes))), np.array([np.log(predict / max(sizes)), 1])
+    log_sizes = np.log(np.divide(sizes, max(sizes)))
+    at_target = np.array([np.log(predict / max(sizes)), 1])
     stds = noise_at(log_sizes, noise)
     line, covariance = np.polyfit(log_sizes, gains, 1, w=1 / stds, cov="unscaled")
     reduced_chi2 = (((gains - np.polyval(line, log_sizes)) / stds) ** 2).sum() / max(len(sizes) - 2, 1)
@@ -117,7 +124,8 @@ def trend(sizes: list[int], gains: np.ndarray, noise: float, predict: int) -> Tr
 
 def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], list[str]]:
     """A table, and the sentences that go under it. The predicted size is the first ladder's."""
-    first, second = _finished_results(one), _finished_results(other)
+    first = _finished_results(one)
+    second = _finished_results(other)
     if first["validation"]["text"] != second["validation"]["text"]:
         raise UserError(
             f"{one.path} and {other.path} were scored on different validation text, so a gain would mean nothing. "
@@ -134,7 +142,8 @@ def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], lis
             f"{one.path} and {other.path} have fewer than two sizes in common. Run both with the same ladder.sizes, "
             "which trains only the rungs that are new."
         )
-    target, own = first["predicted_run"]["size"], second["predicted_run"]
+    target = first["predicted_run"]["size"]
+    own = second["predicted_run"]
     [predicted] = fit_rows(
         list(scored[1].values()), [own["effective_size"] if own["size"] == target else target]
     ).predictions

@@ -32,7 +32,9 @@ class Predictor:
     """The logits of the next token, for a text that grows. It is the same with a cache and without."""
 
     def __init__(self, loaded: LoadedModel) -> None:
-        self._model, self._context, self._device = loaded.model, loaded.context, device_of(loaded.model)
+        self._model = loaded.model
+        self._context = loaded.context
+        self._device = device_of(loaded.model)
         self._head = loaded.model.get_head() if has_plain_head(loaded.model) else None
         self.cache: Cache | None = None
         self._read = 0
@@ -47,7 +49,8 @@ class Predictor:
         # Past the context the window slides, and every token in it sees other text before it than it did.
         if self.cache is None or len(ids) > self._context:
             return self._without_cache(self._as_batch(ids[-self._context :]))
-        new, self._read = ids[self._read :], len(ids)
+        new = ids[self._read :]
+        self._read = len(ids)
         return self.cache(self._as_batch(new))
 
     def _without_cache(self, ids: Tensor) -> Tensor:
@@ -87,7 +90,8 @@ class _OurCache:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """(1, T, H, K), for the new tokens alone."""
-        start, stop = self._length, self._length + q.shape[1]
+        start = self._length
+        stop = self._length + q.shape[1]
         if not start:
             self._layers.append(v.new_empty(2, 1, v.shape[2], 0, v.shape[3]))
         kept = self._layers[self._layer]
@@ -95,7 +99,8 @@ class _OurCache:
             kept = self._layers[self._layer] = F.pad(kept, (0, 0, 0, 2 * stop - kept.shape[3]))
         self._layer += 1
         keys, values = kept[:, :, :, :stop]
-        keys[:, :, start:], values[:, :, start:] = k.transpose(1, 2), v.transpose(1, 2)
+        keys[:, :, start:] = k.transpose(1, 2)
+        values[:, :, start:] = v.transpose(1, 2)
         # A prompt's tokens must not see each other's futures. A later token sees all that there is.
         mixed = F.scaled_dot_product_attention(
             q.transpose(1, 2), keys, values, is_causal=not start, enable_gqa=q.shape[2] > k.shape[2]

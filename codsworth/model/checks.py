@@ -30,7 +30,8 @@ def preserving_state(model: nn.Module) -> Iterator[None]:
     """For a dry run in training mode. Buffers and random state are afterwards as they were."""
     device = device_of(model)
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield

@@ -62,17 +62,20 @@ def create_model(
 ) -> LoadedModel:
     """On the device, and checked for being a causal language model."""
     # A user's constructor is its own init. Trained weights are read at once, unless a rank may keep only a shard.
-    needs_weights, loaded = not config.factory and (may_shard or not config.is_pretrained), None
+    needs_weights = not config.factory and (may_shard or not config.is_pretrained)
+    loaded = None
     if needs_weights:
         with suppress(RuntimeError), register_module_parameter_registration_hook(matrices_to_meta):
             loaded = construct(config, tokenizer_size, seq_len)
     # A constructor that needs the values of a matrix fails there, or leaves a buffer on meta. It is then built whole.
     if not loaded or any(_has_meta_buffer(module) for module in loaded.model.modules()):
         loaded = construct(config, tokenizer_size, seq_len, read_weights=not needs_weights)
-    model, loaded.needs_weights = loaded.model, needs_weights
+    model = loaded.model
+    loaded.needs_weights = needs_weights
 
     # One random matrix for each shape. So the model takes one block's memory, and still runs for the tuner.
-    generator, placeholders = torch.Generator(device).manual_seed(0), {}
+    generator = torch.Generator(device).manual_seed(0)
+    placeholders = {}
     for parameter in model.parameters():
         if parameter.is_meta:
             if (shape := parameter.shape) not in placeholders:
@@ -147,7 +150,8 @@ def padded_vocab(config: ModelConfig, tokenizer_size: int) -> int:
 
 
 def check_takes_masks(loaded: LoadedModel) -> None:
-    module, obstacle = loaded.module, None
+    module = loaded.module
+    obstacle = None
     if isinstance(loaded.model, pretrained.Pretrained):
         obstacle = pretrained.obstacle_to_masking(loaded.model, loaded.context)
     else:

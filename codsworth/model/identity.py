@@ -23,7 +23,8 @@ from codsworth.model import transformer
 VOCABULARY = 96
 TOLERANCE = 2e-3  # on logits of about 5; machines differ by a hundredth of that
 
-MODEL_FILE, ADAPTER = "transformer.py", "modeling_codsworth"
+MODEL_FILE = "transformer.py"
+ADAPTER = "modeling_codsworth"
 # As imported, whatever happens to the files during the run.
 _SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("*.py")}
 

@@ -89,7 +89,8 @@ class Wrapped(LanguageModel):
 
     def __init__(self, inner: nn.Module, vocab_size: int) -> None:
         super().__init__()
-        self.inner, self.vocab_size = inner, vocab_size
+        self.inner = inner
+        self.vocab_size = vocab_size
         for name in "hidden", "get_head", "get_blocks", "roles", "extra_loss", "flops_per_token":
             if ismethod(own := getattr(inner, name, None)):
                 setattr(self, name, own)

@@ -22,14 +22,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     if mask is not None and mask.ndim == 1:
         from torch.nn.attention.varlen import varlen_attn
 
-        k, v = k.repeat_interleave(groups, 2), v.repeat_interleave(groups, 2)
+        k = k.repeat_interleave(groups, 2)
+        v = v.repeat_interleave(groups, 2)
         flat = [x.to(v.dtype).flatten(0, 1) for x in (q, k, v)]
         out: Any = varlen_attn(flat[0], flat[1], flat[2], mask, mask, q.shape[1], q.shape[1], window_size=(-1, 0))
         return out.view(q.shape)
     if q.is_cuda and groups > 1 and (mask is not None or v.dtype != torch.bfloat16):
         # Only the kernels of recent GPUs share heads, and only without a mask. torch would else store every weight.
-        k, v, groups = k.repeat_interleave(groups, 2), v.repeat_interleave(groups, 2), 1
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        k = k.repeat_interleave(groups, 2)
+        v = v.repeat_interleave(groups, 2)
+        groups = 1
+    q = q.transpose(1, 2)
+    k = k.transpose(1, 2)
+    v = v.transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
     return out.transpose(1, 2)
 
@@ -67,7 +72,9 @@ class _EagerRMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, scale, weight = ctx.saved_tensors
-        x, grad, weight = x.float(), grad.float().contiguous(), weight.float()
+        x = x.float()
+        grad = grad.float().contiguous()
+        weight = weight.float()
         # LayerNorm has a fused kernel. With a mean of zero it differs only in centring the gradient, which is undone.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]

@@ -50,18 +50,23 @@ class ModelWithLoss(nn.Module):
         config: ModelConfig | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.dtype, self.chunk, self.config = model, dtype, chunk, config
+        self.model = model
+        self.dtype = dtype
+        self.chunk = chunk
+        self.config = config
         self.chunked = has_plain_head(model)  # Otherwise only the model knows how to make its logits.
         self.has_auxiliary_loss = config and auxiliary_loss(torch.zeros(1, 256), torch.tensor([0]), config) is not None
         self._has_extra_loss = model.extra_loss.__func__ is not LanguageModel.extra_loss  # type: ignore[attr-defined]
         self._head: tuple[Any] = (model.get_head(),)  # in a tuple, so that it is not registered under a second name
         # parallelize() swaps these for compiled ones on a GPU.
-        self.cross_entropy, self.cross_entropy_grad = cross_entropy, cross_entropy_grad
+        self.cross_entropy = cross_entropy
+        self.cross_entropy_grad = cross_entropy_grad
         self._logits: Tensor | None = None
 
     def forward(self, inputs: Tensor, targets: Tensor, *masking: Tensor) -> Outputs:
         """Computes no gradient, and changes none. `masking` is nothing, or the positions and mask of documents."""
-        last, real = self._last(inputs, *masking), targets != IGNORE_INDEX
+        last = self._last(inputs, *masking)
+        real = targets != IGNORE_INDEX
         # A sequence of padding counts for nothing below. It passes for real here, so that no mean divides by zero.
         extra = self.model.extra_loss(real | ~real.any(1, keepdim=True)) if self._has_extra_loss else None
         summed_extra = None if extra is None else (extra * real.sum(1)).sum()
@@ -69,7 +74,8 @@ class ModelWithLoss(nn.Module):
 
     def backward(self, outputs: Outputs, targets: Tensor, scale: float) -> Tensor:
         """Add `scale` times the gradient of the summed losses to each .grad. Returns (cross-entropy, all the rest)."""
-        last, targets = outputs.last.flatten(0, 1), targets.flatten()
+        last = outputs.last.flatten(0, 1)
+        targets = targets.flatten()
         if self.chunked:
             loss, extra, grad_hidden = self.backward_through_head(last.detach(), targets, scale)
             roots, grads = [last], [grad_hidden]
@@ -77,7 +83,8 @@ class ModelWithLoss(nn.Module):
             logits = last.float()
             loss = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
             extra = self._auxiliary_loss(logits, targets) if self.has_auxiliary_loss else torch.zeros_like(loss)
-            roots, grads = [loss + extra], [torch.full_like(loss, scale)]
+            roots = [loss + extra]
+            grads = [torch.full_like(loss, scale)]
             del logits
         if outputs.extra_loss is not None:
             extra = extra + outputs.extra_loss
@@ -93,11 +100,13 @@ class ModelWithLoss(nn.Module):
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         head = weight.to(self.dtype)
-        real, ids = (targets != IGNORE_INDEX)[:, None], targets.clamp(min=0)[:, None]
+        real = (targets != IGNORE_INDEX)[:, None]
+        ids = targets.clamp(min=0)[:, None]
         # fp16 has so little range that the scale must go in before the logits' gradient is rounded to it.
         early_scale = None
         if self.dtype == torch.float16:
-            early_scale, scale = hidden.new_full((), scale, dtype=torch.float32), 1.0
+            early_scale = hidden.new_full((), scale, dtype=torch.float32)
+            scale = 1.0
 
         loss, extra = hidden.new_zeros(2, dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden)

@@ -47,7 +47,8 @@ class Pretrained(Wrapped):
         return self._run(self.inner, input_ids, positions, mask)
 
     def extra_loss(self, real: Tensor) -> Tensor | None:
-        logits, self._router_logits = self._router_logits, None
+        logits = self._router_logits
+        self._router_logits = None
         if not logits or not self.experts_chosen:
             return None
         return self.router_loss * balancing_loss(logits, self.experts_chosen, real)
@@ -119,7 +120,8 @@ def for_training(
     """With an embedding for every id, every dropout probability at model.dropout, and the router's loss as asked."""
     assert config.name
     settings = read_settings(config, seq_len)
-    text, fresh = settings.get_text_config(), config.weights == "fresh"
+    text = settings.get_text_config()
+    fresh = config.weights == "fresh"
     if read_weights:
         inner = load_pretrained(config.name, config.trust_remote_code, settings).inner
         if tokenizer_size > len(inner.get_input_embeddings().weight):
@@ -201,7 +203,8 @@ def obstacle_to_masking(model: Pretrained, context: int) -> str | None:
     kept = (ids[0] < 3) | (ids[0] > 5)
     mask = (kept | ~kept[:, None]).tril()[None, None]
     with suppress(RuntimeError, TypeError, ValueError), evaluating(model):
-        masked, alone = model(ids, ids.new_tensor([[0, 1, 2, 3, 4, 2, 3, 4]]), mask)[:, kept], model(ids[:, kept])
+        masked = model(ids, ids.new_tensor([[0, 1, 2, 3, 4, 2, 3, 4]]), mask)[:, kept]
+        alone = model(ids[:, kept])
         if (masked - alone).abs().max() <= 1e-4 * alone.abs().max():
             return None
     return "does not follow a mask"

@@ -119,7 +119,8 @@ def load(name: str, trust_code: bool) -> LoadedModel:
 
 def _load_ours(folder: Path, saved: Json, trust_code: bool) -> LoadedModel | None:
     """None for a Qwen3 that this checkout's edited model cannot run."""
-    config, vocab_size = ModelConfig(), saved["vocab_size"]
+    config = ModelConfig()
+    vocab_size = saved["vocab_size"]
     vars(config).update(saved["model"])  # with any keys that its author added, which the code that it carries reads
     identity = None if config.factory else identify(config, saved["context"])
     if config.factory:
@@ -129,10 +130,8 @@ def _load_ours(folder: Path, saved: Json, trust_code: bool) -> LoadedModel | Non
         module = Transformer(config, vocab_size)
     elif (folder / MODEL_FILE).exists():
         _require_trust(trust_code, f"{folder} is an edited model, which only its own {MODEL_FILE} can run")
-        module, identity = (
-            runpy.run_path(str(folder / MODEL_FILE))["Transformer"](config, vocab_size),
-            Identity(False, saved["probe"]),
-        )
+        module = runpy.run_path(str(folder / MODEL_FILE))["Transformer"](config, vocab_size)
+        identity = Identity(False, saved["probe"])
     else:
         return None
     loaded = LoadedModel(as_language_model(module, vocab_size).eval(), config, vocab_size, saved["context"])
@@ -153,7 +152,8 @@ def _require_trust(trust_code: bool, reason: str) -> None:
 
 def _description(folder: Path, loaded: LoadedModel) -> dict[str, object]:
     """config.json. For an edited model, this also writes the code that it names."""
-    config, identity = loaded.config, loaded.identity
+    config = loaded.config
+    identity = loaded.identity
     ours = {"model": asdict(config), "vocab_size": loaded.vocab_size, "context": loaded.context}
     description = {
         "vocab_size": loaded.vocab_size,
@@ -216,7 +216,8 @@ def as_on_disk(loaded: LoadedModel, weights: Tensors) -> Tensors:
 
 def _stored_weights(loaded: LoadedModel, folder: Path) -> tuple[Mapping[str, Tensor], dict[str, tuple[int, ...]]]:
     """The folder's weights and their shapes, under the model's names. Where it can, it reads each when asked for."""
-    files, shapes = TensorFiles(folder, WEIGHTS), _shapes(loaded.state_dict())
+    files = TensorFiles(folder, WEIGHTS)
+    shapes = _shapes(loaded.state_dict())
     if not isinstance(loaded.model, Pretrained):
         return files, files.shapes
     if shapes.keys() <= files.keys():

@@ -18,7 +18,8 @@ from codsworth.model.kernels import attend, residual_dtype, rms_norm
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+        self.weight = nn.Parameter(torch.ones(size))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
@@ -32,7 +33,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim, self.dropout = config.head_dim, config.dropout
+        self.head_dim = config.head_dim
+        self.dropout = config.dropout
         self.q_proj = nn.Linear(config.width, config.heads * config.head_dim, bias=False)
         self.k_proj = nn.Linear(config.width, config.kv_heads * config.head_dim, bias=False)
         self.v_proj = nn.Linear(config.width, config.kv_heads * config.head_dim, bias=False)
@@ -91,10 +93,13 @@ class Backbone(nn.Module):
         # Rotary positions: pair i of a head turns by position / theta^(2i/K), so q . k depends only on their distance.
         exponents = torch.arange(0, self.config.head_dim, 2, device=input_ids.device) / self.config.head_dim
         angles = positions[:, :, None, None] * (1 / self.config.rope_theta**exponents)  # (B or 1, T, 1, K/2)
-        cos, sin = angles.cos().repeat(1, 1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+        cos = angles.cos().repeat(1, 1, 1, 2)
+        sin = torch.cat([-angles.sin(), angles.sin()], -1)
         x = self.embed_tokens(input_ids)  # (B, T, D)
         dtype = residual_dtype(x)
-        x, cos, sin = x.to(dtype), cos.to(dtype), sin.to(dtype)
+        x = x.to(dtype)
+        cos = cos.to(dtype)
+        sin = sin.to(dtype)
         for block in self.layers:
             x = block(x, cos, sin, mask)
         return self.norm(x)

@@ -122,7 +122,8 @@ def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, 
     if not data.source and begun.exists():
         raise UserError(f"{folder} is half made. Finish it with the same keys: data.source={begun.read_text()} ...")
     found = origin.find_inputs(data)
-    inputs, val_inputs = found["train"].inputs, found["val"].inputs
+    inputs = found["train"].inputs
+    val_inputs = found["val"].inputs
     is_chat = messages.is_chat(inputs, data)
     given = vocabulary.given_tokenizer(data, inputs + val_inputs, is_chat)
     planned = parts.plan_parts(inputs, val_inputs, data)
@@ -164,7 +165,9 @@ def _tokenize(
 
 
 def _record(data: DataConfig, found: dict[str, Found], summaries: list[parts.Summary], tokenizer: Tokenizer) -> Origin:
-    digests, skipped, signs = dict[str, str](), Counter[str](), Counter[str]()
+    digests = dict[str, str]()
+    skipped = Counter[str]()
+    signs = Counter[str]()
     for summary in summaries:
         digests.update(summary["digests"])
         skipped.update(summary["skipped"])

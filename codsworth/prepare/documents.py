@@ -117,7 +117,8 @@ def _of_ids(source: Input, data: DataConfig, end_id: int) -> Iterator[Document]:
     for _, block, ends_document in read_records(source, data):
         assert isinstance(block, np.ndarray)
         for before, stop in itertools.pairwise([-1, *np.flatnonzero(block == end_id).tolist(), len(block)]):
-            ids, closed = block[before + 1 : stop], stop < len(block) or ends_document
+            ids = block[before + 1 : stop]
+            closed = stop < len(block) or ends_document
             ids = ids if pending is None else np.concatenate([pending, ids])
             if long := long or len(ids) > LONG:
                 yield Document([ids[:-1]], False, True)

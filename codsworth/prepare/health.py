@@ -83,7 +83,8 @@ def file_warnings(found: Mapping[str, Found], digests: Mapping[str, str]) -> Ite
         yield f"These links lead nowhere, and were skipped: {some(broken)}. Fetch what they point to."
     copies = [name for name in train if (plain := unpacked_name(name)) != name and plain in train]
     # Tiny files, such as a package's __init__.py, are often alike, and weigh nothing.
-    first_with, tiny = dict[str, str](), sum(train.values()) / 1000
+    first_with = dict[str, str]()
+    tiny = sum(train.values()) / 1000
     hashed = [name for name in train if name in digests and train[name] > tiny]
     copies += [name for name in hashed if first_with.setdefault(digests[name], name) != name]
     if copies:

@@ -41,10 +41,15 @@ def _parse(line: str) -> object:
 def in_sequence(stream: IO[str]) -> Iterator[tuple[int, object]]:
     """The items of arrays, and objects outside any, holding only one of them in memory at a time."""
     decoder = json.JSONDecoder(strict=False)
-    text, at, line, in_array, ended = "", 0, 1, False, False
+    text = ""
+    at = 0
+    line = 1
+    in_array = False
+    ended = False
     while True:
         start = (_BETWEEN_ITEMS if in_array else _BETWEEN_ARRAYS).match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
+        line = line + text.count("\n", at, start)
+        at = start
         if text[at : at + 1] == ("]" if in_array else "["):
             in_array, at = not in_array, at + 1
             continue
@@ -70,7 +75,8 @@ def in_sequence(stream: IO[str]) -> Iterator[tuple[int, object]]:
             text, ended = text + more, not more
             continue
         yield line, value
-        line, at = line + text.count("\n", at, stop), stop
+        line = line + text.count("\n", at, stop)
+        at = stop
 
 
 def _has_too_many_values(text: str) -> bool:

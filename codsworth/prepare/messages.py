@@ -84,9 +84,11 @@ def _conversation(record: Record) -> Conversation:
     if isinstance(content, Bad):
         raise _Malformed(content.problem)
     if isinstance(content, Exchange):
-        prompt, turns = _as_turns(content.prompt or "", "user"), _as_turns(content.answer, "assistant")
+        prompt = _as_turns(content.prompt or "", "user")
+        turns = _as_turns(content.answer, "assistant")
     else:
-        prompt, turns = [], _as_turns(content, None)
+        prompt = []
+        turns = _as_turns(content, None)
     parsed = [_message(turn, f"message {number}") for number, turn in enumerate(prompt + turns, 1)]
     if sum(len(message["content"]) for message, _ in parsed) > LONGEST:
         raise _Malformed(f"is a conversation above the limit of {LONGEST:,} characters. Split it")

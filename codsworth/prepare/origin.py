@@ -64,7 +64,8 @@ def store_path(data: DataConfig) -> Path:
         tokenizer = load_tokenizer(data.tokenizer, data.end_token)
         named = replace(data, tokenizer=tokenizer.without_chat().fingerprint)
         wanted = tokenizer.with_marks(data)
-    folder, number = _path_by_input(name, named), 1
+    folder = _path_by_input(name, named)
+    number = 1
     while is_finished(folder):
         store = Store(folder)
         if (not wanted or store.was_cut_by(wanted)) and has_template(store, data):
@@ -97,7 +98,8 @@ def check_fresh(folder: Path, data: DataConfig) -> None:
 
 
 def _change(origin: Origin, data: DataConfig) -> str | None:
-    before, now = origin["settings"], settings_of(data)
+    before = origin["settings"]
+    now = settings_of(data)
     changed = {name for name in before | now if before.get(name) != now.get(name)}
     if name := min(changed - _CHECKED_APART, default=None):
         return f"it was made with data.{name}={before.get(name, getattr(DataConfig, name, None))}"
@@ -113,7 +115,8 @@ def _change(origin: Origin, data: DataConfig) -> str | None:
             logger.warning(f"Nothing is left of data.source={data.source}, so the newest store made from it is used.")
         return None
     for split in found:  # The files may have moved, so they are compared in order and not by name.
-        recorded, inputs = origin["inputs"].get(split, []), found[split].inputs
+        recorded = origin["inputs"].get(split, [])
+        inputs = found[split].inputs
         if len(recorded) != len(inputs):
             return f"it was made from {len(recorded)} {split} files, and now there are {len(inputs)}"
         for (name, size, modified), one in zip(recorded, inputs):

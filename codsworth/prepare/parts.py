@@ -95,13 +95,15 @@ def _cuts(source: Input, data: DataConfig, target: int) -> list[int]:
             return list(range(step, groups, step))
         if not codecs.lookup(encoding_of(raw.read(4), data.encoding)).name.startswith("utf-8"):
             return []
-        separator, clearance = unescaped(data.separator).encode(), 0
+        separator = unescaped(data.separator).encode()
+        clearance = 0
         if source.format == "json":
             if not is_json_lines(source, data):
                 return []
             pattern = b"\n"
         elif separator:
-            pattern, clearance = rb"\r?\n".join(map(re.escape, separator.split(b"\n"))), 2 * len(separator)
+            pattern = rb"\r?\n".join(map(re.escape, separator.split(b"\n")))
+            clearance = 2 * len(separator)
         else:
             pattern = rb"[!-~](?= [!-~])|[!-~\x82]\r?\n(?=[!-~\xe4-\xe9])"  # as documents.SAFE_CUT
         count = -(-source.size // target)
@@ -121,16 +123,22 @@ def _next_cut(raw: IO[bytes], offset: int, pattern: bytes, clearance: int) -> in
 
 
 def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | None, work: Path) -> Summary:
-    skipped, signs = Counter[str](), Signs(tokenizer, data.encoding)
+    skipped = Counter[str]()
+    signs = Signs(tokenizer, data.encoding)
     if chat:
         stretches = (one for source in part.inputs for one in _encoded_chat(source, data, chat, skipped))
     else:
         stretches = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
     # A cap ends with the document that reaches it, but in the middle of a long one.
     cap = data.max_tokens if data.max_tokens and not part.is_val else math.inf
-    dtype, blocks, total = id_type(tokenizer.size), list[str](), 0
+    dtype = id_type(tokenizer.size)
+    blocks = list[str]()
+    total = 0
     while total < cap:
-        tokens, masks, runs, end = [], [np.zeros(0, bool)], [], min(cap, total + BLOCK_TOKENS)
+        tokens = []
+        masks = [np.zeros(0, bool)]
+        runs = []
+        end = min(cap, total + BLOCK_TOKENS)
         for ids, size, closed, long, trained in stretches:
             tokens.append(ids.astype(dtype))
             if trained is not None:
@@ -142,7 +150,8 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | No
                 break
         if not runs:
             break
-        ids, table = np.concatenate(tokens), np.array(runs, RUN)
+        ids = np.concatenate(tokens)
+        table = np.array(runs, RUN)
         signs.in_ids(ids, int(table["bytes"].sum()))
         blocks.append(f"{part.name}-{len(blocks)}.npz")
         with writing(work / blocks[-1]) as file:
@@ -171,12 +180,14 @@ def _encoded(
             size = tokenizer.weight(ids)
         else:
             texts = list(map(str, document.pieces))
-            ids, size = np.concatenate(tokenizer.encode(texts)), sum(len(text.encode()) for text in texts)
+            ids = np.concatenate(tokenizer.encode(texts))
+            size = sum(len(text.encode()) for text in texts)
             for text in texts:
                 signs.in_text(text)
         if begins and tokenizer.start_id is not None and ids[:1].tolist() != [tokenizer.start_id]:
             ids = np.concatenate([[tokenizer.start_id], ids])
-        begins, count = document.closed, count + document.closed
+        begins = document.closed
+        count = count + document.closed
         yield Stretch(ids, size, document.closed, document.long)
     if source.format == "bin" and count == 1:
         signs.counts["files without ends"] += 1

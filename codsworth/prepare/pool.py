@@ -29,7 +29,8 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
     left = world.on_main(lambda: [name for name in jobs if not (work / f"{name}.json").exists()])
     if len(left) < len(jobs):
         logger.info(f"{title}: {len(jobs) - len(left)} of {len(jobs)} were done before.")
-    own, others = left[world.rank :: world.world_size], set(multiprocessing.active_children())
+    own = left[world.rank :: world.world_size]
+    others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(
         min(world.cores, len(own)) or 1, multiprocessing.get_context("fork"), signals.die_with_parent
     )
@@ -46,7 +47,8 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             # This process goes on polling whatever becomes of its workers, so it must judge them itself. It counts
             # polls and not seconds, so that a suspended job goes on.
             world.progress()
-            before, activity = activity, work_done(own=False)
+            before = activity
+            activity = work_done(own=False)
             idle_polls = idle_polls + 1 if pending and activity == before else 0
             if idle_polls * POLL_SECONDS > world.heartbeat.timeout:
                 raise CodsworthError(
@@ -55,7 +57,8 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
                     "dist.timeout. The same command goes on from here."
                 )
             if (now := time.monotonic()) - reported > REPORT_SECONDS:
-                reported, made = now, len(left) - remaining
+                reported = now
+                made = len(left) - remaining
                 estimate = f", about {(now - began) * remaining / made:,.0f} s left" if made else ""
                 logger.info(f"{title}: {len(jobs) - remaining} of {len(jobs)}{estimate}")
     except BrokenProcessPool:

@@ -18,7 +18,8 @@ from codsworth.prepare.records import Record
 from codsworth.prepare.streams import Input, open_bytes, unpacked_name
 
 SIDE_FILES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", "meta.pkl")
-LLMC_HEADER, LLMC_TYPES = 1024, {20240520: "<u2", 20240801: "<u4"}
+LLMC_HEADER = 1024
+LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, documents + 1
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 OTHER_FILES = {b"\x93NUMPY": "a NumPy array", b"PK\x03\x04": "an archive or a model", b"LITPKDS": "litgpt's chunks"}
@@ -35,10 +36,12 @@ class Layout(NamedTuple):
 
 def read_bin(source: Input, data: DataConfig) -> Iterator[Record]:
     with open_bytes(source) as stream:
-        layout, position = _layout(source, stream.peek(12)[:12], data), 0
+        layout = _layout(source, stream.peek(12)[:12], data)
+        position = 0
         stream.read(layout.header)
         while (block := stream.read(records.BLOCK)) and len(block) % layout.dtype.itemsize == 0:
-            ids, start = np.frombuffer(block, layout.dtype), 0
+            ids = np.frombuffer(block, layout.dtype)
+            start = 0
             first, last = layout.ends.searchsorted([position, position + len(ids)], "right")
             for stop in (layout.ends[first:last] - position).tolist():
                 yield Record(1, ids[start:stop])
@@ -114,7 +117,8 @@ def _megatron(index: Path) -> Layout:
 
 def _nanotron(index: Path, source: Input) -> Layout:
     """The index holds where each document ends. The metadata's first line is TOKENIZER|BYTES_PER_ID."""
-    ends, metadata = np.fromfile(index, "<i8"), index.with_suffix(".metadata")
+    ends = np.fromfile(index, "<i8")
+    metadata = index.with_suffix(".metadata")
     first_line = metadata.read_text(errors="replace").partition("\n")[0] if metadata.exists() else ""
     name, _, width = first_line.strip().partition("|")
     count = int(ends[-1]) if len(ends) else 0

@@ -23,7 +23,9 @@ MOST_ROWS = 32  # to decode at once; a file's own figures can understate its row
 
 
 def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
-    separator, line, pending = unescaped(data.separator), 1, ""
+    separator = unescaped(data.separator)
+    line = 1
+    pending = ""
     with open_text(source, data.encoding) as stream:
         while block := stream.read(records.BLOCK):
             *documents, pending = (pending + block).split(separator) if separator else [pending + block]
@@ -32,7 +34,8 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
                 line += document.count("\n") + separator.count("\n")
             if (ready := len(pending) - len(separator)) > 0:  # The rest may be the start of a separator.
                 yield Record(line, pending[:ready], closed=False)
-                line, pending = line + pending.count("\n", 0, ready), pending[ready:]
+                line = line + pending.count("\n", 0, ready)
+                pending = pending[ready:]
     yield Record(line, pending, closed=source.stop is None or bool(separator))
 
 

@@ -16,7 +16,7 @@ from loguru import logger
 from codsworth import hub
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, first_line, require, suggest
-from codsworth.files import digest, read_json, write_json
+from codsworth.files import Json, digest, read_json, write_json
 
 _URL = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 PATHS_PER_REQUEST = 200
@@ -34,7 +34,8 @@ def resolve(name: str, config: str | None, split: str, revision: str | None = No
     pin = Path(HF_HOME, "codsworth", f"{digest([name, config, split, revision])[:16]}.json")
     if not pin.exists():
         info = hub.ask(f"The dataset {name}", lambda: client.dataset_info(name, revision=revision))
-        urls, sizes = _data_files(name, config, split, info.sha), {}
+        urls = _data_files(name, config, split, info.sha)
+        sizes: Json = {}
         for start in range(0, len(urls), PATHS_PER_REQUEST):  # The hub limits calls to its API.
             (repo, *_), (commit, *_), paths = zip(*map(_parts, urls[start : start + PATHS_PER_REQUEST]))
             request = partial(client.get_paths_info, repo, list(paths), revision=commit, repo_type="dataset")

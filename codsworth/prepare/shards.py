@@ -56,9 +56,12 @@ def plan_shards(blocks: list[Block], data: DataConfig, tokenizer: Tokenizer, fol
     """Decides each document's split, writes the offsets and masks, and says which blocks make which shard file."""
     if data.max_tokens:
         blocks = list(_capped(blocks, data.max_tokens, tokenizer))
-    documents, lowest, long_excess = 0, ALWAYS_TRAIN, 0
+    documents = 0
+    lowest = ALWAYS_TRAIN
+    long_excess = 0
     for runs in map(Block.runs, blocks):
-        documents, lowest = documents + runs["closed"].sum(), min(lowest, runs["draw"].min())
+        documents = documents + runs["closed"].sum()
+        lowest = min(lowest, runs["draw"].min())
         long_excess += runs["length"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1)
     threshold = data.val_fraction
     if data.val_source:
@@ -90,7 +93,8 @@ def plan_shards(blocks: list[Block], data: DataConfig, tokenizer: Tokenizer, fol
 
 def write_shard(shard: Shard, end_id: int, path: Path) -> str:
     """Returns its checksum."""
-    skip, left = shard.skip, SHARD_TOKENS
+    skip = shard.skip
+    left = SHARD_TOKENS
     with writing(path) as file:
         for block in shard.blocks:
             tokens = shard.split.select(block, "tokens", end_id)[skip : skip + left]
@@ -116,7 +120,8 @@ def _lay_out(split: Split, blocks: list[Block], folder: Path) -> dict[str, Shard
             for index in range(position // SHARD_TOKENS, -(-ends[-1] // SHARD_TOKENS)):
                 shard = Shard(split, [], index * SHARD_TOKENS - position)
                 shards.setdefault(shard_name(split.name, index), shard).blocks.append(block)
-            position, text_position = ends[-1], text_ends[-1]
+            position = ends[-1]
+            text_position = text_ends[-1]
     return shards
 
 
@@ -144,7 +149,9 @@ def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_a
     rewritten = []
     head: int | None = None  # tokens of this document still to go to training; negative once past the cut
     for block in blocks:
-        runs, start, tokens = [], 0, block.load("tokens")
+        runs = []
+        start = 0
+        tokens = block.load("tokens")
         for length, draw, closed, size in block.runs().tolist():
             if head is None:
                 total = next(lengths)
@@ -160,7 +167,8 @@ def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_a
                 runs += [(head, ALWAYS_TRAIN, True, head_size), (length - head, ALWAYS_VAL, closed, size - head_size)]
             else:
                 runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size))
-            start, head = start + length, None if closed else head - length
+            start = start + length
+            head = None if closed else head - length
         rewritten.append(Block(block.path, np.array(runs, RUN)))
     return rewritten
 

@@ -28,7 +28,8 @@ _ABOUT_THE_DATA = re.compile(
     re.IGNORECASE,
 )
 
-TRAIN, VALIDATION = "train", "validation"
+TRAIN = "train"
+VALIDATION = "validation"
 _WORDS = {
     TRAIN: "train training",
     VALIDATION: "val valid validation dev eval evaluation",
@@ -95,7 +96,8 @@ def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
         if (path.parent in holds_records and path.suffix.lower() in _NOTES) or path.name.endswith(side_files):
             del formats[path]
     others = other_splits(formats, data, split)
-    first_names, repeats = dict[object, Path](), []
+    first_names = dict[object, Path]()
+    repeats = []
     for path in formats:
         if path not in others and first_names.setdefault(identity(path), path) != path:
             repeats.append(str(path))
@@ -108,7 +110,8 @@ def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[P
     if not data.splits:
         return {}
     kinds = {path: None if path.suffix.lower() in _NOTES else _by_extension(path.name) for path in paths}
-    named, wanted = name_splits(kinds, wanted), canonical(wanted)
+    named = name_splits(kinds, wanted)
+    wanted = canonical(wanted)
     if wanted not in named.values() and len(named) == len(kinds):
         # Someone who names only held-out files means them. Beside training files, they are still held out.
         wanted = TRAIN

@@ -95,7 +95,8 @@ def _texts(data: DataConfig, inputs: list[Input]) -> Iterator[str]:
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    backend, alphabet = byte_level(models.BPE()), sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = byte_level(models.BPE())
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
     )
@@ -116,7 +117,9 @@ def _with_short_words(texts: Iterable[str], most_bytes: int) -> Iterator[str]:
             size = len(word[0].encode())
             if (cost := cost + size**2) > AFFORDABLE:
                 yield text[start : word.start()]
-                step, kept = SHORT_WORD * len(word[0]) // size, max(0, most_bytes) * len(word[0]) // size
+                step = SHORT_WORD * len(word[0]) // size
+                kept = max(0, most_bytes) * len(word[0]) // size
                 yield from (word[0][at : at + step] for at in range(0, min(len(word[0]), kept), step))
-                start, most_bytes = word.end(), most_bytes - size
+                start = word.end()
+                most_bytes = most_bytes - size
         yield text[start:]

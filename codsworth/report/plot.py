@@ -85,7 +85,8 @@ def draw(
         lines, ticks = over_key(curves, x) if is_swept else (over_training(curves), {})
         lines[0].label = label or lines[0].label
 
-        columns, rows = min(len(names), 3), math.ceil(len(names) / 3)
+        columns = min(len(names), 3)
+        rows = math.ceil(len(names) / 3)
         legend: dict[str, Any] = {}
         for index, name in enumerate(names, 1):
             axes = figure.add_subplot(rows, columns, index, title=printable(TITLES.get(name, name)))
@@ -152,7 +153,8 @@ def _set_ticks(axes: Any, ticks: dict[float, object]) -> None:
 def over_training(runs: list[RunCurves]) -> list[Line]:
     groups = group_seeds(runs, lambda run: run.cost["step"])
     groups.sort(key=lambda group: [*map(_order, group[0].values()), _order(group[1][0].run.path)])
-    labels, lines = _labels([settings for settings, _ in groups]), []
+    labels = _labels([settings for settings, _ in groups])
+    lines = []
     for label, (_, seeds) in zip(labels, groups):
         if not label or labels.count(label) > 1:
             label = str(seeds[0].run.path)
@@ -182,7 +184,8 @@ def over_key(runs: list[RunCurves], key: str) -> tuple[list[Line], dict[float, o
     settings = differing_settings(runs)
     free = [key for key in settings[0] if len({(at, repr(one[key])) for at, one in zip(bins, settings)}) > len(xs)]
     settings = [{key: one[key] for key in free} for one in settings]
-    labels, lines = _labels(settings), []
+    labels = _labels(settings)
+    lines = []
     for label, _ in sorted(dict(zip(labels, settings)).items(), key=lambda pair: list(map(_order, pair[1].values()))):
         points = [(at, run) for at, run, own in zip(bins, runs, labels) if own == label]
         seeds = Counter(at for at, _ in points).values()
@@ -202,10 +205,8 @@ def _labels(settings: list[Settings]) -> list[str]:
 
     keys, more = list(settings[0]), ""
     if len(keys) > MAX_KEYS:  # as when whole models differ. Each key that is kept tells more of them apart.
-        keys, more = (
-            [key for count, key in enumerate(keys) if distinct(keys[: count + 1]) > distinct(keys[:count])],
-            ", ...",
-        )
+        keys = [key for count, key in enumerate(keys) if distinct(keys[: count + 1]) > distinct(keys[:count])]
+        more = ", ..."
     return [", ".join(f"{key}={one[key]}" for key in keys) + more for one in settings]
 
 

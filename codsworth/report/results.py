@@ -49,12 +49,14 @@ class Result:
     """The last value of each of a run's metrics up to a step, read in one pass over metrics.jsonl."""
 
     def __init__(self, run: RunDir, until: float = math.inf) -> None:
-        self.run, self.config = run, run.config()
+        self.run = run
+        self.config = run.config()
         self.latest: Record = {}
         self.kinds: dict[str, str | None] = {}  # by metric
         # The seconds are those in steps, without start-up, evaluation, saving, or steps that were lost to a kill.
         self.cost: Record = {"step": 0, "tokens": 0, "flops": None, "seconds": 0}
-        self.scored_at, self.cost_of_scores = 0, self.cost
+        self.scored_at = 0
+        self.cost_of_scores = self.cost
         for record in read_history(run.path):
             if record["step"] > until:
                 break
@@ -71,7 +73,8 @@ class Result:
                 self.cost[name] = record[name]
         self.cost["seconds"] += sum(filter(is_number, map(record.get, ("data_s", "compute_s", "optimizer_s"))))
         if "val_loss" in record:
-            self.scored_at, self.cost_of_scores = record["step"], dict(self.cost)
+            self.scored_at = record["step"]
+            self.cost_of_scores = dict(self.cost)
 
     def metrics(self, kind: str) -> dict[str, float | None]:
         """Those of one of KINDS. None stands for a value that was not finite."""
@@ -112,7 +115,8 @@ def group_seeds(results: list[R], step_of: Callable[[R], int]) -> list[tuple[Set
     groups: dict[object, tuple[Settings, list[R]]] = {}
     repeats: Counter[object] = Counter()
     for result, settings in zip(results, differing_settings(results)):
-        experiment, seed = (repr(settings), step_of(result)), result.config.seed
+        experiment = (repr(settings), step_of(result))
+        seed = result.config.seed
         repeats[experiment, seed] += 1
         groups.setdefault((experiment, repeats[experiment, seed]), (settings, []))[1].append(result)
     return list(groups.values())
@@ -142,14 +146,17 @@ class RunCurves(Result):
             raise UserError(f"{run.path} has taken no step yet. Try again when it has.")
         self.curves: dict[str, Curve] = defaultdict(Curve)
         self.marks: list[tuple[str, float]] = []  # the x of each "restart" and "stage"
-        self._x, self._patterns, self._steps_per_bin = x, patterns, last["step"] // MAX_POINTS + 1
+        self._x = x
+        self._patterns = patterns
+        self._steps_per_bin = last["step"] // MAX_POINTS + 1
         self._wants = cache(self._is_wanted)
         self._marked = {launch["after_step"] + 1: "restart" for launch in run.provenance()["launches"][1:]}
         self._marked |= {stage.steps.start: "stage" for stage in stages(run.config())[1:]}
         super().__init__(run)
 
     def add(self, record: Record) -> None:
-        step, x_before = record["step"], self.cost[self._x] or 0
+        step = record["step"]
+        x_before = self.cost[self._x] or 0
         super().add(record)
         if self.cost[self._x] is None:
             raise UserError(f"{self.run.path} did not record its FLOPs. Use --x tokens.")

@@ -21,7 +21,8 @@ class Mean:
     """A cell that holds a figure's mean over seeds. `spec` formats it for people; programs get every digit."""
 
     def __init__(self, values: Iterable[object], spec: str, with_std: bool = True) -> None:
-        numbers, self.spec = list(filter(is_number, values)), spec
+        numbers = list(filter(is_number, values))
+        self.spec = spec
         self.mean = statistics.mean(numbers) if numbers else None  # The mean of equal integers is that integer.
         self.std = statistics.stdev(numbers) if with_std and len(numbers) > 1 else None
 
@@ -66,7 +67,8 @@ def _as_csv(columns: list[Column]) -> str:
         # A spreadsheet takes these for the start of a formula, even in quotes. Some also split cells at a semicolon.
         return cell if cell is None or is_number(cell) else re.sub(r"(^|;)(?=\s*[=+\-@])", r"\1'", printable(cell))
 
-    text, records = io.StringIO(), _records(columns)
+    text = io.StringIO()
+    records = _records(columns)
     csv.writer(text, lineterminator="\n").writerows(
         map(escaped, row) for row in [records[0], *map(dict.values, records)]
     )

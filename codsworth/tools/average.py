@@ -60,7 +60,8 @@ def _difference(one: SavedModel, other: SavedModel) -> str | None:
     same_ids = one.tokenizer.fingerprint_with(0) == other.tokenizer.fingerprint_with(0)
     if not (same_ids and one.tokenizer.cuts_text_like(other.tokenizer)):
         return "have different tokenizers, so their ids mean different text"
-    ours, theirs = _architecture(one), _architecture(other)
+    ours = _architecture(one)
+    theirs = _architecture(other)
     for key in ours:
         if ours[key] != theirs.get(key, ours[key]):  # An edited Codsworth may write more keys.
             return f"are different models: {key} is {ours[key]} in one and {theirs[key]} in the other"

@@ -72,7 +72,8 @@ def _measure(config: Config, world: World) -> Json:
     """The figures of the stage with the most tokens. Speed, time and memory are those of the whole run."""
     tokenizer_size = world.on_main(expected_tokenizer_size, config)
     trainer = build_trainer(config, tokenizer_size, Start(), world)
-    model, stages = trainer.model, list(trainer.plans.tuned)
+    model = trainer.model
+    stages = list(trainer.plans.tuned)
     longest = max(stages, key=lambda stage: stage.tokens)
     throughput = Throughput(model.loaded.model, stages, model.mode, world)
     by_stage = {}
@@ -104,7 +105,9 @@ def _measure(config: Config, world: World) -> Json:
 
 
 def _measure_stage(config: Config, stage: Stage, trainer: Trainer, vocab_size: int, trace: str | None) -> Json:
-    settings, world, tokens = config.bench, trainer.world, stage.global_batch * stage.seq_len
+    settings = config.bench
+    world = trainer.world
+    tokens = stage.global_batch * stage.seq_len
     tuned = trainer.plans.tuned[stage]
     dataset = RandomDataset((settings.warmup + settings.steps + 2) * stage.global_batch, stage.seq_len, vocab_size)
     if world.device.type == "cuda":
@@ -189,7 +192,8 @@ def _wait_for(device: torch.device) -> None:
 
 
 def _summary(figures: Json) -> str:
-    seconds, parts = figures["step_seconds"], figures["seconds_by_part"]
+    seconds = figures["step_seconds"]
+    parts = figures["seconds_by_part"]
     rows = {
         "Speed": f"{figures['tokens_per_s']:,.0f} tokens/s, MFU {figures['mfu']:.1%} of {figures['mfu_basis']}",
         "Step": f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f} in {len(seconds)})",

@@ -38,7 +38,8 @@ def compare(runs: list[Path], output: Path | None = None) -> None:
     else:
         results = list(map(Result, _find_runs(runs)))
         _warn_of_other_text(results)
-        columns, notes = _ranking(results), _differences(*results) if len(results) == 2 else []
+        columns = _ranking(results)
+        notes = _differences(*results) if len(results) == 2 else []
     if output:
         write_table(output, columns)
         notes.append(f"Wrote {output}.")
@@ -69,7 +70,8 @@ def _ranking(results: list[Result]) -> list[Column]:
     if any(tags := [" ".join({result.config.run.tag: 0 for result in row if result.config.run.tag}) for row in rows]):
         columns.append(["tag", *tags])
     columns += [[key, *(one[key] for one in settings)] for key in settings[0]]
-    scored_at, lengths = [row[0].scored_at for row in rows], [row[0].config.train.steps for row in rows]
+    scored_at = [row[0].scored_at for row in rows]
+    lengths = [row[0].config.train.steps for row in rows]
     columns.append(["step", *scored_at])
     if scored_at != lengths:
         columns.append(["of", *lengths])
@@ -112,7 +114,8 @@ def _differences(one: Result, other: Result) -> list[str]:
     lines = [f"From {one.run.path} to {other.run.path}:"]
 
     def facts(result: Result) -> list[dict]:
-        record, recipe = result.run.provenance(), {key: value(result.config, key) for key in keys}
+        record = result.run.provenance()
+        recipe = {key: value(result.config, key) for key in keys}
         return [recipe, {"fingerprint": _fingerprint(result)}, record["versions"], record["hardware"]]
 
     for title, *pair in zip(("Recipe", "Data", "Packages", "Hardware"), facts(one), facts(other)):

@@ -50,7 +50,8 @@ def doctor(folder: Path, timeout: float) -> None:
 
 def _storage(world: World, folder: Path) -> list[str]:
     """Every rank writes a file, and rank 0 must see them all."""
-    scratch, problem = folder / f".doctor-{world.broadcast(uuid.uuid4().hex)}", ""
+    scratch = folder / f".doctor-{world.broadcast(uuid.uuid4().hex)}"
+    problem = ""
     try:
         scratch.mkdir(parents=True, exist_ok=True)
         (scratch / str(world.rank)).write_text("here")

@@ -24,7 +24,8 @@ UNKNOWN_PEAK = 100e12  # FLOP/s of a GPU that is given only by its size
 
 
 def estimate(config: Config) -> None:
-    train, gpus = config.train, config.plan.gpus
+    train = config.train
+    gpus = config.plan.gpus
     check_config(config, gpus)
     name, gpu = _find_gpu(config.plan.card)
     size = int(gpu.memory_gib * 2**30)

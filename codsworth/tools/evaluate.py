@@ -82,7 +82,9 @@ def _default_tasks(config: Config, has_run: bool) -> tuple[str, ...]:
 
 def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Scores:
     """Each checkpoint once: scores are cached in the run folder, by a hash of all they depend on. Returns the last."""
-    upcoming, scores, text = _checkpoint_steps(run, config.eval.watch, world), None, None
+    upcoming = _checkpoint_steps(run, config.eval.watch, world)
+    scores = None
+    text = None
     try:
         while (step := world.on_main(next, upcoming, None)) is not None:
             path = checkpoints.path_of(run.checkpoints, step)
@@ -120,7 +122,8 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
 
 def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
     seen: set[int] = set()
-    alive_at, pulse = time.monotonic(), b""
+    alive_at = time.monotonic()
+    pulse = b""
     if not run.exists():
         logger.info(f"Waiting for a run to begin in {run.path}.")
     while not signals.received:
@@ -128,7 +131,8 @@ def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
         before, pulse = pulse, run.pulse()
         abandoned = time.monotonic() - alive_at > ABANDONED_SECONDS
         if pulse != before or not run.exists() or (abandoned and run.awaits_slurm()):
-            alive_at, abandoned = time.monotonic(), False
+            alive_at = time.monotonic()
+            abandoned = False
         ended = not watch or run.is_finished() or abandoned  # Asked first, so that the last checkpoint is not missed.
         if new := set(checkpoints.steps_in(run.checkpoints)) - seen:
             seen.add(min(new))
@@ -195,7 +199,9 @@ def validation_text(name: str, config: Config, world: World) -> Text | None:
     """What the config names, or else what the checkpoint's run was validated on. Every rank must call this."""
     if VALIDATION not in config.eval.tasks:
         return None
-    data, max_tokens, run = config.data, config.eval.max_tokens, run_of(name)
+    data = config.data
+    max_tokens = config.eval.max_tokens
+    run = run_of(name)
     trained = checkpoints.peek_state(name).get("parts", {}).get("data", {})  # its step, and its sequence length then
     seq_len = config.eval.seq_len or trained.get("seq_len")
     if run and max_tokens == EvalConfig.max_tokens:
@@ -203,7 +209,8 @@ def validation_text(name: str, config: Config, world: World) -> Text | None:
     if data.val_source and not data.source:  # A store has both splits, and only the second is read.
         data = replace(data, source=data.val_source)
     if run and not (data.source or data.dir or data.mixture):
-        corpus, data = run.corpus(), run.config().data
+        corpus = run.corpus()
+        data = run.config().data
         weights = stage_at(run.config(), trained.get("step", 1)).weights
     else:
         corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world, training=False)

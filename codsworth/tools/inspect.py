@@ -30,20 +30,15 @@ def inspect(path: Path, step: int | None) -> None:
         print(f"Checkpoints: {checkpoints.steps_in(run.checkpoints)}. Add --step N for the text of a step's batch.")
     elif step is not None:
         raise UserError(f"--step needs a run folder, and {path} is not one.")
-    elif LadderDir(path).exists():
-        _inspect_ladder(LadderDir(path))
-    else:
+    elif not (ladder := LadderDir(path)).exists():
         _inspect_store(Store(path))
-
-
-def _inspect_ladder(ladder: LadderDir) -> None:
-    if results := ladder.results():
+    elif results := ladder.results():
         print(format_results(results))
-        return
-    print(f"{ladder.path} is a ladder that has not finished.")
-    begun = ladder.begun()
-    for size in ladder.config().ladder.sizes:
-        print(_progress(begun[size]) if size in begun else f"The rung of size {size:,} has not begun.")
+    else:
+        print(f"{ladder.path} is a ladder that has not finished.")
+        begun = ladder.begun()
+        for size in ladder.config().ladder.sizes:
+            print(_progress(begun[size]) if size in begun else f"The rung of size {size:,} has not begun.")
 
 
 def _inspect_store(store: Store) -> None:
@@ -69,7 +64,8 @@ def _inspect_step(run: RunDir, step: int) -> None:
     cfg = run.config()
     if not 1 <= step <= cfg.train.steps:
         raise UserError(f"{run.path} has no step {step}. Choose one from 1 to {cfg.train.steps}.")
-    provenance, corpus = run.provenance(), run.corpus()
+    provenance = run.provenance()
+    corpus = run.corpus()
     if step <= provenance["after_step"]:
         raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {cfg.init.checkpoint}.")
     data = TrainData(corpus, cfg, run.first_position(corpus))
@@ -83,7 +79,8 @@ def _inspect_step(run: RunDir, step: int) -> None:
 
 def _text(store: Store, spans: Spans) -> str:
     """In chat data, what is trained on stands between ⟦ and ⟧."""
-    tokens, trained = read_tokens(store, spans), read_trained(store, spans)
+    tokens = read_tokens(store, spans)
+    trained = read_trained(store, spans)
     if trained is None:
         return store.tokenizer.decode(tokens)
     trained[0] = False  # It is only an input.

@@ -25,7 +25,8 @@ from codsworth.tuning import memory
 
 def ladder(config: Config) -> None:
     """Under any launcher, and only the rungs that have not finished. rungs.py has completed `config`."""
-    folder, fit_only = LadderDir(run_path(config)), config.ladder.fit_only
+    folder = LadderDir(run_path(config))
+    fit_only = config.ladder.fit_only
     memory.steady_allocator()
     with init_distributed(config.dist, folder.path, device="cpu" if fit_only else None) as world, ExitStack() as held:
         waiting = world.on_main(waiting_rungs, config)

@@ -36,15 +36,18 @@ def verify(run: Path, step: int | None) -> None:
         raise UserError(f"{run} has no checkpoint at step {last} to replay up to. It has: {list(saved) or 'none'}.")
     resumable = [one for one in saved if one < last and any(saved[one].glob(f"{checkpoints.OPTIMIZER}*"))]
     first = max(resumable, default=folder.provenance()["after_step"])
-    state, stores = checkpoints.read_state(saved[last]), folder.corpus().train
+    state = checkpoints.read_state(saved[last])
+    stores = folder.corpus().train
     causes = [f"data: {store.path / name} fails its checksum" for store in stores for name in store.damaged_files()]
     logger.info(f"Replaying steps {first + 1} to {last} of {run}.")
     beside = run.resolve().parent  # A checkpoint may be too large for the system's temporary folder.
     with tempfile.TemporaryDirectory(prefix=".verify-", dir=beside if os.access(beside, os.W_OK) else None) as name:
         _replay(folder, scratch := RunDir(Path(name)), saved.get(first), state)
         again = checkpoints.path_of(scratch.checkpoints, last)
-        differences, new_state = first_differences(scratch, folder), checkpoints.read_state(again)
-        ours, theirs = TensorFiles(saved[last], WEIGHTS), TensorFiles(again, WEIGHTS)
+        differences = first_differences(scratch, folder)
+        new_state = checkpoints.read_state(again)
+        ours = TensorFiles(saved[last], WEIGHTS)
+        theirs = TensorFiles(again, WEIGHTS)
         same_weights = ours.shapes == theirs.shapes and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
     if differences:
@@ -83,7 +86,9 @@ def rerun(run: Path, overrides: list[str]) -> None:
 
 def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: Json) -> None:
     """Resume a copy of the run from `start`, as it ran when it saved `state`."""
-    config, hardware, corpus = folder.config(), state["hardware"], folder.corpus()
+    config = folder.config()
+    hardware = state["hardware"]
+    corpus = folder.corpus()
     for name in ("config.yaml", "provenance.json", folder.metrics.name):
         shutil.copyfile(folder / name, scratch / name)
     if start:
@@ -91,7 +96,9 @@ def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: Json) ->
         scratch.checkpoints.mkdir()
         (scratch.checkpoints / start.name).symlink_to(start.resolve())
 
-    train, planned, ranks = {"stop_at": state["step"]}, ["activation_checkpointing"], 1
+    train = {"stop_at": state["step"]}
+    planned = ["activation_checkpointing"]
+    ranks = 1
     if not config.train.bitwise:
         train |= {"threads": hardware["threads"], "compile": hardware["compiled"]}
         planned += ["micro_batch", "loss_chunk", "shard"]

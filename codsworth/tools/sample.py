@@ -21,7 +21,8 @@ def sample(checkpoint: str, prompt: str, chat: bool, trust_remote_code: bool, **
         raise UserError("--temperature must be 0 or more, --top-p above 0 and at most 1, and --max-tokens 1 or more.")
     name = checkpoints.locate(checkpoint)
     with connect(rank=0, world_size=1) as world:
-        loaded, tokenizer = storage.load(name, trust_remote_code), load_tokenizer(name)
+        loaded = storage.load(name, trust_remote_code)
+        tokenizer = load_tokenizer(name)
         loaded.model.to(world.device)
         lay_out_for_sampling(loaded)
         if not chat:
@@ -30,7 +31,8 @@ def sample(checkpoint: str, prompt: str, chat: bool, trust_remote_code: bool, **
             return
         if not tokenizer.template:
             raise UserError(f"{checkpoint} has no chat template. Leave out --chat, or train it on chat data first.")
-        template, messages = open_chat(tokenizer, name), []
+        template = open_chat(tokenizer, name)
+        messages = []
         for turn in [prompt] if prompt else _typed_turns():
             messages.append({"role": "user", "content": _checked(turn)})
             try:

@@ -47,7 +47,8 @@ def submit(command: str, configs: list[Config]) -> None:
     if cluster.launcher == "slurm" and not has_slurm:
         raise UserError("There is no sbatch on this machine. Submit from a login node, or use cluster=local.")
     local = cluster.launcher == "local" or not has_slurm
-    user_flags, setup = _user_flags(cluster), _setup(cluster)
+    user_flags = _user_flags(cluster)
+    setup = _setup(cluster)
     ranks = 1 if local else cluster.nodes * _tasks(cluster, cluster.gpus)
     jobs = _ladder_jobs(configs, ranks) if command == "ladder" else _jobs(command, configs)
     if not jobs:
@@ -208,7 +209,8 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
     """Waits for the job, and returns what went wrong, if anything did."""
     import submitit
 
-    command, cluster = argv[0], config.cluster
+    command = argv[0]
+    cluster = config.cluster
     uses_gpus = command not in WITHOUT_GPUS and config.dist.device == "auto"
     gpus = min(cluster.gpus, torch.cuda.device_count()) if uses_gpus else 0
     # submitit overwrites this variable, and its visible_gpus takes no UUIDs.

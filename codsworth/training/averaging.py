@@ -19,7 +19,8 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, train: TrainConfig) -> None:
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._first, self._last = first_averaged_step(train), train.steps
+        self._first = first_averaged_step(train)
+        self._last = train.steps
         self._means: dict[str, torch.Tensor] = {}
         self._count = 0
 

@@ -27,7 +27,8 @@ class Callbacks:
     """The user's come after those that measure and before the loggers, so that what they add to a record is logged."""
 
     def __init__(self, cfg: Config, run_dir: RunDir, model: DataParallel) -> None:
-        loaded, world = model.loaded, model.world
+        loaded = model.loaded
+        world = model.world
         self._run = Run(cfg, loaded.callable, 0, world, run_dir.path)
         self._meters: list[object] = [Throughput(loaded.model, stages(cfg), model.mode, world)]
         if cfg.log.profile:
@@ -51,9 +52,7 @@ class Callbacks:
         if world.is_main and cfg.wandb.mode != "disabled":
             self._loggers.append(Wandb(run_dir))
         self._all = [*self._meters, *self._own.values(), *self._loggers]
-
-    def has(self, hook: str) -> bool:
-        return any(hasattr(callback, hook) for callback in self._all)
+        self.awaits_saves = any(hasattr(callback, "on_save") for callback in self._all)
 
     def on_start(self, step: int) -> None:
         """Once in each launch, when any checkpoint has been loaded."""

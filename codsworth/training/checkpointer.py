@@ -31,8 +31,12 @@ class Checkpointer:
     def __init__(
         self, cfg: Config, run_dir: RunDir, trainer: Trainer, data: TrainData, callbacks: checkpoints.Stateful
     ) -> None:
-        self._cfg, self._run_dir, self._data = cfg, run_dir, data
-        self._loaded, self._plans, self._world = trainer.model.loaded, trainer.plans, trainer.world
+        self._cfg = cfg
+        self._run_dir = run_dir
+        self._data = data
+        self._loaded = trainer.model.loaded
+        self._plans = trainer.plans
+        self._world = trainer.world
         # With the model and the data position, these make up a checkpoint.
         self._parts: dict[str, checkpoints.Stateful] = {
             "optimizer": trainer.optimizer,
@@ -67,7 +71,8 @@ class Checkpointer:
     def check(self) -> None:
         """Before the first step, and not hours later: whether the callbacks' state can be saved, and there is room."""
         checkpoints.pack("callbacks", self._parts["callbacks"].state_dict())
-        settings, footprint = self._cfg.checkpoint, self._plans.at(0).footprint
+        settings = self._cfg.checkpoint
+        footprint = self._plans.at(0).footprint
         lasting = settings.keep_every and self._cfg.train.steps // settings.keep_every
         needed = (settings.keep + 2) * footprint.checkpoint  # with the one before the decay, and one being written
         needed += lasting * (footprint.weights if settings.keep_weights_only else footprint.checkpoint)
@@ -127,7 +132,8 @@ class Checkpointer:
         return path
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             with self._world.idle():
                 writing.result()

@@ -24,8 +24,14 @@ class Evaluator:
     """Every rank must call each of its methods. A signal ends any of them with Interrupted."""
 
     def __init__(self, cfg: Config, corpus: Corpus, tasks: Tasks, model: DataParallel, plans: Plans) -> None:
-        self._cfg, self._corpus, self._tasks, self._plans = cfg, corpus, tasks, plans
-        self._loaded, self._module, self._mode, self._world = model.loaded, model.module, model.mode, model.world
+        self._cfg = cfg
+        self._corpus = corpus
+        self._tasks = tasks
+        self._plans = plans
+        self._loaded = model.loaded
+        self._module = model.module
+        self._mode = model.mode
+        self._world = model.world
         self._validations = {
             stage: Validation(
                 corpus, cfg.data, stage.weights, stage.seq_len, cfg.eval.max_tokens, tuned.plan.micro_batch
@@ -52,7 +58,8 @@ class Evaluator:
         return {}
 
     def run_if_due(self, step: int) -> dict[str, float]:
-        settings, is_last = self._cfg.eval, step == self._cfg.train.steps
+        settings = self._cfg.eval
+        is_last = step == self._cfg.train.steps
         tasks_every = settings.every if settings.tasks_every is None else settings.tasks_every
         tasks_due = settings.tasks and (is_last or (tasks_every and step % tasks_every == 0))
         if not (is_last or tasks_due or (settings.every and (step == 1 or step % settings.every == 0))):

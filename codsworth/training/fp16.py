@@ -8,11 +8,13 @@ from codsworth.data.dataset import Batch
 from codsworth.model.tensor_files import StateDict
 from codsworth.training.trainer import StepResult, Trainer
 
-GROWTH_INTERVAL, LARGEST_SCALE = 200, 2.0**32
+GROWTH_INTERVAL = 200
+LARGEST_SCALE = 2.0**32
 
 
 class Fp16Trainer(Trainer):
-    loss_scale, steps_without_overflow = 2.0**16, 0
+    loss_scale = 2.0**16
+    steps_without_overflow = 0
 
     def train_step(self, step: int, batch: Batch, lr_multiplier: float) -> StepResult:
         scale = self.loss_scale
@@ -28,7 +30,8 @@ class Fp16Trainer(Trainer):
         self.steps_without_overflow = self.steps_without_overflow + 1 if scale == self.loss_scale else 0
         self.loss_scale = scale
         if self.steps_without_overflow == GROWTH_INTERVAL:
-            self.loss_scale, self.steps_without_overflow = min(2 * self.loss_scale, LARGEST_SCALE), 0
+            self.loss_scale = min(2 * self.loss_scale, LARGEST_SCALE)
+            self.steps_without_overflow = 0
         return result
 
     def state_dict(self) -> StateDict:
@@ -38,4 +41,5 @@ class Fp16Trainer(Trainer):
     def load_state_dict(self, state: StateDict) -> None:
         super().load_state_dict(state)
         if scale := state.get("loss_scale"):  # A branch may change the precision.
-            self.loss_scale, self.steps_without_overflow = scale["value"], scale["steps_without_overflow"]
+            self.loss_scale = scale["value"]
+            self.steps_without_overflow = scale["steps_without_overflow"]

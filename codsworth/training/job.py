@@ -68,13 +68,9 @@ def has_finished(cfg: Config, run_dir: RunDir, world: World) -> bool:
     if finished := world.on_main(run_dir.is_finished):
         logger.info(run_dir.finished_notice(cfg))
         provenance.warn_of_changed_source(run_dir)
-        if (
-            world.is_main
-            and (newest := checkpoints.newest(run_dir.checkpoints))
-            and not (newest.parent / "latest").is_dir()
-        ):
-            with suppress(OSError):  # A copy lost the link, and may be read-only.
-                checkpoints.link_latest(newest)
+        if newest := checkpoints.newest(run_dir.checkpoints):
+            with suppress(OSError):  # A copy may have lost the link, and may be read-only.
+                newest.with_name(checkpoints.LATEST).symlink_to(newest.name)
     return finished
 
 
@@ -128,7 +124,8 @@ def finish(run_dir: RunDir, loaded: LoadedModel, samples: list[str], world: Worl
 
     def write() -> None:
         logger.info("Samples:\n" + "\n\n".join(map(quoted, samples)))
-        curves, last = run_dir / "report.png", last_record(run_dir.metrics)
+        curves = run_dir / "report.png"
+        last = last_record(run_dir.metrics)
         if can_draw("`codsworth report`"):
             draw([run_dir], curves)
         totals = Result(run_dir).totals() | {"parameters": parameter_count(loaded.model)}

@@ -38,7 +38,8 @@ def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: Tasks, world: Wo
     start = world.on_main(find_start, cfg, run_dir, corpus)  # from step 0, a resume, or a branch
     data = TrainData(corpus, cfg, start.first_position)
     trainer = build_trainer(cfg, corpus.tokenizer.size, start, world)  # the model, its memory plan and its optimizer
-    model, metrics = trainer.model, run_dir.metrics
+    model = trainer.model
+    metrics = run_dir.metrics
     evaluator = Evaluator(cfg, corpus, tasks, model, trainer.plans)
     callbacks = Callbacks(cfg, run_dir, model)
     checkpointer = Checkpointer(cfg, run_dir, trainer, data, callbacks)
@@ -79,7 +80,7 @@ def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: Tasks, world: Wo
             if trainer.bad_steps or step == cfg.train.steps:
                 job.check_divergence(cfg, run_dir, step, trainer.bad_steps, record)
             if (is_last := stop or step == steps[-1]) or overdue or checkpointer.is_due(step):
-                wait = is_last or callbacks.has("on_save")
+                wait = is_last or callbacks.awaits_saves
                 callbacks.on_save(checkpointer.save(step, wait, prune=not trainer.bad_steps))
 
         callbacks.on_end()

@@ -93,7 +93,10 @@ class Muon(torch.optim.Optimizer):
         A matrix in `head_sizes` counts as one matrix for each head, of that many rows.
         """
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "warm_steps": 0})
-        self.dtype, self.rank, self.world_size, self.warmup = dtype, rank, world_size, warmup
+        self.dtype = dtype
+        self.rank = rank
+        self.world_size = world_size
+        self.warmup = warmup
         self._method = orthogonalize_evenly if balance else orthogonalize
         self._rows = {matrix: (head_sizes or {}).get(matrix, matrix.shape[-2]) for matrix in matrices}
         by_shape = defaultdict(list)
@@ -102,7 +105,8 @@ class Muon(torch.optim.Optimizer):
         self.stacks: list[Stack] = []
         # In order of cost, so that the stacks which ranks work on side by side take equally long.
         for shape, rows in sorted(by_shape, key=lambda kind: (kind[0].numel() * min(kind[1], kind[0][-1]), kind)):
-            height, alike = max(1, min(MOST_MATRICES, MOST_ELEMENTS // shape.numel())), by_shape[shape, rows]
+            height = max(1, min(MOST_MATRICES, MOST_ELEMENTS // shape.numel()))
+            alike = by_shape[shape, rows]
             self.stacks += [alike[start : start + height] for start in range(0, len(alike), height)]
         self._own = {matrix for stack in self.stacks[rank::world_size] for matrix in stack}
 
@@ -138,8 +142,10 @@ class Muon(torch.optim.Optimizer):
         return list(torch._foreach_lerp(grads, means, self._momentum))  # the mean after one more such gradient
 
     def _apply(self, stack: Stack, update: Tensor) -> None:
-        lr, weight_decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
-        rows, columns = self._rows[stack[0]], stack[0].shape[-1]
+        lr = self.param_groups[0]["lr"]
+        weight_decay = self.param_groups[0]["weight_decay"]
+        rows = self._rows[stack[0]]
+        columns = stack[0].shape[-1]
         # An orthogonal matrix that is tall has smaller entries. This gives each output the same change at any shape.
         size = lr * max(1, rows / columns) ** 0.5
         weights = self._local(stack)

@@ -47,8 +47,11 @@ def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
         return dict(lr=lr, head_lr=5e-5, embed_lr=5e-5, gain_lr=5e-5, momentum=0.95, weight_decay=weight_decay)
 
     # Each factor is 1 for the demo. A longer run takes smaller steps, and a larger batch allows larger ones.
-    length, batch = max(1, cfg.train.steps / 400), total_tokens(cfg) // cfg.train.steps / 2048
-    pace, depth, narrow = length ** (-1 / 3), layers / 4, min(1, width / 128)
+    length = max(1, cfg.train.steps / 400)
+    batch = total_tokens(cfg) // cfg.train.steps / 2048
+    pace = length ** (-1 / 3)
+    depth = layers / 4
+    narrow = min(1, width / 128)
     # Muon's update has the same spectral norm at any width. Adam's grows with it, so its learning rates must shrink.
     hidden_lr = 0.017 * pace * depth ** (-1 / 4) * narrow ** (1 / 2) if muon else 0.014 * width**-0.5
     return {
@@ -84,7 +87,8 @@ def build_optimizer(
     loaded: LoadedModel, cfg: Config, dtype: torch.dtype, world: Rank, saved_auto: Mapping[str, float] | None = None
 ) -> "Optimizers":
     """One parameter group for each role. Only hidden matrices decay. `saved_auto` is a checkpoint's, which wins."""
-    model, roles = loaded.model, loaded.model.roles()
+    model = loaded.model
+    roles = loaded.model.roles()
     by_rule = auto_settings(cfg, hidden_size(model), len(model.get_blocks()) or 1) | dict(saved_auto or {})
     auto: dict[str, Any] = {key: value for key, value in by_rule.items() if getattr(cfg.optim, key) == "auto"}
     optim = replace(cfg.optim, **auto)
@@ -133,7 +137,9 @@ class Optimizers:
 
     def __init__(self, optimizers: list[Optimizer], names: Mapping[Tensor, str], auto: dict[str, float]) -> None:
         """`auto` has the value of each key of the optim section that is auto."""
-        self.optimizers, self._names, self.auto = optimizers, names, auto
+        self.optimizers = optimizers
+        self._names = names
+        self.auto = auto
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_configured = [copy.deepcopy(_settings(group)) for group in self._groups]
         self._peak_lrs = [group["lr"] for group in self._groups]
@@ -167,7 +173,8 @@ class Optimizers:
             if isinstance(optimizer, Muon):
                 by_parameter = dict(optimizer.whole_state())
             else:
-                own, parameters = optimizer.state_dict(), _parameters(optimizer)
+                own = optimizer.state_dict()
+                parameters = _parameters(optimizer)
                 by_parameter = {parameters[i]: values for i, values in own["state"].items() if isinstance(i, int)}
                 own["state"] = {key: values for key, values in own["state"].items() if not isinstance(key, int)}
                 state[f"optimizer {number}"] = {key: value for key, value in own.items() if key != "param_groups"}

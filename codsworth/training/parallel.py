@@ -29,7 +29,9 @@ class DataParallel:
     """The model as the trainer sees it, on one rank or under DDP. fsdp.py and bitwise.py have the other two kinds."""
 
     def __init__(self, loaded: LoadedModel, mode: ComputeMode, plan: Plan, train: TrainConfig, world: World) -> None:
-        self.loaded, self.mode, self.world = loaded, mode, world
+        self.loaded = loaded
+        self.mode = mode
+        self.world = world
         self.module = ModelWithLoss(loaded.model, mode.dtype, config=loaded.config).train()
         self.loss_scale = 1.0  # fp16's
         self.sum_scale = float(world.world_size)  # DDP and FSDP take the mean over ranks, and we want the sum.
@@ -41,7 +43,8 @@ class DataParallel:
 
     def apply_plan(self, plan: Plan) -> None:
         """Those parts of it that may change from one stage to the next."""
-        self.plan, self.module.chunk = plan, plan.loss_chunk
+        self.plan = plan
+        self.module.chunk = plan.loss_chunk
         checkpoint_activations(self.loaded.model.get_blocks(), plan.activation_checkpointing)
 
     def wrap(self, train: TrainConfig) -> nn.Module:

@@ -19,8 +19,10 @@ class ShardedMuon(Muon):
         return list(map(local, tensors))
 
     def _send(self, stacks: list[Stack]) -> Transfer:
-        shards, like = shard_group(stacks[0][0]).size(), local(stacks[0][0])
-        ranks, first = range(self.world_size), self.rank - self.rank % shards
+        shards = shard_group(stacks[0][0]).size()
+        like = local(stacks[0][0])
+        ranks = range(self.world_size)
+        first = self.rank - self.rank % shards
         group = range(first, first + shards)
         # A piece is one rank's rows of a whole stack. Rank r owns stacks[r]; the last round may have too few.
         shapes = [(len(stack), shard_height(stack[0]), *stack[0].shape[1:]) for stack in stacks]
@@ -33,7 +35,8 @@ class ShardedMuon(Muon):
             if owner in group:
                 outgoing += [padded(rows, shapes[owner][1]).flatten().to(self.dtype) for rows in directions]
         pieces = like.new_empty(shards * own_size, dtype=self.dtype)
-        receive, send = [own_size * (rank in group) for rank in ranks], [sizes[r] * (r in group) for r in ranks]
+        receive = [own_size * (rank in group) for rank in ranks]
+        send = [sizes[r] * (r in group) for r in ranks]
         dist.all_to_all_single(pieces, torch.cat(outgoing), receive, send)
         del outgoing
 

@@ -26,7 +26,8 @@ def staged_batches(
     cfg: Config, steps: range, start: Start, data: TrainData, trainer: Trainer, checkpointer: Checkpointer
 ) -> Generator[Batch, None, None]:
     """The batches of `steps`. Asking for the first batch of a stage puts the model in that stage."""
-    model, plans = trainer.model, trainer.plans
+    model = trainer.model
+    plans = trainer.plans
     # A resumed run may first have to evaluate the step that it took last.
     entered = enter_stage(cfg, start.step if start.resuming else steps.start, model, plans)
 
@@ -44,7 +45,8 @@ def staged_batches(
 
 def enter_stage(cfg: Config, step: int, model: DataParallel, plans: Plans) -> Stage:
     """That which holds `step`."""
-    stage, before = stage_at(cfg, step), stage_at(cfg, step - 1)
+    stage = stage_at(cfg, step)
+    before = stage_at(cfg, step - 1)
     if stage.shape != before.shape:
         torch.cuda.empty_cache()  # Its blocks have the sizes of the last stage's tensors.
         if model.mode.compiled:
@@ -67,13 +69,15 @@ def set_context(loaded: LoadedModel, context: int, rope_theta: float) -> None:
         _set_our_base(loaded.model, rope_theta)
     if loaded.identity and (config, context) != (loaded.config, loaded.context):
         loaded.identity = identify(config, context)
-    loaded.config, loaded.context = config, context
+    loaded.config = config
+    loaded.context = context
 
 
 def check_base_can_change(loaded: LoadedModel, base: float) -> None:
     """Before the first step, since a model that ignored its new base would be saved as one that has it."""
     if isinstance(loaded.model, Pretrained):
-        follows, fix = bool(_rotary_modules(loaded.model)), "Branch with another model.rope_theta instead"
+        follows = bool(_rotary_modules(loaded.model))
+        fix = "Branch with another model.rope_theta instead"
     else:
         changed = identify(loaded.config, 64, partial(_set_our_base, base=base))
         follows = changed.matches(identify(replace(loaded.config, rope_theta=base), 64).probe)

@@ -37,14 +37,22 @@ class StepResult(NamedTuple):
 
 class Trainer:
     def __init__(self, model: DataParallel, optimizer: Optimizers, plans: Plans, cfg: Config, world: World) -> None:
-        self.model, self.optimizer, self.plans, self.world = model, optimizer, plans, world
-        self.seed, self.stages, self.max_grad_norm = cfg.seed, stages(cfg), cfg.optim.clip
+        self.model = model
+        self.optimizer = optimizer
+        self.plans = plans
+        self.world = world
+        self.seed = cfg.seed
+        self.stages = stages(cfg)
+        self.max_grad_norm = cfg.optim.clip
         self.step, self.tokens, self.bad_steps = 0, 0, 0  # Bad steps count while they come in a row.
-        self.spikes, self.spike_factor = SpikeFilter(), cfg.train.skip_spikes
+        self.spikes = SpikeFilter()
+        self.spike_factor = cfg.train.skip_spikes
         self.average = WeightAverage(model.loaded.module, cfg.train) if cfg.train.average else None
 
     def train_step(self, step: int, batch: Batch, lr_multiplier: float) -> StepResult:
-        model, self.step, began = self.model, step, time.perf_counter()
+        model = self.model
+        self.step = step
+        began = time.perf_counter()
         model.zero_grad()
 
         # Gradient accumulation. Each loss is a sum over its targets, so dividing each by the count in the whole global
@@ -121,7 +129,8 @@ class Trainer:
         return {"tokens": self.tokens, "bad_in_a_row": self.bad_steps, "spikes": asdict(self.spikes)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self.tokens, self.bad_steps = state["tokens"], state["bad_in_a_row"]
+        self.tokens = state["tokens"]
+        self.bad_steps = state["bad_in_a_row"]
         self.spikes = SpikeFilter(**state["spikes"])
 
 

@@ -47,7 +47,8 @@ def tune_batch_size(
         optimizer: Its state counts as it is, or as Adam's if there is none yet or no optimizer is given.
         memory_limit: A cap for each rank, in bytes or as in "3GiB".
     """
-    device, world = device_of(model), World.current
+    device = device_of(model)
+    world = World.current
     world_size = dist.get_world_size() if dist.is_initialized() else detect().world_size
     if global_batch < world_size:
         raise UserError(f"global_batch={global_batch} cannot be shared among {world_size} ranks. Raise it.")
@@ -101,7 +102,8 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
                 loss = step(size)
                 if isinstance(loss, torch.Tensor) and loss.requires_grad and not allocations.saw_backward:
                     loss.backward()
-            used, loss = int(allocations.peak * MARGIN), None
+            used = int(allocations.peak * MARGIN)
+            loss = None
         except Exception as error:
             if isinstance(error, ValueError) and size == 1 < largest:  # as from batch norm, which needs two samples
                 size = 2
@@ -114,7 +116,8 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
         if size >= largest or 2 * used > room:
             return size, used, used / size
         # At small sizes the peak may be a weight's gradient, which hides what a sequence costs.
-        earlier, slope = slope, (used - before) / (size / 2) if before else 0.0
+        earlier = slope
+        slope = (used - before) / (size / 2) if before else 0.0
         if slope * size > used / 2 and slope <= 1.02 * earlier:
             return size, used, slope
         size, before = size * 2, used
@@ -123,7 +126,9 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
 class _Allocations(TorchDispatchMode):
     """Follows the bytes of every tensor that an operation creates, on any device."""
 
-    live, peak, saw_backward = 0, 0, False
+    live = 0
+    peak = 0
+    saw_backward = False
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def storages(tree: object) -> set[torch.UntypedStorage]:

@@ -22,7 +22,8 @@ from codsworth.tuning.memory import LARGEST_ON_HEAP, MIB
 from codsworth.tuning.plan import Plan
 
 # Resident memory that parts of torch take when they are first used, after the budget was read.
-COMPILER, LIBRARIES = 256 * MIB, 160 * MIB
+COMPILER = 256 * MIB
+LIBRARIES = 160 * MIB
 IN_BACKWARD = 0.4  # of what an eager block keeps: the gradients in flight during its own backward pass
 HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the heap; `python -m bench.memory eager`
 # Elements that bitwise mode converts at a time. A CPU's stay in its cache, and a GPU's make for few kernels.
@@ -49,10 +50,16 @@ class Footprint:
         probe_len: int,
     ) -> None:
         """Probes a sequence of `probe_len` tokens, and scales that to train.seq_len."""
-        self.train, self.mode, self.optimizer, self.world_size = cfg.train, mode, optimizer, world_size
-        self.chunked, half, width = module.chunked, mode.precision != "fp32", hidden_size(module.model)
+        self.train = cfg.train
+        self.mode = mode
+        self.optimizer = optimizer
+        self.world_size = world_size
+        self.chunked = module.chunked
+        half = mode.precision != "fp32"
+        width = hidden_size(module.model)
         blocks = [sum(weight.nbytes for weight in block.parameters()) for block in module.model.get_blocks()]
-        self.layers, self.largest_block = len(blocks), max(blocks, default=0)
+        self.layers = len(blocks)
+        self.largest_block = max(blocks, default=0)
         self.weights = sum(weight.nbytes for weight in module.parameters())
         self.outer_weights = self.weights - sum(blocks)  # the embedding and the head
         self.weight_copies = 1 + cfg.log.layer_norms + bool(cfg.train.average)
@@ -60,7 +67,8 @@ class Footprint:
 
         # An estimate for a GPU, made on CPU tensors, takes no mask to exist.
         masked = cfg.data.mask_documents and mode.gpu == (mode.device.type != "cpu")
-        kept, casts = count_activations(module, mode, probe_len, masked), Activations(0, 0, 0)
+        kept = count_activations(module, mode, probe_len, masked)
+        casts = Activations(0, 0, 0)
         if half and probe_len > 1:  # Autocast's copies of the weights, which a single token shows, and none adds to.
             casts = count_activations(module, replace(mode, compiled=False), 1, masked=False)
         self.casts = casts.blocks + casts.outside
@@ -98,7 +106,9 @@ class Footprint:
         return parts
 
     def by_part(self, plan: Plan) -> dict[str, int]:
-        size, checkpointed, on_cpu = plan.micro_batch, plan.activation_checkpointing, not self.mode.gpu
+        size = plan.micro_batch
+        checkpointed = plan.activation_checkpointing
+        on_cpu = not self.mode.gpu
         kept = size * ((self.layers - checkpointed) * self.block + checkpointed * self.residual + self.outside_blocks)
         tokens = size * self.train.seq_len
         logits = (min(plan.loss_chunk, tokens) if self.chunked else tokens) * self.logits_per_token
@@ -123,7 +133,8 @@ class Footprint:
 
     def _after_backward(self) -> int:
         """The most that is needed for a moment, without sharding."""
-        on_cpu, needs = not self.mode.gpu, [self.optimizer.scratch]
+        on_cpu = not self.mode.gpu
+        needs = [self.optimizer.scratch]
         if not (on_cpu and self.chunked and (self.train.bitwise or self.world_size == 1)):
             needs.append(2 * self.head)  # the embedding's gradient, where that is not sparse
         if self.world_size > 1:
@@ -137,7 +148,8 @@ class Footprint:
     def _fsdp_buffers(self, shard: int) -> tuple[int, int, int]:
         """What is gathered during a micro-batch, what a block's backward pass adds, and the most added later."""
         over_gloo = not self.mode.gpu  # It copies what it gathers and what it scatters once more.
-        block, sent = self.largest_block * self.gather_ratio, self.largest_block * self.reduce_ratio
+        block = self.largest_block * self.gather_ratio
+        sent = self.largest_block * self.reduce_ratio
         gathered = 2 * self.outer_weights + 2 * block  # with their gradients; the block at work, and the next
         # Two of Muon's rounds are under way, each with a stack going to every replica and as much coming back.
         muon = self.optimizer.muon_stack * (8 + 4 * (self.world_size // shard) * self.update_ratio)
@@ -148,8 +160,11 @@ class Footprint:
 
     def traffic(self, plan: Plan) -> int:
         """What a rank sends in a step. An all-gather or reduce-scatter among n ranks sends (n - 1) / n of it all."""
-        shard, ranks, muon = plan.shard, self.world_size, self.optimizer.muon * self.update_ratio
-        replicas, gradients = ranks // shard, self.weights * self.reduce_ratio
+        shard = plan.shard
+        ranks = self.world_size
+        muon = self.optimizer.muon * self.update_ratio
+        replicas = ranks // shard
+        gradients = self.weights * self.reduce_ratio
         gathers = 2 * (self.weights - self.outer_weights) * self.gather_ratio + self.outer_weights
         each_micro_batch = (shard - 1) / shard * (gathers + gradients)
         between_replicas = 2 * (replicas - 1) / replicas * gradients / shard
@@ -170,7 +185,9 @@ def count_activations(module: ModelWithLoss, mode: ComputeMode, length: int, mas
     positions = probe_ids(module, length)
     inputs = positions * 0
     arguments = mode.to_device(inputs, inputs, positions if masked else None, inputs.new_tensor([0, length]))
-    blocks, kept, outside = module.model.get_blocks(), list[int](), list[int]()
+    blocks = module.model.get_blocks()
+    kept = list[int]()
+    outside = list[int]()
     first_call: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
     def before(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -71,7 +71,8 @@ def configure_torch(train: TrainConfig, device: torch.device) -> None:
 
 def choose_mode(cfg: Config, loaded: LoadedModel, began_in: str | None, world: World) -> ComputeMode:
     """`began_in` is the precision of the run's earlier steps, if it has any. Every rank must call this."""
-    train, device = cfg.train, world.device
+    train = cfg.train
+    device = world.device
     too_narrow = device.type == "cpu" and hidden_size(loaded.model) < NARROWEST_FOR_CPU_BF16
     fastest = world.gather("fp32" if too_narrow else fastest_precision(device))
     precision = choose_precision(train, fastest, began_in)

@@ -14,7 +14,8 @@ from codsworth.distributed.world import World
 
 MIB = 2**20
 # Left free for what is no tensor: on CUDA, fragmentation and NCCL's buffers; on CPU, threads, imports and the heap.
-CUDA_HEADROOM_FRACTION, CUDA_HEADROOM = 0.06, 1024 * MIB
+CUDA_HEADROOM_FRACTION = 0.06
+CUDA_HEADROOM = 1024 * MIB
 CPU_HEADROOM = 96 * MIB
 LARGEST_ON_HEAP = MIB  # A larger CPU tensor gets pages of its own, and gives them back when it is freed.
 _LIBC = ctypes.CDLL(None)
@@ -64,7 +65,8 @@ def device_budget(device: torch.device, sharers: int, cap: int | None = None) ->
         taken = torch.mps.driver_allocated_memory()
         free = min(torch.mps.recommended_max_memory() - taken, psutil.virtual_memory().available)
     else:
-        taken, free = torch.accelerator.memory_reserved(device), torch.accelerator.get_memory_info(device)[0]
+        taken = torch.accelerator.memory_reserved(device)
+        free = torch.accelerator.get_memory_info(device)[0]
     budgets = [Budget(usable_on_gpu(free), "free GPU memory")]
     if cap:
         budgets.append(Budget(usable_on_gpu(cap - taken), "train.memory_limit"))
@@ -93,7 +95,9 @@ def steady_allocator() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare large CPU tensors most of their page faults.
     # glibc's own threshold for returning memory drifts up to 32 MiB, and below it the heap fills with holes.
     if hasattr(_LIBC, "mallopt"):
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        trim_threshold = -1
+        mmap_threshold = -3
+        arena_max = -8
         _LIBC.mallopt(mmap_threshold, LARGEST_ON_HEAP)
         _LIBC.mallopt(trim_threshold, 256 * MIB)
         _LIBC.mallopt(arena_max, 2)

@@ -39,8 +39,10 @@ class Sizes(NamedTuple):
 
 
 # `python -m bench.memory plans` times the CPU's choice against its neighbours. The GPU's figures are only reasoned.
-CPU_SIZES, GPU_SIZES = Sizes(1024, 1, (512, 256, 64)), Sizes(65536, 4096, (8192, 2048, 512))
-BITWISE_TOKENS, BITWISE_LOSS_CHUNK = 2048, 512
+CPU_SIZES = Sizes(1024, 1, (512, 256, 64))
+GPU_SIZES = Sizes(65536, 4096, (8192, 2048, 512))
+BITWISE_TOKENS = 2048
+BITWISE_LOSS_CHUNK = 512
 
 
 class ShardSizes(NamedTuple):
@@ -70,11 +72,13 @@ def shard_sizes(train: TrainConfig, world_size: int, node_size: int, last_resort
 
 def candidates(train: TrainConfig, layers: int, gpu: bool, shards: ShardSizes, world_size: int) -> Iterator[Plan]:
     """Every plan that the config leaves open, fastest first."""
-    sizes, per_rank = GPU_SIZES if gpu else CPU_SIZES, math.ceil(train.global_batch / world_size)
+    sizes = GPU_SIZES if gpu else CPU_SIZES
+    per_rank = math.ceil(train.global_batch / world_size)
     chunks = sizes.loss_chunks
     if train.bitwise:  # Both round, so they must not depend on the machine. Eight micro-batches keep eight ranks busy.
         constant = max(1, min(BITWISE_TOKENS // train.seq_len, train.global_batch // 8))
-        micro_batches, chunks = [constant if train.micro_batch == "auto" else train.micro_batch], (BITWISE_LOSS_CHUNK,)
+        micro_batches = [constant if train.micro_batch == "auto" else train.micro_batch]
+        chunks = (BITWISE_LOSS_CHUNK,)
     elif train.micro_batch == "auto":  # those that split the rank's sequences about evenly
         tried = range(1, min(max(1, sizes.enough // train.seq_len), per_rank) + 1)
         micro_batches = sorted({math.ceil(per_rank / math.ceil(per_rank / size)) for size in tried}, reverse=True)
@@ -82,7 +86,8 @@ def candidates(train: TrainConfig, layers: int, gpu: bool, shards: ShardSizes, w
         micro_batches = [min(train.micro_batch, per_rank)]
     if train.loss_chunk != "auto":
         chunks = (train.loss_chunk,)
-    asked, checkpointed = train.activation_checkpointing, list(range(layers + 1))
+    asked = train.activation_checkpointing
+    checkpointed = list(range(layers + 1))
     if asked != "auto":
         checkpointed = [layers if asked is True else min(asked, layers)]
     efficient = [size for size in micro_batches if size * train.seq_len >= sizes.too_small] or micro_batches[:1]

@@ -90,7 +90,8 @@ def tune_memory(
         # A short probe first. If nothing fits, a full one might cross the limit.
         for probe_len in sorted({min(128, train.seq_len), train.seq_len}):
             footprint = Footprint(module, loaded.vocab_size, optimizer, mode, staged, cluster.world_size, probe_len)
-            needs, free = {plan: footprint.by_part(plan) for plan in filter(None, [*plans, earlier])}, cluster.budget()
+            needs = {plan: footprint.by_part(plan) for plan in filter(None, [*plans, earlier])}
+            free = cluster.budget()
             # Against the unrounded room and half the headroom, so that a reading which wobbles changes no saved plan.
             still_fits = earlier and sum(needs[earlier].values()) <= free.room + held + memory.CPU_HEADROOM // 2
             budget = memory.Budget(memory.rounded(free.room + held), free.limit)
@@ -100,7 +101,8 @@ def tune_memory(
         return Tuned(plan, tightest, footprint, made_for, in_use - held + tightest.total(plan))
 
     # Stages of one shape share a plan. The weights are laid out once, so all take the widest sharding of any.
-    shapes, shards = {stage.shape: stage for stage in reversed(remaining)}, _shard_sizes(loaded, mode, cfg, cluster)
+    shapes = {stage.shape: stage for stage in reversed(remaining)}
+    shards = _shard_sizes(loaded, mode, cfg, cluster)
     tuned = {shape: tune(stage, shards) for shape, stage in shapes.items()}
     widest = max(one.plan.shard for one in tuned.values())
     for shape, stage in shapes.items():
@@ -179,8 +181,10 @@ class Plans:
         The new plan needs half as much beyond the weights and their state, or else is the smallest.
         """
         tuned = self.at(step)
-        estimate, train = tuned.estimate, tuned.footprint.train
-        state, was = sum(tuned.footprint.state(self.shard).values()), estimate.total(tuned.plan)
+        estimate = tuned.estimate
+        train = tuned.footprint.train
+        state = sum(tuned.footprint.state(self.shard).values())
+        was = estimate.total(tuned.plan)
         halved = (plan for plan in estimate.needs if estimate.total(plan) <= (state + was) // 2)
         plan = next(halved, None) or min(estimate.needs, key=estimate.total)
         if estimate.total(plan) >= was - memory.MIB:
@@ -194,7 +198,9 @@ class Plans:
 
 
 def _explain(tuned: Tuned) -> str:
-    plan, estimate, plans = tuned.plan, tuned.estimate, list(tuned.estimate.needs)
+    plan = tuned.plan
+    estimate = tuned.estimate
+    plans = list(tuned.estimate.needs)
     if plan == estimate.saved:
         reason = "it is the saved plan, which keeps a resume exact"
     elif plan == plans[0]:
