@@ -17,11 +17,11 @@ train: .venv/.runtime
 	$(BIN)/python train.py +experiment=demo $(ARGS)
 
 test: .venv/.dev
-	$(PYTEST) -n 2 $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
-# Tests that download a model, compile, or need gigabytes of memory.
+# Tests that download a model, compile, start many programs, or wait for timeouts.
 test-slow: .venv/.dev
-	$(PYTEST) -n 2 -m slow $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m slow $(ARGS)
 
 # Runs exported models in the real llama.cpp, which micromamba installs from conda-forge.
 test-llama: .venv/.dev .venv-llama/.ready
@@ -66,7 +66,7 @@ oldest-torch-check: .venv-oldest/.ready
 
 # Tests that between them use every package, on the lowest version of each that pyproject.toml allows. For Python 3.11.
 test-lowest: .venv-oldest/.ready .venv-lowest/.ready
-	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv-lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-oldest/bin/python -m pytest \
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv-lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-oldest/bin/python -m pytest -m "not llama" \
 	  $(addprefix tests/,$(FOR_EVERY_PACKAGE)) $(ARGS)
 
 sweep: .venv/.dev

@@ -23,6 +23,7 @@ def test_help_lists_every_command_without_importing_torch():
     assert "optim.lr=auto" in output and "--config-name" in output and not re.search(r"\| +torch\n", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_example_in_each_help_reaches_the_commands_function(name, capsys):
     with pytest.raises(SystemExit):
@@ -86,6 +87,7 @@ def test_torchrun_prepares_once_and_sweeps(store):
     assert sorted(path.name for path in (one / "logs").iterdir()) == ["rank0.log", "rank1.log"]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(small):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}

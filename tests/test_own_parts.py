@@ -18,6 +18,7 @@ def bare(small):
     return [word for word in small if not word.startswith("model.")]
 
 
+@pytest.mark.slow
 def test_the_example_package_trains_on_two_ranks_and_resumes_to_the_same_bits(bare):
     shutil.copytree(ROOT / "examples/own_parts", ".", dirs_exist_ok=True)
 
@@ -96,6 +97,7 @@ def test_a_part_that_cannot_work_is_refused_before_any_step_is_recorded(bare, ov
     assert not column("run", "step")
 
 
+@pytest.mark.slow
 def test_reading_a_run_imports_none_of_its_code_unasked(bare):
     Path("loud.py").write_text("from parts import *\nopen('imported', 'w')\n")
     search = {"PYTHONPATH": os.pathsep.join([os.getcwd(), os.environ["PYTHONPATH"]])}

@@ -2,6 +2,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import pytest
 from harness import ROOT, call, column, read, same_weights
 
 from codsworth.checkpoint.run_dir import RunDir
@@ -20,6 +21,7 @@ def test_a_branched_cooldown_equals_that_schedule_from_the_start(small):
     assert read("branch/provenance.json")["parent"]["checkpoint"].endswith("long/checkpoints/step_00000005")
 
 
+@pytest.mark.slow
 def test_a_branch_can_skip_batches_or_take_only_the_weights(small, finished):
     parent = f"init.checkpoint={finished}/checkpoints/step_00000002"
     for stop in (4, "null"):

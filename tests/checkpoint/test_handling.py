@@ -7,6 +7,7 @@ import pytest
 from harness import Job, column, contents, metrics, read, run, same_weights, until
 
 
+@pytest.mark.slow
 def test_a_run_that_was_moved_with_its_store_is_still_read(small, store):
     shutil.copytree(store, "old/data/store")
     run([*small, "data.dir=old/data/store", "run.dir=old/runs/a", "checkpoint.every=4"]).ok()

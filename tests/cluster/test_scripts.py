@@ -57,6 +57,7 @@ def assert_saved(done):
     assert read("run/checkpoints/latest/state.json")["step"] == len(metrics("run"))
 
 
+@pytest.mark.slow
 def test_a_warning_to_the_launcher_alone_makes_the_ranks_save(sbatch, small):
     with open("slurm/env.sh", "a") as settings:
         settings.write("container=(env INSIDE=yes)\n")

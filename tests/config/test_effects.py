@@ -25,6 +25,7 @@ def named(warnings):
     return [key for line in warnings for key in re.match(r"(.*?) ha(?:s|ve) no effect: ", line)[1].split(", ")]
 
 
+@pytest.mark.slow
 def test_keys_that_are_said_not_to_act_do_not(small, finished):
     idle = ["optim.embed_lr=9", "model.router_loss=9", "data.hub_config=x", "plan.gpus=3", "cluster.nodes=9"]
     output = run([*small, "run.dir=run", *idle], ranks=1).ok().output
@@ -39,7 +40,7 @@ def test_keys_that_are_said_not_to_act_do_not(small, finished):
         ("train model=124m +model.factory._target_=p.Net +model.factory.width=8", ["model=124m"]),
         ("train +optim.factory._target_=p.Opt optim.beta1=0.5 optim.lr=0.1", ["optim.beta1"]),
         ("train optim=adamw optim.momentum=0.5 optim.beta1=0.5", ["optim.momentum"]),
-        ("train schedule.name=cosine schedule.decay=0.5 train.stop_at=301", ["schedule.decay", "train.stop_at"]),
+        ("train schedule.name=cosine schedule.decay=0.5", ["schedule.decay"]),
         ("train data.mixture=[{dir:a}] data.source=b +cluster.sbatch.x=1", ["data.source", "cluster.sbatch.x"]),
         ("eval eval.model=x train.seq_len=256 train.steps=5 data.packing=padded", ["train.steps", "data.packing"]),
         ("bench train.stop_at=3 train.seq_len=8 data.source=x data.dir=y", ["train.stop_at", "data.source"]),

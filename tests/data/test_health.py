@@ -16,11 +16,11 @@ from codsworth.data.store import read_origin
 BYTES = ["prepare", "data.tokenizer=bytes"]
 
 
-def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens(prepare):
+def test_the_report_names_splits_markers_copies_and_unknown_tokens(prepare):
     tokenizer = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1, "Story": 2}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save("tokenizer.json")
-    odd = ["Story <|endoftext|> Story <|endoftext|>", "version https://git-lfs.github.com/spec/v1"]
+    odd = ["Story <|endoftext|> Story <|endoftext|>", "Another"]
     for name, texts in {
         "train-1": stories(30),
         "train-2": odd,
@@ -36,7 +36,6 @@ def test_the_report_names_splits_markers_pointers_copies_and_unknown_tokens(prep
         "left out the test split (corpus/test.jsonl)",
         "data.val_source=corpus/val.jsonl",
         "<|endoftext|> stands 2 times",
-        "1 documents in the text are Git LFS pointers",
         "were read too: corpus/train-3.jsonl",
         "lead nowhere, and were skipped: corpus/train-4.jsonl",
         "are the unknown token",

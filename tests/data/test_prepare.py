@@ -114,6 +114,7 @@ def test_duplicates_never_straddle_the_split(prepare):
     assert 120 < len(TokenStore("store", "val")) < 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_job_redoes_only_unfinished_parts(prepare, stop):
     write_jsonl("a.jsonl", TEXTS)
@@ -178,6 +179,7 @@ def test_a_folder_of_something_else_is_not_written_into(prepare):
     assert os.listdir("mine") == ["a.jsonl"]
 
 
+@pytest.mark.slow
 def test_large_ids_survive(prepare):
     vocab = {f"w{index}": index for index in range(151_936)} | {"</s>": 151_936}
     tokenizer = Tokenizer(models.WordLevel(vocab, "w0"))

@@ -69,12 +69,14 @@ def test_a_single_rank_whose_device_spins_is_ended():
     assert_stalled(in_a_command(lambda world: spin()), "rank 0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_hung_filesystem_under_rank_0_ends_all(ranks):
     job = in_a_command(lambda world: world.on_main(lambda: sha256(Path("hung"))), ranks)
     assert_stalled(job, "rank 0 stalled", "in sha256")
 
 
+@pytest.mark.slow
 def test_a_hung_filesystem_in_loading_ends_the_run(small):
     recipe = [*small, "run.dir=run", "dist.timeout=2"]
     run([*recipe, "train.stop_at=2"]).ok()
@@ -106,6 +108,7 @@ def test_a_call_that_hangs_with_the_interpreter_lock_held_is_ended():
     assert done.codes == [1] and "Timeout" in done.output and "in stuck_here" in done.output
 
 
+@pytest.mark.slow
 def test_a_rendezvous_file_on_a_hung_filesystem_is_given_up(small):
     def cannot_meet():
         os.fsync = lambda _: Path("hung").read_bytes()
@@ -164,6 +167,7 @@ def poll_for_another_job(world):
     world.on_main(lambda: [time.sleep(SLOW / 10) for _ in range(10)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [

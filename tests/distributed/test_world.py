@@ -185,6 +185,7 @@ def test_two_torchruns_make_two_nodes_and_restart_elastically(small, finished):
     assert [launch["hardware"]["nodes"] for launch in read("run/provenance.json")["launches"]] == [2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("missing", "message"), [(0, "rank 0 never answered"), (2, "rank 2 never arrived")])
 def test_a_rank_that_never_arrives_is_named(small, missing, message):
     done = Job([*small, "dist.timeout=2"], 3, only=sorted({0, 1, 2} - {missing})).wait()
@@ -199,6 +200,7 @@ def test_ctrl_c_while_waiting_for_ranks_leaves_no_file(small):
     assert not os.listdir("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGKILL, "rank {} (on"), (signal.SIGSTOP, "No heartbeat from rank {}")]
@@ -223,6 +225,7 @@ def test_a_rank_that_dies_is_named_long_before_the_timeout():
     assert done.codes == [1, 9] and "No heartbeat from rank 1" in done.output and "Traceback" not in done.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["stall", "raise"])
 def test_trouble_inside_one_rank_ends_all(small, trouble):
     def troubled():

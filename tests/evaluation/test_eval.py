@@ -55,6 +55,7 @@ def scored(name, items):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shots"), [("ours", 0), ("ours", 2), pytest.param("distilbert/distilgpt2", 1, marks=pytest.mark.slow)]
 )

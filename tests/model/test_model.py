@@ -17,7 +17,7 @@ from codsworth.model import storage
 from codsworth.model.checks import has_plain_head
 from codsworth.model.identity import identify, qwen3_logits
 from codsworth.model.interface import parameter_count
-from codsworth.model.kernels import attend, document_mask, rms_norm
+from codsworth.model.kernels import document_mask, rms_norm
 from codsworth.model.loss import (
     IGNORE_INDEX,
     ModelWithLoss,
@@ -121,16 +121,6 @@ def test_the_fast_kernels_equal_the_plain_ones():
     torch.testing.assert_close(*((out, torch.autograd.grad(out, (x, weight), push)) for out in outputs))
 
 
-@pytest.mark.parametrize("kv_heads", [1, 2, 4])
-def test_short_attention_equals_torchs(kv_heads):
-    torch.manual_seed(0)
-    inputs = [torch.randn(3, 7, heads, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads)]
-    causal, push = torch.ones(1, 1, 7, 7, dtype=torch.bool).tril(), torch.randn(3, 7, 4, 8)
-    outputs = attend(*inputs, None, 0.0), attend(*inputs, causal, 0.0)
-    assert ["Flash" in str(out.grad_fn.next_functions) for out in outputs] == [False, True]
-    torch.testing.assert_close(*((out, torch.autograd.grad(out, inputs, push)) for out in outputs))
-
-
 def test_with_masking_a_document_ignores_its_neighbours():
     torch.manual_seed(0)
     model, document = Transformer(SHAPE, 64), [5, 6, 7, 8, 0]
@@ -182,7 +172,6 @@ def test_an_ablation_with_its_own_key_travels(small, tied):
     edited = edited_copy(
         ("config/schema.py", "    tied: bool", '    tilt: float = recipe(0.0, "Tilts the MLP")\n    tied: bool'),
         ("model/kernels.py", "return out.transpose(1, 2)", "return out.transpose(1, 2).tanh()"),
-        ("model/kernels.py", "torch.float32: 64", "torch.float32: 4"),
         ("model/transformer.py", "* self.up_proj(x))", "* self.up_proj(x) * self.slope)"),
         (
             "model/transformer.py",

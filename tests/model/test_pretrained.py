@@ -89,6 +89,7 @@ def test_only_the_chosen_experts_count_as_flops():
     assert flops("mixtral", None) == flops("llama", LLAMA_LIKE | {"intermediate_size": 2 * 48}) + routers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
 def test_a_local_model_trains_on_any_ranks_and_resumes(bare, kind):
     Path(saved(kind), "preprocessor_config.json").write_text("{}")

@@ -37,6 +37,7 @@ def last(sweep, rate, name):
     return [column(folder, name)[-1] for folder in seeds_of(sweep, rate)]
 
 
+@pytest.mark.slow
 def test_a_sweep_becomes_tables_and_a_plot(sweep, capsys):
     header, best, _, worst, *_ = call("compare", sweep, "--output", "out/sweep.csv").ok().output.splitlines()
     assert "optim.lr" in header and " 0.02 " in best and " 0.0001 " in worst
@@ -146,6 +147,7 @@ def test_a_long_curve_is_short_and_keeps_its_spike(finished):
     assert high.max() == 99 and steps[high.argmax()] == pytest.approx(777, abs=16)
 
 
+@pytest.mark.slow
 def test_tensorboard_has_each_step_once_after_a_kill(small):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -213,6 +215,7 @@ def records(path):
     return found
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_run_with_every_step(small):
     for stop in (3, "null"):
         run([*small, "run.dir=run", "wandb.mode=offline", f"train.stop_at={stop}"], env={"FULL": 1}).ok()

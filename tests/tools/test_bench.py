@@ -20,6 +20,7 @@ def test_bench_gives_its_figures_and_leaves_nothing_else(ranks):
     assert len(figures["seconds_by_part"]) == 5
 
 
+@pytest.mark.slow
 def test_the_predicted_memory_is_near_the_measured():
     shape = ["model=30m", "model.layers=2", "model.vocab_size=50304", "train.seq_len=256", "train.global_batch=2"]
     keys = ["train.precision=fp32", "optim=adamw", "bench.steps=1", "bench.warmup=1", "bench.output=b.json"]

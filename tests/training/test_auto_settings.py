@@ -40,6 +40,7 @@ def growth(*overrides):
     return {name: math.log(wide[name] / narrow[name], 16) for name in narrow}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_activations_and_updates_keep_their_size_from_width_64_to_1024(tied):
     for name, power in growth(f"model.tied={tied}").items():

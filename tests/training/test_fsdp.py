@@ -77,6 +77,7 @@ def compare_layouts(recipes, pairs):
             assert_same_result(name, folder)
 
 
+@pytest.mark.slow
 def test_two_groups_of_two_train_score_and_sample_as_one_rank_does(monkeypatch, small):
     items = [{"context": "the otter " * n, "choices": ["found a kite", "zq"], "answer": 0} for n in range(1, 6)]
     keys = [f"eval.tasks=[{write_jsonl('own.jsonl', items)}]", "log.layer_norms=true", "train.average=0.5"]
@@ -190,6 +191,7 @@ def test_a_model_with_a_buffer_made_from_a_matrix_is_built_whole(monkeypatch):
     assert model.model.layers[0].mlp.mask.all() and bytes_held(model) == sum(p.nbytes for p in model.parameters())
 
 
+@pytest.mark.slow
 def test_a_warning_a_kill_in_mid_save_and_a_full_disk_lose_nothing(small, finished):
     recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2"]
 
@@ -225,6 +227,7 @@ def test_a_warning_a_kill_in_mid_save_and_a_full_disk_lose_nothing(small, finish
     assert_same_result(finished, "run")
 
 
+@pytest.mark.slow
 def test_memory_that_runs_out_on_one_rank_leads_to_a_smaller_sharded_plan(small):
     recipe = [*small, "train.shard=true", "run.dir=run", "checkpoint.every=2", "train.seq_len=256", "train.steps=4"]
 

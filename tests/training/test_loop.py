@@ -29,7 +29,14 @@ from codsworth.data.store import Store
 from codsworth.model import storage
 
 
-@pytest.mark.parametrize("extra", [[], ["data.packing=padded", "optim=adamw"], ["data.mask_documents=true"]])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        ["data.mask_documents=true"],
+        pytest.param([], marks=pytest.mark.slow),
+        pytest.param(["data.packing=padded", "optim=adamw"], marks=pytest.mark.slow),
+    ],
+)
 def test_any_layout_sees_the_same_batches_and_learns_the_same(small, extra):
     recipe = [*small, "train.steps=20", *extra]
     run([*recipe, "run.dir=1"]).ok()
@@ -71,7 +78,7 @@ def test_resuming_on_other_world_sizes_goes_on_with_the_same_batches(small, fini
         ["optim=muon", "model.dropout=0.1"],
         pytest.param(["optim=adamw"], marks=pytest.mark.exhaustive),
         pytest.param(["optim=muon", "data.packing=padded"], marks=pytest.mark.exhaustive),
-        ["optim=adamw", "data.packing=padded"],
+        pytest.param(["optim=adamw", "data.packing=padded"], marks=pytest.mark.slow),
     ],
 )
 def test_bitwise_weights_are_the_same_on_any_ranks(small, extra):

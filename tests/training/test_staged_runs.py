@@ -109,6 +109,7 @@ def test_the_ranks_may_change_at_a_boundary(mixed, packing):
     assert same_weights("one", "changing") and column("one", "val_loss") == column("changing", "val_loss")
 
 
+@pytest.mark.slow
 def test_a_branch_that_changes_the_weights_and_the_base_equals_that_stage(mixed):
     common = [*mixed, "schedule.decay_start=4", "checkpoint.every=1", "model.dropout=0", "train.stop_at=7"]
     run([*common, "run.dir=planned", "train.stages=[{from_step:5,weights:[1,2],rope_theta:30}]"]).ok()
@@ -185,6 +186,7 @@ def test_a_compiled_run_stays_compiled_through_more_shapes_than_a_function_may_h
     assert run(graphs).ok().values[0] >= 5 and read("run/plan.json")["made_for"]["compiled"]
 
 
+@pytest.mark.slow
 def test_a_stage_that_runs_out_of_memory_gets_a_smaller_plan_and_the_others_keep_theirs(mixed):
     recipe = [*mixed, STAGES.replace("seq_len:64", "seq_len:512"), "checkpoint.every=4", "run.dir=run"]
 

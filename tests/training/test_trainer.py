@@ -66,6 +66,7 @@ def test_a_compiled_run_matches_eager_and_resumes_exactly(small, finished):
     assert same_weights("whole", "broken")
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_gives_a_warning_and_eager_mode(small, finished):
     environment = {"CXX": "/nowhere/c++", "TORCHINDUCTOR_CACHE_DIR": Path("cache").resolve()}
 
@@ -131,6 +132,7 @@ def test_a_run_that_ends_ruined_has_not_finished(small):
     assert not Path("run/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_after_a_run_diverges(small):
     run([*small, "-m", "optim.lr=1e30,0.02", "run.dir=sweep"], ranks=2).refused("in a row", "Finished", code=1)
     assert len(list(Path("sweep").glob("*/summary.json"))) == 1

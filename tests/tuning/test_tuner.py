@@ -141,6 +141,7 @@ def test_slurms_grant_is_shared_among_the_ranks(monkeypatch):
     assert "Slurm" in budget.limit and budget.room < 1024 * MIB
 
 
+@pytest.mark.slow
 def test_all_ranks_take_the_tightest_ranks_plan(small):
     def one_is_tight():
         if os.environ["RANK"] == "1":
@@ -153,6 +154,7 @@ def test_all_ranks_take_the_tightest_ranks_plan(small):
     assert_same_run("tight", "free")
 
 
+@pytest.mark.slow
 def test_memory_that_shrinks_in_mid_run_ends_all_ranks_and_the_rerun_fits(small):
     recipe = [*small, *WIDE, "checkpoint.every=1"]
 
@@ -196,11 +198,13 @@ def test_plan_needs_no_gpu_and_no_data():
     run(["plan", "plan.card=H10"]).refused("Did you mean H100")
 
 
+@pytest.mark.slow
 def test_plan_knows_each_cards_precision():
     assert "V100 in fp16" in run(["plan", "plan.card=V100"]).ok().output
     run(["plan", "plan.card=T4", "train.precision=bf16"]).refused("no bf16")
 
 
+@pytest.mark.slow
 def test_plan_sees_that_a_model_caps_its_logits():
     import transformers
 
