@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.common import CODSWORTH, measure, scratch
+from bench.configs import compose
 from codsworth import create_distributed_dataloader
-from codsworth.api import compose
 from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import Collator, MicroBatch, TrainData
 from codsworth.data.store import fingerprint, shard_name

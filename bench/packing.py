@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from bench.common import CODSWORTH, measure, scratch
+from bench.configs import compose
 from bench.growth_data import padded_start
-from codsworth.api import compose
 from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import TrainData
 from codsworth.data.shuffle import Cursor, DocumentShuffle, cut_blocks

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from loguru import logger
 
 from bench.common import ratio
+from bench.configs import compose
 from codsworth import connect
-from codsworth.api import compose
 from codsworth.checkpoint.start import Start
 from codsworth.data.dataset import Batch, load_micro_batches
 from codsworth.data.lineage import expected_tokenizer_size

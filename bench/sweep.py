@@ -11,8 +11,8 @@ from pathlib import Path
 
 from loguru import logger
 
+from bench.configs import compose
 from codsworth import train
-from codsworth.api import compose
 from codsworth.config.keys import value
 from codsworth.training.optim import auto_settings
 

@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 
 from bench.common import CODSWORTH, Measured, bench, measure, ratio, scratch, spread
-from codsworth.api import compose
+from bench.configs import compose
 from codsworth.config.keys import to_dict
 
 CPU = [

@@ -39,11 +39,6 @@ def train(config: ConfigLike) -> Path:
     return loop.train(request.settle(request.from_python(config)))
 
 
-def compose(config: ConfigLike = ()) -> Config:
-    """The checked config that `train` would start from, before it looks for the run's folder."""
-    return Request().from_python(config).config
-
-
 @dataclass
 class Request:
     """What the runs of one launch have in common."""

@@ -39,7 +39,8 @@ from codsworth.process import Parser, import_function, report, reporting
 
 
 def run_hydra_app(line: "CommandLine") -> None:
-    request, diverged = line.request, []
+    request = line.request
+    diverged = []
 
     @hydra.main(config_path=load.MAIN, config_name="config", version_base="1.3")
     def job(cfg: DictConfig) -> float:
@@ -82,7 +83,8 @@ def _prepare_sweep(line: "CommandLine", scratch: str) -> list[str]:
     with line.hydra(), load.initialized():
         cfg = line.master_config()
         has_default_dir = cfg.hydra.sweep.dir.startswith("runs/hydra/")
-    context, settings = cfg.hydra, []
+    context = cfg.hydra
+    settings = []
     text = OmegaConf.to_yaml(load.without_hydra(cfg))
     if re.search(r"\$\{hydra:(job|runtime.output_dir|sweep)", text):  # Only a launcher can resolve these.
         line.request.shares_run_dir = not re.search(r" dir: .*\$\{hydra:(job|runtime.output_dir|sweep.subdir)", text)
@@ -140,7 +142,8 @@ class CommandLine:
 
     def compose(self) -> list[tuple[Config, DictConfig]]:
         """Each run's checked config, and what Hydra composed for it."""
-        request, runs = self.request, []
+        request = self.request
+        runs = []
         with self.hydra(), load.initialized():
             multirun = self.options.multirun
             lists = load.expand(self.note_sweep(self.master_config().hydra, True)) if multirun else [self.overrides]

@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Returns on success, and otherwise ends the process."""
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     # From the very start, because a warning from Slurm can come while torch is still being imported.
     with signals.caught() if argv and argv[0] in JOBS else nullcontext():
         try:

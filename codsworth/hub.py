@@ -29,7 +29,8 @@ class Unavailable(UserError):
 
 def request(what: str, call: Callable[[], T]) -> T:
     """Tries again when the hub is busy, after as long as it asks for. Its client does so for only some requests."""
-    attempt, waited = 0, 0.0
+    attempt = 0
+    waited = 0.0
     while True:
         try:
             return call()

@@ -55,6 +55,6 @@ def report(message: str, on_every_rank: bool = True) -> None:
     with suppress(UserError):  # The message may be about the launcher's variables.
         launch = detect()
     if launch.world_size > 1 and not on_every_rank:
-        print(f"[rank {launch.rank}] {message}", file=sys.stderr, flush=True)
+        print(f"[rank {launch.rank}] {message}", file=sys.stderr)
     elif launch.world_size == 1 or launch.rank == 0:
-        print(message, file=sys.stderr, flush=True)
+        print(message, file=sys.stderr)

@@ -22,6 +22,8 @@ import cloudpickle
 import torch
 from safetensors.torch import load_file
 
+from codsworth.api import Request
+
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = [
     *("model.layers=2", "model.width=32", "model.heads=4", "model.kv_heads=2", "model.head_dim=8", "model.ffn=64"),
@@ -42,7 +44,7 @@ started = []
 SKIPPED = {
     "codsworth.training.job.can_draw": False,
     "codsworth.training.evaluator.Evaluator.generate_samples": [],
-    "codsworth.tuning.hardware.matmul_rate": 1e10,
+    "codsworth.callbacks.throughput.matmul_rate": 1e10,
     "hydra._internal.hydra.Hydra.get_mode": None,  # Hydra composes the whole config once more, to look for hydra.mode.
 }
 
@@ -261,3 +263,8 @@ def flip_byte(path, offset=-5):
     data = bytearray(Path(path).read_bytes())
     data[offset] ^= 1
     Path(path).write_bytes(data)
+
+
+def compose(config=()):
+    """The checked config that `codsworth.train` would start from."""
+    return Request().from_python(config).config

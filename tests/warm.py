@@ -2,7 +2,7 @@
 
 import gc
 
-from codsworth.api import compose
+from harness import compose
 
 compose(["model=tiny", "train.steps=1"])
 gc.collect()

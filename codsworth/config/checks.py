@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
-from codsworth.config.sizing import SHAPE_KEYS, shape_for
+from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
 from codsworth.errors import UserError
 
@@ -210,5 +210,7 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
             yield "data eval.max_tokens eval.seq_len train.seq_len", "eval.tasks does not include val"
         if not (data.source or data.val_source or data.dir or data.mixture):
             yield "data", "without data.source or data.dir, a run is scored on its own data, as it was trained"
+    if command == "ladder" and ladder.predict and abs(size_of(model) / ladder.predict - 1) > TOLERANCE:
+        yield "model.size", "ladder.predict is the size to predict"
     if command == "ladder" and (ladder.predict or ladder.tokens_per_parameter != "auto"):
         yield "train.steps train.tokens", "ladder.tokens_per_parameter gives each run its length"

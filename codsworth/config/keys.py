@@ -24,7 +24,8 @@ SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Config) i
 KEYS = {field.name: field for field in fields(Config) if field.metadata}
 KEYS |= {f"{name}.{key.name}": key for name, section in SECTIONS.items() for key in fields(section)}
 
-MAX_DEPTH, MAX_VALUES = 16, 20_000
+MAX_DEPTH = 16
+MAX_VALUES = 20_000
 OTHER_NAMES = {  # as other trainers call them
     "batch_size": "train.global_batch",
     "learning_rate": "optim.lr",

@@ -141,7 +141,8 @@ def parse(overrides: Sequence[str]) -> list[Override]:
 
 def expand(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each run, as Hydra's basic sweeper lists them."""
-    parsed, runs = parse(overrides), 1
+    parsed = parse(overrides)
+    runs = 1
     for override in filter(Override.is_discrete_sweep, parsed):
         if isinstance(span := override.value(), RangeSweep):
             span.shuffle = False  # That would list all of it, before it has been measured.

@@ -67,7 +67,8 @@ class Chat:
         text = self._template.render(messages, self._marks, then_answer)
         # A template may leave out a blank system turn, which markers would keep it from doing.
         wanted = {n for n, one in enumerate(messages) if one["content"].strip() or one["role"] == "assistant"}
-        marked, indents = list(messages), {}
+        marked = list(messages)
+        indents = {}
         for n in wanted:  # White space stays outside the markers, so that a template can still trim it.
             content = messages[n]["content"]
             indents[n], words, rest = content.partition(content.strip()) if content.strip() else (content, "", "")
@@ -109,7 +110,8 @@ class Chat:
         # By its last character, since a special token may have swallowed the white space around it.
         real = [(index, a, b) for index, a, b in special if not in_words[a + max(len(text[a:b].rstrip()), 1) - 1]]
         if len(real) < len(special):  # Then all that lies between the real ones is read again, as mere text.
-            tokens, done = [], 0
+            tokens = []
+            done = 0
             for token in [*real, None]:
                 between = self.tokenizer.encode_with_spans(text[done : token[1] if token else None], False)
                 tokens += [(index, done + start, done + stop) for index, start, stop in between]

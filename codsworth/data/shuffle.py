@@ -285,7 +285,8 @@ def pack_whole(texts: Iterable[Span], seq_len: int, starts: Container[int], stop
 
     sequences = []
     while short or long or rests:
-        sequence, room = Spans(), size
+        sequence = Spans()
+        room = size
         while room:
             if rests and not sequence:
                 start, stop = rests.pop()

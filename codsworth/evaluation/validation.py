@@ -131,7 +131,8 @@ def _sample(store: Store, candidates: Iterator[Spans], most: int) -> Subset:
         if targets and left:
             sequences.append(sequence if targets <= left else _truncated(store, sequence, left))
         if targets > left:
-            left, is_all = 0, False
+            left = 0
+            is_all = False
             break
         left -= targets
     sequences.sort()

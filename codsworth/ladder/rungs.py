@@ -14,7 +14,8 @@ from codsworth.config.sizing import SHAPE_KEYS, Shape, shape_for, size_of
 from codsworth.config.stages import stages, total_tokens, with_tokens
 from codsworth.errors import UserError, suggest
 
-FEWEST_RUNGS, USUAL_RUNGS = 3, 5
+FEWEST_RUNGS = 3
+USUAL_RUNGS = 5
 USUAL_TOKENS = 20.0  # for each parameter
 # Default sizes are among these, whatever is predicted. Compute goes with the square of the size, so a largest rung of a
 # fifth to a tenth makes the ladder cost 5% to 1% of the run, before the head and attention are counted.

@@ -32,7 +32,7 @@ def write_results(ladder: Config, results: Results) -> None:
     if can_draw("ladder.fit_only=true"):
         _draw(results, folder / PLOT)
     write_json(folder / RESULTS, results)
-    print(f"{format_results(results)}\nWrote {RESULTS}, {TABLE} and {PLOT} in {folder}.", flush=True)
+    print(f"{format_results(results)}\nWrote {RESULTS}, {TABLE} and {PLOT} in {folder}.")
 
 
 def format_plan(plan: Results) -> str:

@@ -38,7 +38,7 @@ class LanguageModel(nn.Module):
     def get_blocks(self) -> Sequence[nn.Module]:
         """The repeated layers, each compiled, checkpointed and sharded by itself. By default, the largest list."""
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
-        return [*max(lists, key=lambda layers: parameter_count(layers), default=nn.ModuleList())]
+        return [*max(lists, key=parameter_count, default=nn.ModuleList())]
 
     def roles(self) -> dict[nn.Parameter, Role]:
         """Each parameter's role. A matrix that is both the embedding and the head counts as the head."""
@@ -100,10 +100,8 @@ class Wrapped(LanguageModel):
         return getattr(output, "logits", output)
 
     def get_head(self) -> nn.Linear | None:
-        linears = [
-            one for one in self.inner.modules() if isinstance(one, nn.Linear) and one.out_features == self.vocab_size
-        ]
-        return getattr(self.inner, "lm_head", linears[-1] if linears else None)
+        heads = (one for one in self.modules() if isinstance(one, nn.Linear) and one.out_features == self.vocab_size)
+        return getattr(self.inner, "lm_head", [None, *heads][-1])
 
     def get_blocks(self) -> Sequence[nn.Module]:
         named = getattr(self.inner, "blocks", None)

@@ -78,7 +78,8 @@ class ModelWithLoss(nn.Module):
         targets = targets.flatten()
         if self.chunked:
             loss, extra, grad_hidden = self.backward_through_head(last.detach(), targets, scale)
-            roots, grads = [last], [grad_hidden]
+            roots = [last]
+            grads = [grad_hidden]
         else:
             logits = last.float()
             loss = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
@@ -143,7 +144,8 @@ class ModelWithLoss(nn.Module):
     def score(self, inputs: Tensor, at: Tensor, targets: Tensor, *masking: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and whether it is the top prediction. `at` indexes the flattened inputs."""
         chunks = self._logits_in_chunks(self._last(inputs, *masking).flatten(0, 1)[at])
-        log_probs, greedy = [], []
+        log_probs = []
+        greedy = []
         for ids in targets.split(self.chunk):
             logits = next(chunks)
             greedy.append(logits.argmax(-1) == ids)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -39,8 +40,4 @@ def full_norm(norms: Tensor, like: Tensor) -> Tensor:
 
 def padded(rows: Tensor, height: int) -> Tensor:
     """Collectives want every rank's part to be of one size."""
-    if len(rows) == height:
-        return rows
-    result = rows.new_zeros(height, *rows.shape[1:])
-    result[: len(rows)] = rows
-    return result
+    return rows if len(rows) == height else torch.cat([rows, rows.new_zeros(height - len(rows), *rows.shape[1:])])

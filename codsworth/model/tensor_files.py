@@ -22,7 +22,8 @@ class LazyDict(StateDict):
     """Reads a value when it is asked for, so that a rank holds only what it keeps."""
 
     def __init__(self, keys: Collection[str], read: Callable[[str], Any]) -> None:
-        self._keys, self._read = keys, read
+        self._keys = keys
+        self._read = read
 
     def __getitem__(self, key: str) -> Any:
         return self._read(key)

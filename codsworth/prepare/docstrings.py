@@ -3,6 +3,7 @@
 import ast
 import zlib
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
@@ -17,7 +18,9 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 def read_docstrings(source: Input, data: DataConfig) -> Iterator[Record]:
     """For each public function, class and method, a question that the first paragraph of its docstring answers."""
     path = Path(source.name)
-    if "._" in f".{(module := _module_name(path))}":
+    packages = takewhile(lambda folder: (folder / "__init__.py").exists(), path.absolute().parents)
+    module = ".".join(reversed([path.stem, *(folder.name for folder in packages)])).removesuffix(".__init__")
+    if "._" in f".{module}":
         return
     for name, definition in _public(ast.parse(path.read_bytes()), module):
         summary = " ".join((ast.get_docstring(definition) or "").split("\n\n")[0].split())
@@ -33,12 +36,3 @@ def _public(scope: ast.Module | ast.ClassDef, prefix: str) -> Iterator[tuple[str
             yield f"{prefix}.{node.name}", node
             if isinstance(node, ast.ClassDef):
                 yield from _public(node, f"{prefix}.{node.name}")
-
-
-def _module_name(path: Path) -> str:
-    names = [] if path.stem == "__init__" else [path.stem]
-    for folder in path.absolute().parents:
-        if not (folder / "__init__.py").exists():
-            break
-        names.insert(0, folder.name)
-    return ".".join(names)

@@ -63,13 +63,15 @@ def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator
         elif closed and not trim:
             skipped["null or empty texts"] += 1
         if closed:
-            pending, long = None, False
+            pending = None
+            long = False
     if pending is not None:  # The next part goes on with this document.
         yield Document([pending], False, True)
 
 
 def _cut(text: str) -> list[str]:
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     while len(text) - start > 2 * PIECE:
         safe = SAFE_CUT.search(text, start + PIECE, start + 2 * PIECE)
         stop = safe.start() if safe else start + 2 * PIECE
@@ -113,7 +115,8 @@ def undecoded_at(text: str) -> int | None:
 
 
 def _of_ids(source: Input, data: DataConfig, end_id: int) -> Iterator[Document]:
-    pending, long = None, False
+    pending = None
+    long = False
     for _, block, ends_document in read_records(source, data):
         assert isinstance(block, np.ndarray)
         for before, stop in itertools.pairwise([-1, *np.flatnonzero(block == end_id).tolist(), len(block)]):

@@ -51,7 +51,8 @@ def in_sequence(stream: IO[str]) -> Iterator[tuple[int, object]]:
         line = line + text.count("\n", at, start)
         at = start
         if text[at : at + 1] == ("]" if in_array else "["):
-            in_array, at = not in_array, at + 1
+            in_array = not in_array
+            at = at + 1
             continue
         if at == len(text) and ended:
             if in_array:
@@ -66,13 +67,15 @@ def in_sequence(stream: IO[str]) -> Iterator[tuple[int, object]]:
             if ended or not cut_by_the_buffer:
                 line += text.count("\n", at, error.pos)
                 raise Broken(line, f"is not valid JSON ({error.msg}). Fix that line") from None
-            text, at = text[at:], 0
+            text = text[at:]
+            at = 0
             check_size(line, len(text))
             if _has_too_many_values(text):
                 raise Broken(line, _TOO_MANY) from None
             # Doubling the buffer keeps the time linear in the size of a long record.
             more = stream.read(min(max(records.BLOCK, len(text)), records.RECORD_LIMIT + 1 - len(text)))
-            text, ended = text + more, not more
+            text = text + more
+            ended = not more
             continue
         yield line, value
         line = line + text.count("\n", at, stop)

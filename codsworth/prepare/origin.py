@@ -58,7 +58,8 @@ def store_path(data: DataConfig) -> Path:
         return Path(data.dir).expanduser()
     stem = Path(data.source).stem if data.source else "stdlib{}{}".format(*sys.version_info)
     name = re.sub(r"\W+", "-", stem).strip("-") or "corpus"
-    named, wanted = data, None
+    named = data
+    wanted = None
     if data.tokenizer not in ("auto", "bpe", "bytes") and Path(data.tokenizer).exists():
         # By its vocabulary, as every checkpoint of a run has the same tokenizer.
         tokenizer = load_tokenizer(data.tokenizer, data.end_token)

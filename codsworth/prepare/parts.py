@@ -37,7 +37,8 @@ WORTH_HASHING = 1 << 26  # bytes of a file, of which a cap has left most unread
 # A run is a document's tokens within one block, and the bytes of text that they came from. It is held out if its draw
 # is below the validation fraction.
 RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8")])
-ALWAYS_VAL, ALWAYS_TRAIN = -1.0, 2.0
+ALWAYS_VAL = -1.0
+ALWAYS_TRAIN = 2.0
 
 
 class Summary(TypedDict):
@@ -78,7 +79,8 @@ def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[P
                 size += target if cuts else source.size
                 if size >= target or (source is inputs[-1] and stop is None):
                     parts.append(Part(str(len(parts)), group, is_val))
-                    group, size = [], 0
+                    group = []
+                    size = 0
     return parts
 
 

@@ -1,10 +1,11 @@
 """Running jobs on every core of every rank, so that a killed preparation repeats only those that had not finished."""
 
-import multiprocessing
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing import active_children, get_context
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,12 +31,11 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
     if len(left) < len(jobs):
         logger.info(f"{title}: {len(jobs) - len(left)} of {len(jobs)} were done before.")
     own = left[world.rank :: world.world_size]
-    others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(
-        min(world.cores, len(own)) or 1, multiprocessing.get_context("fork"), signals.die_with_parent
-    )
+    others = set(active_children())
+    pool = ProcessPoolExecutor(min(world.cores, len(own)) or 1, get_context("fork"), signals.die_with_parent)
     began = reported = time.monotonic()
-    activity, idle_polls = 0.0, 0
+    activity = 0.0
+    idle_polls = 0
     try:
         with signals.shielding_children():
             pending = {pool.submit(_run, name, work) for name in own}
@@ -49,7 +49,7 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             world.progress()
             before = activity
             activity = work_done(own=False)
-            idle_polls = idle_polls + 1 if pending and activity == before else 0
+            idle_polls = idle_polls + 1 if pending and activity == before and not _any_asleep() else 0
             if idle_polls * POLL_SECONDS > world.heartbeat.timeout:
                 raise CodsworthError(
                     f"A worker stalled in {title.lower()}, with no progress within dist.timeout "
@@ -66,10 +66,17 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             "A preparation worker was killed, perhaps for memory. Run the same command again."
         ) from None
     finally:
-        for worker in set(multiprocessing.active_children()) - others:
+        for worker in set(active_children()) - others:
             worker.kill()  # A job may take hours, and an unfinished one leaves no trace.
         pool.shutdown(cancel_futures=True)
     return world.on_main(lambda: [read_json(work / f"{name}.json") for name in jobs])
+
+
+def _any_asleep() -> bool:
+    """A worker that sleeps is waiting on purpose, as when the hub limits its requests."""
+    with suppress(OSError):
+        return any("nanosleep" in Path(f"/proc/{one.pid}/wchan").read_text() for one in active_children())
+    return False
 
 
 def _run(name: str, work: Path) -> None:

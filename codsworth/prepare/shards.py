@@ -99,7 +99,8 @@ def write_shard(shard: Shard, end_id: int, path: Path) -> str:
         for block in shard.blocks:
             tokens = shard.split.select(block, "tokens", end_id)[skip : skip + left]
             file.write(tokens.data)
-            skip, left = 0, left - len(tokens)
+            skip = 0
+            left = left - len(tokens)
     return sha256(path)
 
 

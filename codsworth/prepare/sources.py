@@ -235,7 +235,8 @@ def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str
 
 def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
     """The split that a path names, and whether a folder or the file is called that and nothing else."""
-    outright, within = None, None
+    outright = None
+    within = None
     name = Path(unpacked_name(parts[-1]))  # wiki.test.txt.gz is wiki.test, and so is wiki.test itself.
     for part in (*parts[:-1], name.name if name.suffix[1:].lower() in _SPLIT_OF else name.stem):
         words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", part)} - _FILLERS

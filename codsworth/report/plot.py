@@ -121,7 +121,8 @@ def _panel_names(runs: list[RunCurves], patterns: Sequence[str], only_scores: bo
 
 def _draw_panel(axes: Any, name: str, lines: list[Line]) -> dict[str, Any]:
     """Each line's mean, in a band from its lowest seed to its highest. Returns the legend's entries."""
-    drawn, marks = {}, {}
+    drawn = {}
+    marks = {}
     for number, line in enumerate(lines):
         color, dashes = f"C{number}", ("-", "--", "-.", ":")[number // 10 % 4]  # There are ten colours.
         for kind, x in {mark for run in line.runs for mark in run.marks}:
@@ -203,7 +204,8 @@ def _labels(settings: list[Settings]) -> list[str]:
     def distinct(keys: list[str]) -> int:
         return len({repr([one[key] for key in keys]) for one in settings})
 
-    keys, more = list(settings[0]), ""
+    keys = list(settings[0])
+    more = ""
     if len(keys) > MAX_KEYS:  # as when whole models differ. Each key that is kept tells more of them apart.
         keys = [key for count, key in enumerate(keys) if distinct(keys[: count + 1]) > distinct(keys[:count])]
         more = ", ..."

@@ -63,7 +63,7 @@ def bench(config: Config) -> None:
     with init_distributed(config.dist, Path()) as world:
         figures = _measure(config, world)
         if world.is_main:
-            print(_summary(figures), flush=True)
+            print(_summary(figures))
             if config.bench.output:
                 write_json(Path(config.bench.output), figures)
 

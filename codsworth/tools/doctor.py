@@ -43,7 +43,7 @@ def doctor(folder: Path, timeout: float) -> None:
             print(f"Launcher: {detect().launcher}, backend: {world.backend}\n{table([COLUMNS.split(), *rows])}")
             for name, found in problems.items():
                 print(f"{name}: {'; '.join(found) or 'ok'}")
-            print(f"Speed: {f'slow on {name_ranks(slow)}' if slow else 'even'}\nAll-reduce: {bandwidth}", flush=True)
+            print(f"Speed: {f'slow on {name_ranks(slow)}' if slow else 'even'}\nAll-reduce: {bandwidth}")
             if failed := [name for name, found in problems.items() if found]:
                 raise CodsworthError(f"Fix these before training: {', '.join(failed)}.")
 

@@ -128,7 +128,8 @@ def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
         logger.info(f"Waiting for a run to begin in {run.path}.")
     while not signals.received:
         world.progress()
-        before, pulse = pulse, run.pulse()
+        before = pulse
+        pulse = run.pulse()
         abandoned = time.monotonic() - alive_at > ABANDONED_SECONDS
         if pulse != before or not run.exists() or (abandoned and run.awaits_slurm()):
             alive_at = time.monotonic()
@@ -177,7 +178,7 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
         print(f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text (see eval.max_tokens).")
         if data.source and not data.val_source:
             print(f"That is the held-out part of {data.source}. To score the whole text, give it as data.val_source.")
-    print(flush=True)
+    print()
 
 
 class Text(NamedTuple):

@@ -65,5 +65,5 @@ def _stream(chunks: Iterable[str]) -> str:
     for chunk in chunks:
         print(chunk, end="", flush=True)
         text += chunk
-    print(flush=True)
+    print()
     return text

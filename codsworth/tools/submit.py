@@ -80,7 +80,7 @@ def submit(command: str, configs: list[Config]) -> None:
                 failure = _run_locally(argv, config, [*setup, f'exec {python} "$@"'])
                 if failure and (command, name) != ("ladder", "train"):  # A ladder goes on without that rung.
                     raise CodsworthError(failure)
-                print(failure or "The job has ended.", flush=True)
+                print(failure or "The job has ended.")
             continue
         executor = submitit.SlurmExecutor(cluster.log_dir, python=python)
         executor.update_parameters(**parameters)
@@ -222,7 +222,7 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
     executor.update_parameters(tasks_per_node=tasks, timeout_min=10**7, stderr_to_stdout=True)
     job = executor.submit(main, argv)
     _announce(command, job, config)
-    print("It runs on this machine. Waiting for it to end.", flush=True)
+    print("It runs on this machine. Waiting for it to end.")
     while not job.done():
         time.sleep(0.1)
     with suppress(OSError):  # submitit makes a folder that is literally called %j.
@@ -236,4 +236,4 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
 
 def _announce(command: str, job: Any, config: Config) -> None:
     where = {"train": f", run folder {run_path(config)}", "ladder": f", results in {run_path(config)}"}.get(command, "")
-    print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}", flush=True)
+    print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}")

@@ -34,7 +34,8 @@ class WeightAverage:
         torch._foreach_lerp_(means, weights, 1 / self._count)
         if step == self._last:
             torch._foreach_copy_(weights, means)
-            self._means, self._count = {}, 0
+            self._means = {}
+            self._count = 0
 
     def state_dict(self) -> StateDict:
         return {"first_step": self._first, "count": self._count, **self._means}

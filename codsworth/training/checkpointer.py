@@ -168,7 +168,8 @@ class Checkpointer:
 
 def _on_host(tensors: Tensors, copy: bool) -> Tensors:
     """safetensors refuses two tensors that share their memory, so the second is always copied."""
-    moved, seen = {}, set()
+    moved = {}
+    seen = set()
     for name, tensor in tensors.items():
         address = tensor.untyped_storage().data_ptr()
         moved[name] = tensor.detach().to("cpu", copy=copy or address in seen).contiguous()

@@ -137,7 +137,8 @@ def _hold_to_one_route(root: nn.Module, blocks: Sequence[nn.Module]) -> None:
             if first and first[: len(route)] != route:
                 raise UserError("A sharded model must call the same blocks in every pass. Set train.shard=false.")
             if module is root:
-                first[:], route = route, None
+                first[:] = route
+                route = None
 
     root.register_forward_pre_hook(start)
     root.register_forward_hook(reach)

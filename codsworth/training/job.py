@@ -68,9 +68,10 @@ def has_finished(cfg: Config, run_dir: RunDir, world: World) -> bool:
     if finished := world.on_main(run_dir.is_finished):
         logger.info(run_dir.finished_notice(cfg))
         provenance.warn_of_changed_source(run_dir)
-        if newest := checkpoints.newest(run_dir.checkpoints):
-            with suppress(OSError):  # A copy may have lost the link, and may be read-only.
-                newest.with_name(checkpoints.LATEST).symlink_to(newest.name)
+        newest = checkpoints.newest(run_dir.checkpoints)
+        if world.is_main and newest and not newest.with_name("latest").is_dir():
+            with suppress(OSError):  # A copy lost the link, and may be read-only.
+                checkpoints.link_latest(newest)
     return finished
 
 

@@ -64,7 +64,9 @@ def tune_batch_size(
     free = memory.device_budget(device, world.ranks_on_host if world else detect().cpu_sharers, cap)
     budget = memory.Budget(memory.rounded(free.room), free.limit)
 
-    probed, used, slope = 1, 0, 0.0
+    probed = 1
+    used = 0
+    slope = 0.0
     if (room := budget.room - sum(state.values())) > 0:
         with preserving_state(model), ExitStack() as restore:
             for parameter in model.parameters():
@@ -95,7 +97,9 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
 
     Returns the last batch size that fitted, its bytes, and those of each further sequence.
     """
-    size, before, slope = 1, 0, 0.0
+    size = 1
+    before = 0
+    slope = 0.0
     while True:
         try:
             with _Allocations() as allocations, torch.enable_grad():
@@ -120,7 +124,8 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
         slope = (used - before) / (size / 2) if before else 0.0
         if slope * size > used / 2 and slope <= 1.02 * earlier:
             return size, used, slope
-        size, before = size * 2, used
+        size = size * 2
+        before = used
 
 
 class _Allocations(TorchDispatchMode):

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 from command_line import config, configs, experiment
-from harness import ROOT, read
+from harness import ROOT, compose, read
 
-from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.migrate import read_config
 from codsworth.checkpoint.run_dir import RunDir

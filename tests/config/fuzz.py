@@ -11,9 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from harness import compose
 from omegaconf import OmegaConf
 
-from codsworth.api import compose
 from codsworth.app import parse_command_line
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.migrate import read_config

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy
 import pytest
 from command_line import config, configs, experiment
-from harness import ROOT
+from harness import ROOT, compose
 from omegaconf import OmegaConf
 
-from codsworth.api import compose
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import KEYS, differing_keys, to_dict
 from codsworth.config.schema import Config

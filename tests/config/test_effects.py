@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from command_line import configs, experiment
-from harness import column, run, same_weights
+from harness import column, compose, run, same_weights
 
-from codsworth.api import Request, compose
+from codsworth.api import Request
 from codsworth.config.keys import to_dict
 
 

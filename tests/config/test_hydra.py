@@ -6,12 +6,11 @@ from pathlib import Path
 import hydra
 import pytest
 from command_line import config, configs, experiment
-from harness import Job, run
+from harness import Job, compose, run
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
-from codsworth.api import compose
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import to_yaml

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from command_line import config
+from harness import compose
 from omegaconf import OmegaConf
 
-from codsworth.api import compose
 from codsworth.config.keys import changed, to_dict
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import shape_for, size_of

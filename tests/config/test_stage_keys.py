@@ -2,8 +2,8 @@ import random
 from pathlib import Path
 
 import pytest
+from harness import compose
 
-from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.checks import unused_key_warnings

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 from command_line import configs
+from harness import compose
 
-from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import differing_keys, value

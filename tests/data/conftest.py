@@ -1,7 +1,7 @@
 import pytest
+from harness import compose
 from loguru import logger
 
-from codsworth.api import compose
 from codsworth.tools.prepare import prepare as prepare_command
 
 

@@ -10,10 +10,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from harness import SMALL, column, command, flip_byte, read, run, stories, write_jsonl
+from harness import SMALL, column, command, compose, flip_byte, read, run, stories, write_jsonl
 
 from codsworth import TokenStore, connect
-from codsworth.api import compose
 from codsworth.data.chat import Chat
 from codsworth.data.corpus import open_corpus
 from codsworth.data.dataset import Collator, read_sample

@@ -4,12 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import column, edited_copy, metrics, read, run
+from harness import column, compose, edited_copy, metrics, read, run
 from models import fresh_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from codsworth.api import compose
 from codsworth.config.schema import ModelConfig
 from codsworth.data.dataset import Collator, as_sample
 from codsworth.data.tokenizer import load_tokenizer

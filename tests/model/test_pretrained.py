@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness import assert_same_run, column, read, run, same_weights
+from harness import assert_same_run, column, compose, read, run, same_weights
 from safetensors.torch import load_file
 
-from codsworth.api import compose
 from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from command_line import configs
+from harness import compose
 
-from codsworth.api import compose
 from codsworth.checkpoint.locate import run_path
 from codsworth.config.keys import differing_keys
 from codsworth.config.stages import stages, total_tokens

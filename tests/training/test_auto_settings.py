@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import column, metrics, run, same_weights
+from harness import column, compose, metrics, run, same_weights
 from models import model_and_optimizer
 
-from codsworth.api import compose, train
+from codsworth.api import train
 from codsworth.training import optim
 
 

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from harness import SMALL, assert_same_run, column, command, run
+from harness import SMALL, assert_same_run, column, command, compose, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from codsworth.api import compose
 from codsworth.config.stages import stage_at
 from codsworth.data.dataset import Batch, load_micro_batches
 from codsworth.model.creation import create_model

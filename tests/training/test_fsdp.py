@@ -13,14 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from harness import Job, assert_same_run, column, command, metrics, read, run, until, weights_of, write_jsonl
+from harness import Job, assert_same_run, column, command, compose, metrics, read, run, until, weights_of, write_jsonl
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from codsworth import connect
-from codsworth.api import compose
 from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError

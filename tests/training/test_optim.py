@@ -2,10 +2,9 @@ from functools import partial
 
 import pytest
 import torch
-from harness import SMALL, command, run, same_weights
+from harness import SMALL, command, compose, run, same_weights
 from models import model_and_optimizer
 
-from codsworth.api import compose
 from codsworth.model.transformer import Transformer
 from codsworth.training.muon import Muon, orthogonalize, orthogonalize_evenly
 from codsworth.training.optim import head_sizes

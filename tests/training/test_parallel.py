@@ -2,10 +2,9 @@ import copy
 from types import SimpleNamespace
 
 import torch
-from harness import SMALL
+from harness import SMALL, compose
 from models import fresh_model
 
-from codsworth.api import compose
 from codsworth.model.loss import ModelWithLoss
 from codsworth.training.parallel import DataParallel
 from codsworth.tuning.hardware import ComputeMode

@@ -10,10 +10,9 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from harness import assert_same_run, column, command, metrics, read, run, spawn
+from harness import assert_same_run, column, command, compose, metrics, read, run, spawn
 
 from codsworth import connect, tune_batch_size
-from codsworth.api import compose
 from codsworth.distributed.launch import cpu_quota, memory_room
 from codsworth.errors import UserError
 from codsworth.model.creation import create_model
@@ -53,7 +52,7 @@ def tune(monkeypatch):
     return tuned
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 30))])
 def test_a_plan_fits_covers_the_batch_and_recomputes_no_more_than_needed(tune, seed):
     draw = random.Random(seed)
     gpu, ranks, batch = draw.random() < 0.5, draw.choice([1, 2, 7, 13]), draw.randint(13, 300)
