@@ -31,8 +31,9 @@ class Progress:
         pace = (time.monotonic() - self._began) / max(step - self._first, 1)
         if step == self._first:  # It may have spent minutes compiling.
             self._began = time.monotonic()
+        extra = f" + {record['extra_loss']:.4f}" if "extra_loss" in record else ""
         line = (
-            f"step {step}/{last}  loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  "
+            f"step {step}/{last}  loss {record['loss']:.4f}{extra}  {record['tokens_per_s']:,.0f} tokens/s  "
             f"MFU {record['mfu']:.0%}  {timedelta(seconds=round(pace * (last - step)))} left"
         )
         if self._bar:

@@ -97,9 +97,11 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
+    """`auto` follows the model's shape, the batch and the steps, by auto_settings in training/optim.py."""
+
     name: str = recipe("muon", "Set by optim=muon or optim=adamw")
     factory: Node | None = recipe(None, "Your own optimizer: _target_ and its arguments")
-    lr: float | Auto = recipe("auto", "Peak learning rate of hidden matrices; auto scales with the run", gt=0)
+    lr: float | Auto = recipe("auto", "Peak learning rate of hidden matrices; for auto, see auto_settings", gt=0)
     embed_lr: float | Auto = recipe("auto", "That of an untied embedding", gt=0)
     head_lr: float | Auto = recipe("auto", "That of the head, tied or not", gt=0)
     gain_lr: float | Auto = recipe("auto", "That of norm gains and biases", gt=0)

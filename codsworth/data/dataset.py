@@ -2,8 +2,8 @@
 
 In a run without stages, the batch at step n is sequences (n - 1) * global_batch to n * global_batch of one long list:
 
-    sampler.py   which corpus each sequence of that list comes from
-    shuffle.py   where in that corpus's store it lies
+    sampler.py   which corpus of a mixture each sequence of that list comes from
+    shuffle.py   where in that corpus's store it lies; by default, sequence i is the block at permute(i) * seq_len
     store.py     its tokens
     loader.py    which rank and micro-batch it goes to
 
@@ -47,7 +47,7 @@ class MicroBatch(NamedTuple):
 
 class Batch(NamedTuple):
     micro_batches: list[MicroBatch]  # this rank's part of the global batch
-    targets: int  # that count in the whole global batch, which is what the summed loss is divided by
+    num_targets: int  # in the whole global batch, which is what the summed loss is divided by
 
 
 class TrainData:

@@ -29,7 +29,8 @@ def auxiliary_loss(logits: Tensor, targets: Tensor, config: ModelConfig) -> Tens
     """Your own loss term goes here: fp32 logits (N, V) and targets (N,) -> a loss for each token (N,), or None.
 
     A z-loss is `1e-4 * logits.logsumexp(-1).square()`. Autograd finds its gradient, and padding is left out. It is
-    logged as extra_loss, and is no part of `loss` or of validation. A term on activations is LanguageModel.extra_loss.
+    logged as extra_loss, and is no part of `loss` or of validation. A term on activations is LanguageModel.extra_loss,
+    and the log has the sum of the two.
     """
     return None
 

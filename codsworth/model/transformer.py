@@ -2,6 +2,7 @@
 
 Checkpoints notice when the maths is no longer Qwen3's, and then carry a copy of this file.
 init.py gives every nn.Linear and nn.Embedding its first weights, whatever their constructors do.
+config/sizing.py counts parameters by formula, for model.size and the ladder: add yours there if they are many.
 
 Shapes: B sequences, T tokens, D width, H heads, K head size.
 """

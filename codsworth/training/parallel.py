@@ -83,7 +83,7 @@ class DataParallel:
         return self.module.backward(outputs, targets, scale * self.sum_scale * self.loss_scale)
 
     def finish_grad_sync(self) -> None:
-        """Afterwards .grad is that of the whole global batch. DDP has done its part during the last backward pass."""
+        """Afterwards .grad is the global batch's. DDP has done its part already; subclasses do theirs here."""
         if self.loss_scale != 1:
             torch._foreach_div_(self.grads(), self.loss_scale)
 

@@ -65,7 +65,7 @@ class Trainer:
             with nullcontext() if micro_batch is batch.micro_batches[-1] else model.no_sync():
                 with model.mode.autocast():
                     outputs = model(inputs, targets, *masking)  # forward, up to the head: see model/loss.py
-                losses.append(model.backward(outputs, targets, 1 / max(batch.targets, 1)))
+                losses.append(model.backward(outputs, targets, 1 / max(batch.num_targets, 1)))
             del outputs  # For some models these are all the logits.
             self.world.progress()
         model.finish_grad_sync()
@@ -89,7 +89,7 @@ class Trainer:
         self, batch: Batch, result: StepResult, began: float, flags: Sequence[bool] = ()
     ) -> tuple[Record, list[bool]]:
         """The step's metrics over all ranks, and for each flag whether any rank raised it. One all-reduce does both."""
-        means = [loss / max(batch.targets, 1) for loss in result.losses]
+        means = [loss / max(batch.num_targets, 1) for loss in result.losses]
         overflowed = not all(abs(mean) < LARGEST_LOSS for mean in means)
         units = [] if overflowed else [round(mean * LOSS_UNIT) for mean in means]
         own_hash = sum(micro_batch.hash for micro_batch in batch.micro_batches) % 2**HASH_BITS
@@ -97,7 +97,7 @@ class Trainer:
             [sum(units[::2]), sum(units[1::2]), overflowed, own_hash, *flags]
         )
         done = time.perf_counter()
-        self.tokens += batch.targets
+        self.tokens += batch.num_targets
         self.bad_steps = self.bad_steps + 1 if overflows or result.record.get("skipped") == "non-finite" else 0
         if self.average:
             self.average.update(self.step)
@@ -108,7 +108,7 @@ class Trainer:
             "batch_hash": f"{batch_hash % 2**HASH_BITS:012x}",
             **result.record,
             "tokens": self.tokens,
-            "tokens_per_s": batch.targets / (done - began),
+            "tokens_per_s": batch.num_targets / (done - began),
             "data_s": result.began - began,
             "compute_s": result.backward_done - result.began,
             "optimizer_s": done - result.backward_done,

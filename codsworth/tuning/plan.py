@@ -1,6 +1,6 @@
 """The ways in which a rank may work through its part of a batch, fastest first, and the rule that picks one.
 
-These are pure functions, with no device in sight.
+These are pure functions, with no device in sight. The command `codsworth plan` is tools/estimate.py.
 """
 
 import math

@@ -1,4 +1,6 @@
 # @package _global_
+# The learning rates are `auto`: auto_settings in codsworth/training/optim.py works them out from the shape, the batch
+# and the steps. `codsworth plan +experiment=350m` prints them, and optim.lr=... fixes one.
 defaults:
   - override /model: 350m-gpt2
   - override /data: fineweb-edu
