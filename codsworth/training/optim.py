@@ -155,7 +155,8 @@ class Optimizers:
             optimizer.step()
 
     def describe_auto(self) -> str:
-        return f"The optimizer's auto values: {' '.join(f'optim.{key}={value:.3g}' for key, value in self.auto.items()) or 'nothing'}."
+        values = " ".join(f"optim.{key}={value:.3g}" for key, value in self.auto.items())
+        return f"The optimizer's auto values: {values or 'none'}."
 
     def memory(self) -> OptimizerMemory:
         """An optimizer that doesn't say is taken to be like Adam, with a copy for scratch unless it is fused."""
