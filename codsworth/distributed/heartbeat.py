@@ -139,7 +139,7 @@ class Heartbeat:
         if seconds < self.timeout / 10:  # Finding a process's children is costly.
             return False
         work = self._work
-        self._work = work_done(self.idle)
+        self._work = _work_done(self.idle)
         self._measured_at = self._beat
         return self._work - work - time.thread_time() > BUSY * seconds  # This thread was started for this beat.
 
@@ -190,12 +190,13 @@ class Heartbeat:
             logger.debug(verdict.message)
 
 
-def work_done(own: bool) -> float:
+def _work_done(own_cpu: bool) -> float:
     """CPU seconds of this process's children, such as a compiler. A megabyte written counts as one, for downloads."""
-    this, total = psutil.Process(), sum(os.times()[2:4])  # of those that have ended
-    for process in this.children(recursive=True) + ([this] if own else []):
+    own = psutil.Process()
+    total = 0 if own_cpu else -sum(own.cpu_times()[:2])
+    for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error):  # It has just ended.
-            total += sum(process.cpu_times()[: 2 if process is this else 4])
+            total += sum(process.cpu_times()[:4])  # with those of its children that have ended
             if sys.platform == "linux":
                 total += process.io_counters().write_chars / 1e6
     return total

@@ -90,7 +90,8 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
         keys = " ".join(f"model.{name}={theirs[name]}".lower() for name in Shape._fields if name in theirs)
         raise UserError(
             f"{folder} holds a different model: its parameters differ from this model's, starting at "
-            f"{min(differing)[0]}. Take its run's settings with --config RUN/config.yaml, or add {keys or 'its keys'}."
+            f"{min(differing)[0]}. Take its run's settings with --config RUN/config.yaml, or add {keys or 'its keys'}. "
+            "Or start afresh, with a new run.tag."
         )
     if loaded.identity:  # But for the RoPE base, which a stage or a branch may change.
         as_saved = replace(loaded.config, rope_theta=theirs.get("rope_theta"))

@@ -9,10 +9,10 @@ from multiprocessing import active_children, get_context
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 from loguru import logger
 
 from codsworth.distributed import signals
-from codsworth.distributed.heartbeat import work_done
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError
 from codsworth.files import read_json, write_json
@@ -34,7 +34,7 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
     others = set(active_children())
     pool = ProcessPoolExecutor(min(world.cores, len(own)) or 1, get_context("fork"), signals.die_with_parent)
     began = reported = time.monotonic()
-    activity = 0.0
+    activity = None
     idle_polls = 0
     try:
         with signals.shielding_children():
@@ -48,8 +48,8 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
             # polls and not seconds, so that a suspended job goes on.
             world.progress()
             before = activity
-            activity = work_done(own=False)
-            idle_polls = idle_polls + 1 if pending and activity == before and not _any_asleep() else 0
+            activity = _activity()
+            idle_polls = idle_polls + 1 if pending and activity == before else 0
             if idle_polls * POLL_SECONDS > world.heartbeat.timeout:
                 raise CodsworthError(
                     f"A worker stalled in {title.lower()}, with no progress within dist.timeout "
@@ -72,11 +72,12 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
     return world.on_main(lambda: [read_json(work / f"{name}.json") for name in jobs])
 
 
-def _any_asleep() -> bool:
-    """A worker that sleeps is waiting on purpose, as when the hub limits its requests."""
-    with suppress(OSError):
-        return any("nanosleep" in Path(f"/proc/{one.pid}/wchan").read_text() for one in active_children())
-    return False
+def _activity() -> object:
+    """Stays equal for as long as no worker does anything. One that sleeps is waiting on purpose, as for the hub."""
+    with suppress(OSError, psutil.Error):  # Where this cannot be told, they are given the benefit of the doubt.
+        if not any("nanosleep" in Path(f"/proc/{one.pid}/wchan").read_text() for one in active_children()):
+            return [psutil.Process(one.pid).cpu_times() for one in active_children()]
+    return object()
 
 
 def _run(name: str, work: Path) -> None:

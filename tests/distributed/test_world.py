@@ -169,12 +169,12 @@ def test_mpich_variables_and_a_stale_rendezvous(small, finished, how):
 def test_two_torchruns_make_two_nodes_and_restart_elastically(small, finished):
     Path("flaky.py").write_text(
         "import os, sys\nfrom codsworth.cli import main\nfrom codsworth.training.trainer import Trainer\nstep = "
-        "Trainer.step\n"
+        "Trainer.train_step\n"
         "def flaky(trainer, n, *args):\n"
         "    if n == 5 and trainer.world.rank and not os.path.exists('crashed'):\n"
         "        open('crashed', 'w'); os._exit(9)\n"
         "    return step(trainer, n, *args)\n"
-        "Trainer.step = flaky\nmain(sys.argv[1:])\n"
+        "Trainer.train_step = flaky\nmain(sys.argv[1:])\n"
     )
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d"]
     launcher += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1", "flaky.py"]

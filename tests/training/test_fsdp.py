@@ -24,7 +24,7 @@ from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.model import pretrained, transformer
-from codsworth.model.creation import LoadedModel, construct, create_model
+from codsworth.model.creation import construct, create_model
 from codsworth.model.loss import ModelWithLoss
 from codsworth.model.storage import _stored_weights
 from codsworth.training import fsdp
@@ -304,10 +304,9 @@ def traced_step(keys, ranks, shard):
         fsdp._mesh = lambda *_: mesh
         mode, plan = ComputeMode(world.device, "bf16", gpu=True), Plan(2, 2, 0, 8192, shard)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            model, vocab_size = construct(config.model, 50304, 4096, read_weights=False)
-            loaded = LoadedModel(model, config.model, vocab_size, 4096)
+            loaded = construct(config.model, 50304, 4096)
             memory = build_optimizer(loaded, config, mode.dtype, world).memory()
-            planned = Footprint(ModelWithLoss(model), vocab_size, memory, mode, config, ranks, 8).traffic(plan)
+            planned = Footprint(ModelWithLoss(loaded.model), 50304, memory, mode, config, ranks, 8).traffic(plan)
             sharded = fsdp.FullySharded(loaded, mode, plan, config.train, world)
             optimizer = build_optimizer(loaded, config, mode.dtype, world)
             with Traffic():  # train_step, but for reading the norm's value
