@@ -17,7 +17,7 @@ from codsworth.tuning import hardware
 
 def loss_and_gradients(overrides: list[str], world: World) -> tuple[float, dict[str, torch.Tensor], bool]:
     trainer, batches = trainer_and_batches(overrides, 1, world)
-    record, _ = trainer.finish_step(batch := next(batches), trainer.train_step(1, batch, 0.0), 0.0)
+    record, _ = trainer.finish_step(batch := next(batches), trainer.train_step(1, batch, 0.0), 0.0, [])
     grads = {name: parameter.grad.cpu() for name, parameter in trainer.model.loaded.model.named_parameters()}
     return record["loss"], grads, trainer.model.mode.compiled
 

@@ -14,9 +14,10 @@ from codsworth.errors import require
 
 
 class TensorBoard:
+    _writer: Any = None
+
     def __init__(self) -> None:
         self._protos = require("tensorboard.compat.proto.event_pb2", "tensorboard", "log.tensorboard")
-        self._writer: Any = None
 
     def on_start(self, run: Run) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter

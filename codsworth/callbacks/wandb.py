@@ -20,11 +20,12 @@ TIMEOUTS = {"login_timeout": 1, "init_timeout": 20, "finish_timeout": 20}
 
 
 class Wandb:
+    _run: Any = None
+
     def __init__(self, folder: RunDir) -> None:
         self._folder = folder
         self._file = folder / "wandb/delivered.json"
         self._last = {"step": 0, "fields": 0}  # of the last record logged; in the file once it is surely delivered
-        self._run: Any = None
 
     def on_start(self, run: Run) -> None:
         with self._forgiving():

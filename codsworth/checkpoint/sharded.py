@@ -29,6 +29,8 @@ class File(NamedTuple):
 
 
 class ShardWriter:
+    _failure: Exception | None = None
+
     def __init__(self, loaded: LoadedModel, world: World) -> None:
         self._loaded = loaded
         self._world = world
@@ -37,7 +39,6 @@ class ShardWriter:
         self._block = re.compile("|".join(re.escape(f"{name}.") for name in names))
         self._group = dist.new_group(backend="gloo", timeout=world.timeout)  # for the writing threads alone
         self._checksums: dict[str, str] = {}
-        self._failure: Exception | None = None
 
     def own_files(self, parts: Mapping[str, Tensors]) -> Iterator[File]:
         """Those that this rank is to write. Every rank must go through this, and may write one before the next."""

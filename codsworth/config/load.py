@@ -75,7 +75,7 @@ def own_hydra(folders: Sequence[str | Path] = (CONF, "conf"), help_text: str = "
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         hint = suggest(name, error.options) if error.options else ""
         raise UserError(
-            f"There is no {group or 'config'} called {name!r}. {hint} Your own goes in conf/{group}/{name}.yaml."
+            f"There is no {group or 'config'} called {name!r}. {hint} Yours goes in {Path('conf', group, name)}.yaml."
         ) from error
     except UserError:
         raise
@@ -111,6 +111,10 @@ def escaped(node: Any) -> Any:
 def quoted(word: str, multirun: bool = False) -> str:
     """The one pass before Hydra, whose grammar stumbles over commas, accents and brackets in a path, and reads the
     tag 1.10 as a number. The schema says which keys hold text, and their values are put in quotes."""
+    # Hydra neither deletes a key that is null, nor adds a sub-key that a saved config has already.
+    if word[:1] == "~" and word[1:] in KEYS and KEYS[word[1:]].default is None:
+        return f"{word[1:]}=null"
+    word = re.sub(r"^\+(?=(callbacks|\w+\.\w+)\.)", "++", word)
     key, equals, text = word.partition("=")
     name = key.lstrip("+")
     if not (equals or word.startswith("~")):

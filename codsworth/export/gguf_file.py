@@ -37,28 +37,23 @@ EMBEDDINGS = ("model.embed_tokens.weight", "lm_head.weight")  # These have a row
 
 
 def write_gguf(model: SavedModel, path: Path, dtype: str) -> None:
-    _check_architecture(model)
-    with closing(gguf.GGUFWriter(path, "qwen3")) as writer:
-        writer.add_name(path.stem.encode(errors="replace").decode())
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if dtype == "bf16" else gguf.LlamaFileType.ALL_F32)
-        settings = model.config | model.config.get("rope_parameters", {})
-        for name, key in SHAPE.items():
-            getattr(writer, f"add_{name}")(settings[key])
-        _add_tokenizer(writer, model)
-        _write_tensors(writer, model, dtype)
-
-
-def _check_architecture(model: SavedModel) -> None:
-    settings = model.config
+    settings = model.config | model.config.get("rope_parameters", {})
     if settings["model_type"].startswith("codsworth"):
         raise UserError(f"{model.path} is a model of your own, whose maths llama.cpp lacks. Export a folder instead.")
     unusual = any(settings.get(name) for name in ("attention_bias", "use_sliding_window", "rope_scaling"))
-    unusual |= settings.get("rope_parameters", {}).get("rope_type", "default") != "default"
+    unusual |= settings.get("rope_type", "default") != "default"
     if settings["model_type"] != "qwen3" or settings["hidden_act"] != "silu" or unusual:
         raise UserError(
             f"GGUF is written for the plain Qwen3 architecture, and the {settings['model_type']} model in {model.path} "
             f"differs from it. {ELSEWHERE}"
         )
+    with closing(gguf.GGUFWriter(path, "qwen3")) as writer:
+        writer.add_name(path.stem.encode(errors="replace").decode())
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if dtype == "bf16" else gguf.LlamaFileType.ALL_F32)
+        for name, key in SHAPE.items():
+            getattr(writer, f"add_{name}")(settings[key])
+        _add_tokenizer(writer, model)
+        _write_tensors(writer, model, dtype)
 
 
 def _add_tokenizer(writer: Any, model: SavedModel) -> None:

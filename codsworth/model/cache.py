@@ -31,13 +31,14 @@ def lay_out_for_sampling(loaded: LoadedModel) -> None:
 class Predictor:
     """The logits of the next token, for a text that grows. It is the same with a cache and without."""
 
+    cache: Cache | None = None
+    _read = 0
+
     def __init__(self, loaded: LoadedModel) -> None:
         self._model = loaded.model
         self._context = loaded.context
         self._device = device_of(loaded.model)
         self._head = loaded.model.get_head() if has_plain_head(loaded.model) else None
-        self.cache: Cache | None = None
-        self._read = 0
         # An edited model may look back by other ways than attention, and so may yours.
         if isinstance(loaded.model, Pretrained):
             self.cache = self._if_correct(_TheirCache)

@@ -35,7 +35,12 @@ def number_column(name: str, values: Iterable[object], spec: str) -> Column:
 
 
 def write_table(path: Path, columns: list[Column]) -> None:
-    formats = {".csv": _as_csv, ".json": _as_json, ".md": as_markdown, ".tex": _as_latex}
+    formats = {
+        ".csv": _as_csv,
+        ".json": lambda columns: json.dumps(_records(columns), indent=2, default=str) + "\n",
+        ".md": as_markdown,
+        ".tex": _as_latex,
+    }
     if not (render := formats.get(path.suffix.lower())):
         raise UserError(f"{path} must end in .csv, .json, .md or .tex.")
     write_text(path, render(columns))
@@ -56,10 +61,6 @@ def _records(columns: list[Column]) -> list[dict[str, object]]:
         if any(std is not None for std in stds):
             split[f"{name}_std"] = stds
     return [dict(zip(split, row)) for row in zip(*split.values())]
-
-
-def _as_json(columns: list[Column]) -> str:
-    return json.dumps(_records(columns), indent=2, default=str) + "\n"
 
 
 def _as_csv(columns: list[Column]) -> str:

@@ -14,7 +14,7 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.checks import corpora
 from codsworth.config.keys import differing_keys, value
 from codsworth.config.stages import weights
-from codsworth.errors import UserError
+from codsworth.errors import UserError, some
 from codsworth.ladder.ladder_dir import LadderDir
 from codsworth.ladder.summary import compare_ladders
 from codsworth.report.plot import draw
@@ -133,7 +133,7 @@ def _differences(one: Result, other: Result) -> list[str]:
         diff += difflib.unified_diff(old, new, name, name, n=1, lineterm="")
     if len(diff) > DIFF_LINES:
         diff[DIFF_LINES:] = [f"... and {len(diff) - DIFF_LINES} more lines"]
-    return [*lines, f"Code: {', '.join(changed) or 'the same'}", *diff]
+    return [*lines, f"Code: {some(changed, 8) or 'the same'}", *diff]
 
 
 def first_differences(one: RunDir, other: RunDir) -> dict[str, int]:

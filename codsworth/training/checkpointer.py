@@ -28,6 +28,8 @@ from codsworth.training.trainer import Trainer
 
 
 class Checkpointer:
+    _writing: Future[Any] | None = None
+
     def __init__(
         self, cfg: Config, run_dir: RunDir, trainer: Trainer, data: TrainData, callbacks: checkpoints.Stateful
     ) -> None:
@@ -51,7 +53,6 @@ class Checkpointer:
         self._shards = ShardWriter(self._loaded, self._world) if self._plans.shard > 1 else None
         self._inherited_files = inherited_files(str(cfg.model.name)) if cfg.model.is_pretrained else {}
         self._writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[Any] | None = None
         self._saved_at = time.monotonic()
         if not self.in_background:
             logger.info("Training will wait for each save, since a copy of the state does not fit in host memory.")

@@ -86,7 +86,7 @@ class Trainer:
         return StepResult(values, record, began, backward_done)
 
     def finish_step(
-        self, batch: Batch, result: StepResult, began: float, flags: Sequence[bool] = ()
+        self, batch: Batch, result: StepResult, began: float, flags: Sequence[bool]
     ) -> tuple[Record, list[bool]]:
         """The step's metrics over all ranks, and for each flag whether any rank raised it. One all-reduce does both."""
         means = [loss / max(batch.num_targets, 1) for loss in result.losses]

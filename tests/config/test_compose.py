@@ -140,3 +140,9 @@ def test_a_group_beside_a_saved_config_replaces_its_section():
 def test_the_manual_names_no_key_that_the_schema_lacks():
     listed = re.findall(r"^- `([\w.]+)` \(", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     assert len(listed) > 100 and set(listed) <= set(KEYS), "run `make docs`"
+
+
+def test_a_null_key_can_be_deleted_and_a_sub_key_added_again():
+    assert compose(["~train.stop_at", "~run.tag"]) == compose(["train.stop_at=5", "~train.stop_at"]) == compose([])
+    keys = ["+model.factory._target_=a.B", "+model.factory.width=8", "+model.factory.width=16"]
+    assert compose(keys).model.factory == {"_target_": "a.B", "width": 16}

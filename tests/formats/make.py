@@ -106,9 +106,11 @@ def archive(name, case):
         kept = ["program.py", "stories.jsonl"] if case == "program" else ["store", "more", "parent", "base", "runs"]
         for path in filter(os.path.exists, [*kept, "chat.jsonl", "expected.json"]):
             file.add(path)
+        os.chdir(HERE)
 
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    for case in sys.argv[2:] or [*CASES, "program"]:
-        archive(sys.argv[1], case)
+    name, *cases = sys.argv[1:]  # A command overwrites these.
+    for case in cases or [*CASES, "program"]:
+        archive(name, case)
