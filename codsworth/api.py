@@ -12,7 +12,7 @@ from hydra.core.utils import setup_globals
 from loguru import logger
 from omegaconf import DictConfig, OmegaConf
 
-from codsworth.checkpoint.locate import RUNS, locate
+from codsworth.checkpoint.locate import RUNS, begun_by, locate
 from codsworth.checkpoint.migrate import upgrade_config
 from codsworth.config import load
 from codsworth.config.checks import build, unused_key_warnings
@@ -23,6 +23,7 @@ from codsworth.distributed.launch import detect, slurm_job
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, write_json
 from codsworth.ladder import rungs
+from codsworth.process import import_function
 
 ConfigLike = Mapping[str, Any] | DictConfig | Sequence[str]
 
@@ -81,7 +82,7 @@ class Request:
             if item is not None and not (is_whole and item == defaults.get(key))
         }
         config = load.finish(defaults | values, typed)
-        return Loaded(replace(config, command=None) if is_whole else config, typed, [], is_whole)
+        return Loaded(replace(config, command=None) if is_whole else config, typed, [], defaults | values, is_whole)
 
     def load(self, cfg: DictConfig, overrides: Sequence[str]) -> Loaded:
         """Check what Hydra has composed from these overrides."""
@@ -94,6 +95,12 @@ class Request:
         """Give the warnings, and what the command needs besides: a run its folder, a ladder its sizes."""
         config = loaded.config
         command = self.commands[-1]
+        label = None
+        if self.swept is not None and (self.shares_run_dir or not config.run.dir):
+            label = _label(config, overrides, self.swept)
+        is_branch = command == "train" and config.init.checkpoint
+        if not config.foreign and (is_branch or (config.model.is_pretrained and command in ("train", "plan", "bench"))):
+            config = import_function("training.inherit:inherit")(loaded, self.saved, begun_by(config, label))
         warnings = loaded.warnings + unused_key_warnings(config, loaded.typed, self.commands)
         if unknown := describe_foreign(config):
             if command != "eval":
@@ -108,9 +115,6 @@ class Request:
             self.warned.add(warning)
 
         given = KEYS if loaded.is_whole else loaded.typed
-        label = None
-        if self.swept is not None and (self.shares_run_dir or not config.run.dir):
-            label = _label(config, overrides, self.swept)
         if command == "train":
             return locate(config, given, label)
         if command == "ladder":

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from codsworth import __version__
 from codsworth.distributed import signals
 from codsworth.distributed.launch import detect
-from codsworth.errors import UserError, suggest
+from codsworth.errors import UserError, refuse_url, suggest
 from codsworth.process import Parser, import_function, report, reporting
 
 JOBS = ("train", "prepare", "eval", "ladder")  # These run for hours, under Slurm too.
@@ -97,6 +97,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    # OpenMP's idle threads would spin, and take half of the cores' time from any other job on them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # An exit removes what is half written. JOBS save first.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     # From the very start, because a warning from Slurm can come while torch is still being imported.
     with signals.caught() if argv and argv[0] in JOBS else nullcontext():
         try:
@@ -136,13 +141,22 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
     command = COMMANDS[name]
     description = f"{command.summary}.\n\nexample: codsworth {name} {command.example}"
     if command.sections is None:
-        return name, [vars(_parser(name, description).parse_intermixed_args(rest))]
+        arguments = vars(_parser(name, description).parse_intermixed_args(rest))
+        for word in rest:
+            if word != arguments.get("prompt"):
+                refuse_url(word)
+        return name, [arguments]
     line = import_function("app:parse_command_line")(name, rest, description, command.sections)
     if name == "train":  # Its sweeps are run by Hydra's sweepers and launchers.
         return name, [{"line": line}]
+    configs = line.configs()
+    name_of_job = line.request.commands[-1]
+    outputs = [getattr(config, name_of_job).output for config in configs if name_of_job in ("eval", "bench")]
+    if shared := next((output for output in outputs if output and outputs.count(output) > 1), None):
+        raise UserError(f"Several runs of this sweep would write {shared}. Put ${{hydra:job.num}} in its name.")
     if name == "submit":
-        return name, [{"command": line.request.commands[-1], "configs": line.configs()}]
-    return name, [{"config": config} for config in line.configs()]
+        return name, [{"command": name_of_job, "configs": configs}]
+    return name, [{"config": config} for config in configs]
 
 
 def _parser(name: str, description: str) -> Parser:

@@ -99,9 +99,10 @@ def check_format(path: Path, found: int, known: int) -> None:
 @contextmanager
 def atomic_output(output: Path) -> Iterator[Path]:
     """A path to make a file or a folder at, which becomes `output` if all goes well. It overwrites nothing."""
+    taken = UserError(f"{output} already exists. Choose another --output, or remove it first.")
     # An empty folder holds nothing to lose.
     if output.is_symlink() or (output.exists() and (not output.is_dir() or any(output.iterdir()))):
-        raise UserError(f"{output} already exists. Choose another --output, or remove it first.")
+        raise taken
     output = output.resolve()
     scratch = aside(output)
     try:
@@ -109,6 +110,8 @@ def atomic_output(output: Path) -> Iterator[Path]:
         yield (made := scratch / output.name)
         for file in [*made.glob("*"), made]:
             sync(file)
+        if made.is_file():  # Another writer may have been quicker, and a rename would replace its file.
+            output.touch(exist_ok=False)
         made.rename(output)
     except FileNotFoundError as error:
         raise UserError(
@@ -116,6 +119,8 @@ def atomic_output(output: Path) -> Iterator[Path]:
             "If a live run has deleted a checkpoint, copy that first, or raise checkpoint.keep."
         ) from error
     except OSError as error:
+        if error.errno in (errno.EEXIST, errno.ENOTEMPTY) and output.exists():
+            raise taken from None
         if error.filename and str(scratch) not in f"{error.filename} {error.filename2}":
             raise
         number = error.errno or errno.ENOSPC  # numpy says only that it wrote fewer bytes than it was given.

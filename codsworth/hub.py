@@ -85,7 +85,7 @@ def unavailable(what: str, error: BaseException) -> Unavailable:
 def no_model_in(name: str) -> UserError:
     return UserError(
         f"{name} holds no model, since it has no config.json. Name a run folder, a checkpoint such as "
-        "RUN/checkpoints/latest, or a transformers model."
+        "RUN/checkpoints/latest, or a transformers model. An adapter, such as LoRA, must be merged into its base."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import hydra
 from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from codsworth.config.load import escaped
 from codsworth.errors import UserError, causes, first_line
@@ -15,8 +16,12 @@ from codsworth.errors import UserError, causes, first_line
 def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: object) -> Any:
     """Call the node's target with these arguments and the node's other keys. This runs the user's code."""
     try:
+        arguments = OmegaConf.to_container(OmegaConf.create(escaped(node, key.startswith("callbacks."))), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{key} cannot be made: {first_line(error)}. Set that variable for each launch.") from None
+    try:
         # Bound first and called here, so that an error inside their code keeps its own traceback.
-        target = hydra.utils.instantiate(OmegaConf.create(escaped(node)), _partial_=True, _convert_="all")
+        target = hydra.utils.instantiate(OmegaConf.create(escaped(arguments)), _partial_=True, _convert_="all")
     except InstantiationException as error:
         *_, cause = causes(error)
         raise UserError(

@@ -55,7 +55,7 @@ def newest(root: Path) -> Path | None:
     return path_of(root, steps[-1]) if (steps := steps_in(root)) else None
 
 
-def locate(name: str) -> str:
+def locate(name: str, checks: bool = True) -> str:
     """A run folder stands for its newest checkpoint. A checkpoint is checked; a hub name is left alone."""
     path = Path(name).expanduser()
     if path.name == LATEST and not path.is_dir():  # A copy may have lost the link.
@@ -66,7 +66,7 @@ def locate(name: str) -> str:
         path = found
     if not (path / STATE).exists():
         return name
-    read_state(path, verify=lambda file: not file.startswith(OPTIMIZER))
+    read_state(path, verify=lambda file: checks and not file.startswith(OPTIMIZER))
     return str(path)
 
 

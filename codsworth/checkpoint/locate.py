@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import Tree, as_number, changed, describe_changes, recipe_keys, value
@@ -80,6 +81,20 @@ def locate(
     return _in_folder(config, new)
 
 
+def begun_by(config: Config, label: str | None) -> Config | None:
+    """The saved config of the run that this very command has begun."""
+    folders = [run_path(config)]
+    if label is not None or not config.run.dir:
+        parent = run_path(config) if config.run.dir else RUNS
+        folders = [folder for folder in sorted(parent.glob("*")) if is_named_by_us(folder, config)]
+    for folder in folders:
+        saved = _saved(folder / "config.yaml")
+        is_same = saved and saved.command == config.command and (config.run.dir or _stem(saved) == _stem(config))
+        if is_same and _run_dir(folder).has_steps():
+            return saved
+    return None
+
+
 def _hash(recipe: Tree) -> str:
     return digest(json.loads(json.dumps(recipe), parse_float=as_number))[:8]  # A sub-key's 1.0 and 1 are one recipe.
 
@@ -107,7 +122,11 @@ def _read_once(path: Path, _modified: int) -> Config:
 def _is_unfinished(folder: Path, file: str) -> bool:
     if file == LADDER:
         return not (folder / "ladder.json").exists()
+    run = _run_dir(folder)
+    return run.has_steps() and not (run.is_finished() or run.has_diverged())
+
+
+def _run_dir(folder: Path) -> Any:
     from codsworth.checkpoint.run_dir import RunDir  # It imports torch, for which --help and --cfg should not wait.
 
-    run = RunDir(folder)
-    return run.has_steps() and not (run.is_finished() or run.has_diverged())
+    return RunDir(folder)

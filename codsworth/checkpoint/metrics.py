@@ -24,7 +24,7 @@ Record = dict[str, Any]  # One line. It has an integer "step"; callbacks may add
 
 _OWN_FIELDS = re.compile(
     r"step|(extra_)?loss|loss_scale|lr|skipped|tokens(_per_s)?|batch_hash|mfu|flops|(data|compute|optimizer)_s"
-    r"|grad_norm|(grad|update)_norm/layer_.*|before/val_.*"
+    r"|grad_norm|(grad|update)_norm/layer_.*|before/val_.*|val_text"
 )
 BEFORE = "before/"  # starts the names of the scores from before a run's first step, which that step's record holds
 _VALIDATION_SCORES = ("val_loss", "val_bpb")
@@ -51,13 +51,16 @@ def read_history(run: Path) -> Iterator[Record]:
     later: dict[int, list[tuple[str, Record]]] = {}
     for entry in iter_metrics(run / EVALUATIONS, warn=True):
         scores = entry["scores"] if isinstance(entry.get("scores"), dict) else {}
-        # val may be other text than the run's own.
-        tasks = [(task, summary) for task, summary in scores.items() if task != "val" and isinstance(summary, dict)]
+        tasks = [(task, summary) for task, summary in scores.items() if isinstance(summary, dict)]
         later.setdefault(entry["step"], []).extend(tasks)
     for record in iter_metrics(run / METRICS, warn=True):
         if "val_loss" in record:
             record = _with_shots_in_names(record)
         for task, summary in later.get(record["step"], ()):
+            if task == "val":  # A score of another text than the run's own gets a name of its own.
+                if (text := summary.get("val_text")) and text != record.get("val_text"):
+                    record |= {f"{name}/@{text}": summary.get(name) for name in _VALIDATION_SCORES}
+                continue
             added = _with_shots_in_names({f"{task}/{name}": value for name, value in summary.items()})
             count = next((name for name in added if name.endswith("/n")), "")
             items = added.get(count)

@@ -50,8 +50,6 @@ def upgrade_config(tree: Json) -> Json:
         return tree
     tree["model"] = {"init": "plain"} | tree.get("model", {})
     tree["optim"] = {"momentum_warmup": 0, "balance": False, "by_head": False} | tree.get("optim", {})
-    if "stages" not in tree.get("train", {}) and (mixture := tree.get("data", {}).get("mixture")):
-        mixture[0].setdefault("tokenizer", tree["data"]["tokenizer"])  # It was learned from the first corpus alone.
     return tree
 
 

@@ -1,11 +1,12 @@
 """Where a run came from: code, packages, hardware and data.
 
-Secrets stay out because nothing here reads the environment or a git remote, and the snapshot takes source files only.
+Secrets stay out because nothing here reads the environment or a git remote, and the snapshot takes only what ran.
 """
 
 import platform
 import shutil
 import subprocess
+import sys
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,36 +20,65 @@ from loguru import logger
 
 from codsworth import __version__
 from codsworth.checkpoint.run_dir import FORMAT, RunDir
+from codsworth.config.keys import scalars
 from codsworth.config.schema import Config
-from codsworth.config.yaml_files import CONF, PACKAGE, to_yaml
+from codsworth.config.yaml_files import CONF, PACKAGE, CheckedFiles, read_yaml, to_yaml
 from codsworth.data.dataset import TrainData
 from codsworth.distributed.world import World
 from codsworth.errors import some
-from codsworth.files import Json, read_json, write_json, write_text
+from codsworth.files import Json, digest, read_json, write_json, write_text
 from codsworth.tuning.hardware import ComputeMode, device_name
 
 PACKAGES = ("torch", "triton", "numpy", "tokenizers", "safetensors", "transformers", "datasets", "hydra-core")
 GIT_STATE = "git.json"
 
 
-def source_files(package: Path = PACKAGE) -> dict[str, bytes]:
-    return {f"codsworth/{path.relative_to(package)}": path.read_bytes() for path in sorted(package.rglob("*.py"))}
+def source_files(root: Path, package: str = "") -> dict[str, bytes]:
+    return {str(path.relative_to(root)): path.read_bytes() for path in sorted((root / package).rglob("*.py"))}
 
 
 # Read at import, so that an edit made while data is being prepared doesn't pass for the code that runs.
-_RUNNING = source_files()
+_RUNNING = source_files(PACKAGE.parent, PACKAGE.name)
 
 
-def snapshot(destination: Path) -> None:
+def snapshot(destination: Path, modules: Mapping[str, Path]) -> None:
     """A copy of the source and configs that runs with `PYTHONPATH=destination python -P -m codsworth`."""
-    own = [path for group in CONF.iterdir() for path in Path("conf", group.name).rglob("*.yaml")]
-    files = _RUNNING | {str(path): path.read_bytes() for path in own}
-    files |= {f"conf/{path.relative_to(CONF)}": path.read_bytes() for path in CONF.rglob("*.yaml")}
+    defaults = (entry for entry in read_yaml(CONF / "config.yaml", "")[0]["defaults"] if isinstance(entry, dict))
+    names = ["config", *(f"{group}/{name}" for entry in defaults for group, name in entry.items())]
+    configs = {name: CONF / f"{name}.yaml" for name in names} | {name: x[0] for name, x in CheckedFiles.history.items()}
+    copied = {f"conf/{name}.yaml": path for name, path in configs.items() if path.exists()} | dict(modules)
     shutil.rmtree(destination, ignore_errors=True)
-    for name, content in files.items():
+    for name in _RUNNING | copied:
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        (destination / name).write_bytes(content)
+        if name in copied:
+            shutil.copy(copied[name], destination / name)  # with its permissions
+        else:
+            (destination / name).write_bytes(_RUNNING[name])
     write_json(destination / GIT_STATE, git_state())
+
+
+def own_modules(config: Config) -> dict[str, Path]:
+    """The user's that have been imported: those of a _target_, and those beside it. A published package is not."""
+    nodes = scalars([config.model.factory, config.optim.factory, config.callbacks], "The config")
+    targets = {str(target).partition(".")[0] for path, target in nodes if path[-1] == "_target_"}
+    files = {}
+    for name, module in list(sys.modules.items()) if targets else ():
+        if (file := str(getattr(module, "__dict__", {}).get("__file__"))).endswith(".py") and Path(file).is_file():
+            files[name] = Path(file), Path(file).parents[name.count(".") + file.endswith("__init__.py")]
+    own = {}
+    for target in targets - sys.stdlib_module_names - {PACKAGE.name}:
+        roots = {root for name, (_, root) in files.items() if name.partition(".")[0] == target}
+        is_installed = any(root.name.endswith("-packages") for root in roots)
+        if is_installed and not any(
+            metadata.distribution(name).read_text("direct_url.json")  # which pip writes for a folder or a git URL
+            for name in metadata.packages_distributions().get(target, ())
+        ):
+            continue
+        for name, (path, root) in files.items():
+            package = name.partition(".")[0]
+            if root in roots and (package == target or not (is_installed or package in ("__main__", PACKAGE.name))):
+                own[str(path.relative_to(root))] = path
+    return dict(sorted(own.items()))
 
 
 @cache
@@ -93,12 +123,15 @@ def differences(before: Json, now: Json) -> list[str]:
 
 
 def changed_source(folder: RunDir, other: Mapping[str, bytes] = _RUNNING) -> list[str]:
-    saved = source_files(folder / "code/codsworth")
-    return sorted(name for name in saved.keys() | other.keys() if saved.get(name) != other.get(name))
+    """In the packages that both have. The user's are imported, and so known, only in training."""
+    saved = source_files(folder / "code")
+    packages = {Path(name).parts[0] for name in saved} & {Path(name).parts[0] for name in other}
+    names = (name for name in saved.keys() | other.keys() if Path(name).parts[0] in packages)
+    return sorted(name for name in names if saved.get(name) != other.get(name))
 
 
-def warn_of_changed_source(folder: RunDir) -> None:
-    if changed := changed_source(folder):
+def warn_of_changed_source(folder: RunDir, running: Mapping[str, bytes] = _RUNNING) -> None:
+    if changed := changed_source(folder, running):
         logger.warning(
             f"The source changed since this run began: {some(changed, 8)}. For a fresh run, add run.tag=NAME."
         )
@@ -117,7 +150,8 @@ def record_launch(
     launch |= {"git": git_state(), "versions": versions(), "hardware": machine}
     record: Json = folder.provenance() if folder.has_steps() else {"id": uuid.uuid4().hex[:12]}
     if step > record.get("after_step", step):  # Otherwise nothing of an earlier launch is left, and this is the first.
-        warn_of_changed_source(folder)
+        running = _RUNNING | {name: path.read_bytes() for name, path in own_modules(config).items()}
+        warn_of_changed_source(folder, running)
         last = record["launches"][-1]
         kept = ("device", "precision", "cuda")
         changes = differences(
@@ -126,10 +160,12 @@ def record_launch(
         if changes:
             promise = "bitwise mode no longer holds" if config.train.bitwise else "results may differ by rounding"
             logger.warning(f"Changed since the last launch, so {promise}: {'; '.join(changes)}.")
-        record["launches"].append(launch | {"changed_source": changed_source(folder)})
+        record["launches"].append(
+            launch | {"changed_source": changed_source(folder, running), "code": digest(repr(running))}
+        )
         write_json(folder / "provenance.json", record | common)  # The same tokens, though perhaps in another place.
         return
     parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
     write_json(folder / "provenance.json", record | common | launch | {"parent": parent, "launches": [launch]})
-    snapshot(folder / "code")
+    snapshot(folder / "code", own_modules(config))
     write_text(folder / "config.yaml", to_yaml(config))

@@ -1,9 +1,11 @@
 """Where a launch starts: from nothing, from its run's latest checkpoint, or from init.checkpoint.
 
-A branch goes on from its parent's data position, or says how much it will see again.
+A branch goes on from its parent's data position, or says how much it will see again. training/inherit.py has the
+settings that it inherits.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,18 +13,22 @@ from loguru import logger
 
 from codsworth.checkpoint import checkpoints, migrate
 from codsworth.checkpoint.locate import run_path
-from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.run_dir import RunDir, run_of
+from codsworth.config.checks import corpora
 from codsworth.config.keys import changed
-from codsworth.config.schema import Config, ModelConfig, OptimConfig
+from codsworth.config.schema import Config, OptimConfig
 from codsworth.config.stages import stage_at
+from codsworth.config.yaml_files import LADDER
 from codsworth.data.corpus import Corpus, open_corpus
-from codsworth.data.dataset import TrainData, initial_position
+from codsworth.data.dataset import TrainData, check_conversations_fit, initial_position
 from codsworth.data.sampler import Position, open_shuffle
 from codsworth.data.shuffle import Cursor
 from codsworth.data.store import Store
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
 from codsworth.files import Json, read_json
+
+MOST_SKIPPED_EPOCHS = 10
 
 
 @dataclass
@@ -40,10 +46,36 @@ class Start:
 
 def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
     """Prepared if need be, and refused if the run has begun on other data. Every rank must call this."""
-    located = world.on_main(with_parent_located, cfg) if cfg.init.checkpoint else cfg
-    corpus = open_corpus(located, world)
+    located = world.on_main(with_parent_located, cfg)
+    corpus = open_corpus(located, world, known=world.on_main(recorded_stores, located))
     world.on_main(run_dir.check_data, cfg, corpus.fingerprint)
     return corpus
+
+
+def recorded_stores(cfg: Config) -> list[Path]:
+    """Those of the run, its ladder or its parent, if the config still means them. Today's code might make others."""
+    run = RunDir(run_path(cfg))
+    mixture = corpora(cfg.data)
+    with suppress(UserError, OSError):
+        if run.has_steps() and not run.is_finished() and corpora(run.config().data) == mixture:
+            # A resume lists no source. It only asks whether that file or folder itself has changed.
+            sources = (Path(name).expanduser() for data in mixture for name in (data.source, data.val_source) if name)
+            began = (run / "config.yaml").stat().st_mtime
+            if not any(source.exists() and source.stat().st_mtime > began for source in sources):
+                return run.corpus().folders
+        ladders = (folder for folder in (run.path, run.path.parent) if (folder / LADDER).exists())
+        rungs = (RunDir(rung) for ladder in ladders for rung in sorted(ladder.glob("size-*")))
+        parent = run_of(cfg.init.checkpoint) if cfg.init.checkpoint else None
+        earlier = next(filter(RunDir.has_steps, [run, *rungs]), parent)
+        if earlier and len(folders := earlier.corpus().folders) == len(mixture):
+            from codsworth.prepare.origin import check_same
+
+            for folder, data, before in zip(folders, mixture, corpora(earlier.config().data)):
+                if data.dir != before.dir:
+                    return []
+                check_same(folder, data)
+            return folders
+    return []
 
 
 def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:
@@ -54,7 +86,7 @@ def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:
         start.resuming = True
         start.position = checkpoints.data_position(state, corpus, cfg, run_dir)
     elif cfg.init.checkpoint:
-        start.checkpoint, state = open_parent(cfg, run_dir, corpus)
+        start.checkpoint, state = open_parent(cfg, run_dir)
     if state and start.checkpoint:
         start.state = state
         start.step = state["step"]
@@ -65,6 +97,7 @@ def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:
         start.precision = run_dir.provenance()["hardware"]["precision"]
         start.first_position = run_dir.first_position(corpus)
         return start
+    check_conversations_fit(corpus, cfg, start.step)
     start.first_position = first = initial_position(corpus, cfg, start.step)
     if start.checkpoint:
         start.first_position = continue_data(first, start.checkpoint, cfg, corpus)
@@ -78,38 +111,51 @@ def optimizer_name(optim: OptimConfig) -> str:
 
 
 def with_parent_located(cfg: Config) -> Config:
-    """For opening a run's corpus. A branch's tokenizer is its parent's, or its own once retention has taken that."""
-    if not (parent := cfg.init.checkpoint):
+    """For opening a run's corpus. A branch's tokenizer is its parent's, until it has a sound checkpoint of its own."""
+    if not cfg.init.checkpoint:
         return cfg
     run_dir = RunDir(run_path(cfg))
-    data = cfg.data
-    if not Path(parent).expanduser().exists() and (own := checkpoints.newest(run_dir.checkpoints)):
-        stores = list(map(str, run_dir.corpus().folders))
-        entries = [{"dir": store} | entry for store, entry in zip(stores, data.mixture)]
-        where = {"dir": data.dir or stores[0], "mixture": (*entries, *data.mixture[len(entries) :])}
-        return changed(cfg, init={"checkpoint": str(own)}, data=where)
-    if not Path(parent := checkpoints.locate(parent), checkpoints.STATE).exists():
+    for step in reversed(checkpoints.steps_in(run_dir.checkpoints)):
+        with suppress(checkpoints.Damaged):
+            checkpoints.read_state(own := checkpoints.path_of(run_dir.checkpoints, step), lambda file: "token" in file)
+            return changed(cfg, init={"checkpoint": str(own)})
+    return changed(cfg, init={"checkpoint": str(find_parent(cfg, run_dir))})
+
+
+def find_parent(cfg: Config, run_dir: RunDir | None = None) -> Path:
+    """The checkpoint that init.checkpoint stands for. A run folder may move on, so a branch's first launch pins it."""
+    if run_dir and run_dir.has_steps():
+        if pinned := run_dir.parent_checkpoint():
+            return pinned
         raise UserError(
-            f"init.checkpoint={parent} is not a checkpoint. Name one such as RUN/checkpoints/latest. For a "
-            f"transformers model, use model=pretrained model.name={parent}."
+            f"{run_dir.path} has no checkpoint of its own, and {run_dir.provenance()['parent']['checkpoint']}, which "
+            "it branched from, is gone. Restore that, or start afresh with another run.tag or run.dir."
         )
-    return changed(cfg, init={"checkpoint": parent})
+    name = str(cfg.init.checkpoint)
+    if not (state := checkpoints.peek_state(parent := Path(checkpoints.locate(name, checks=False)).expanduser())):
+        raise UserError(
+            f"init.checkpoint={name} is not a checkpoint. Name a run folder, or one such as RUN/checkpoints/latest. "
+            f"For a transformers model, use model=pretrained model.name={name}."
+        )
+    run = run_of(parent)
+    is_extension = run and cfg.init.state == "all" and cfg.train.steps > run.config().train.steps
+    if (
+        is_extension
+        and state["decayed"]
+        and (parent.name == checkpoints.LATEST or RunDir(Path(name).expanduser()).exists())
+    ):
+        earlier = (checkpoints.path_of(parent.parent, step) for step in reversed(checkpoints.steps_in(parent.parent)))
+        return next((path for path in earlier if not checkpoints.peek_state(path)["decayed"]), parent)
+    return parent
 
 
-def open_parent(cfg: Config, run_dir: RunDir, corpus: Corpus) -> tuple[Path, Json | None]:
+def open_parent(cfg: Config, run_dir: RunDir) -> tuple[Path, Json | None]:
     """The checkpoint to branch from, and its state if init.state=all."""
-    # A run folder, or its latest link, may have moved on since this branch began.
-    recorded = run_dir.parent_checkpoint() if run_dir.has_steps() else None
-    parent = Path(checkpoints.locate(str(recorded or cfg.init.checkpoint)))
-    state = checkpoints.read_state(parent) if cfg.init.state == "all" else None
-    stage = stage_at(cfg, state["step"] + 1 if state else 1)
-    base = read_json(parent / "config.json").get("codsworth", {}).get("model", {}).get("rope_theta", stage.rope_theta)
-    if base != stage.rope_theta == ModelConfig.rope_theta:  # It may only have been forgotten.
-        logger.warning(f"The RoPE base goes from {base:g} to the default. model.rope_theta={base:g} keeps it.")
-    if not state:
+    parent = find_parent(cfg, run_dir).resolve()  # A live run moves its latest link on.
+    if cfg.init.state == "weights":
+        checkpoints.locate(str(parent))
         return parent, None
-
-    if not checkpoints.has_optimizer(state):
+    if not checkpoints.has_optimizer(state := checkpoints.read_state(parent)):
         raise UserError(
             f"{parent} was kept without its optimizer state. Use init.state=weights, or another checkpoint."
         )
@@ -117,18 +163,12 @@ def open_parent(cfg: Config, run_dir: RunDir, corpus: Corpus) -> tuple[Path, Jso
         raise UserError(f"{parent} has the state of optim={state['optimizer']}. Use that, or init.state=weights.")
     if state["step"] >= cfg.train.steps:
         raise UserError(f"{parent} is at step {state['step']}, and train.steps counts from the very start. Raise it.")
-    if state["data"] != corpus.fingerprint and not (cfg.data.source or cfg.data.dir or cfg.data.mixture):
-        raise UserError(
-            f"{parent} was not trained on the default corpus. Repeat its run's overrides, "
-            "or add --config RUN/config.yaml."
-        )
-    if cfg.train.stages and stage.seq_len < (before := state["parts"]["data"]["seq_len"]):
+    seq_len = stage_at(cfg, state["step"] + 1).seq_len
+    if cfg.train.stages and seq_len < (before := state["parts"]["data"]["seq_len"]):
         logger.warning(
-            f"The sequence length falls from the parent's {before} to {stage.seq_len}. If more steps have moved the "
+            f"The sequence length falls from the parent's {before} to {seq_len}. If more steps have moved the "
             "stages' from_share, give each stage its from_step instead."
         )
-    if state["decayed"]:
-        logger.warning("The parent's learning rate had begun to decay. To extend a run, branch from before its decay.")
     return parent, state
 
 
@@ -171,7 +211,13 @@ def continue_data(fresh: Position, checkpoint: Path, cfg: Config, corpus: Corpus
 
 def skip_batches(position: Position, cfg: Config, corpus: Corpus) -> Position:
     following = TrainData(corpus, cfg, position).dataset(position.step + 1)
-    return following.sampler.advance(cfg.init.skip_batches * following.stage.global_batch, position.step)
+    count = cfg.init.skip_batches * following.stage.global_batch
+    for shuffle, skipped in zip(following.sampler.shuffles, following.sampler.count_by_corpus(count)):
+        if skipped and not shuffle.cursor.block and shuffle.epochs(skipped) - shuffle.epochs() > MOST_SKIPPED_EPOCHS:
+            raise UserError(  # Each skipped document must be packed, which takes time.
+                f"init.skip_batches is over its limit of {MOST_SKIPPED_EPOCHS} epochs of a corpus. Lower it."
+            )
+    return following.sampler.advance(count, position.step)
 
 
 def _take(cursors: list[Cursor], content: str) -> Cursor | None:
@@ -185,7 +231,7 @@ def _take(cursors: list[Cursor], content: str) -> Cursor | None:
 def _going_on(ours: Cursor, theirs: Cursor | None, cfg: Config) -> Cursor:
     if not theirs:
         return ours
-    if _can_follow(ours, theirs) and (theirs.shuffle[0] == cfg.seed or cfg.init.continue_data):
+    if _can_follow(ours, theirs) and (theirs.shuffle[0] == cfg.seed or cfg.init.continue_data is True):
         return theirs
     # In another order no place is better than any other, and the count of sequences goes on.
     return replace(ours, rows=theirs.rows, at=theirs.rows * ours.block)
@@ -208,7 +254,7 @@ def _warn_of_repeats(
     if (ours.shuffle, ours.packing, ours.block) == (theirs.shuffle, theirs.packing, theirs.block):
         again = max(0, min(end, seen) - begin) + max(0, end - max(begin, 1)) * seen
     if _can_follow(ours, theirs):
-        cause = "a new seed shuffles it anew" if cfg.init.state == "all" else "init.state=weights starts it afresh"
+        cause = "a new seed shuffles it anew" if ours.shuffle[0] != theirs.shuffle[0] else "it starts afresh"
         fix = "Set init.continue_data=true to go on from the parent's position."
     elif ours.packing != theirs.packing:
         cause = "it is packed otherwise"

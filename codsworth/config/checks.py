@@ -10,7 +10,7 @@ from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, sc
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
-from codsworth.errors import UserError
+from codsworth.errors import UserError, refuse_url
 
 
 def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
@@ -25,6 +25,8 @@ def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
             raise UserError("model.size shapes our own model, and model.name or model.factory is another. Remove one.")
         fixed = {key.removeprefix("model."): values[key] for key in SHAPE_KEYS if key in typed and key in values}
         values |= zip(SHAPE_KEYS, shape_for(size, **fixed))
+    if not values.get("init.checkpoint") and values.get("init.continue_data") is False:
+        del values["init.continue_data"]  # Without a parent, it is one recipe either way.
     entries = enumerate(values.get("train.stages", TrainConfig.stages))
     values["train.stages"] = tuple(checked_entry(f"train.stages[{index}]", entry) for index, entry in entries)
     for key in values:
@@ -55,7 +57,7 @@ def check(config: Config) -> None:
             "train.bitwise sums whole gradients as integers, so it goes with none of train.shard, "
             "train.precision=fp16 and train.reduce_dtype=bf16. Remove one or the other."
         )
-    if (init.state == "all" or init.continue_data) and not init.checkpoint:
+    if (init.state == "all" or init.continue_data is True) and not init.checkpoint:
         raise UserError("init.state=all and init.continue_data need a checkpoint to branch from. Set init.checkpoint.")
     if train.memory_limit:
         parse_size(train.memory_limit, "train.memory_limit")
@@ -75,6 +77,11 @@ def check(config: Config) -> None:
         key = ".".join(map(str, path))
         if isinstance(text, str) and "\0" in text and not key.endswith("separator"):
             raise UserError(f"{key} holds a NUL character, which no name or path can. Remove it.")
+        is_users_own = key.startswith(("callbacks.", "model.factory.", "optim.factory.", "cluster.sbatch."))
+        if not (
+            is_users_own or key.endswith("separator") or (key.endswith("source") and str(text).startswith("hf://"))
+        ):
+            refuse_url(str(text), f"{key}=")
         if key.endswith(("dir", "checkpoint", "model")) and os.path.expanduser(str(text)).startswith("~"):
             raise UserError(f"{key}={text} begins with the home of a user who does not exist. Write ~/ for your own.")
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from itertools import accumulate, dropwhile, islice
 from pathlib import Path
@@ -53,6 +54,7 @@ class Loaded(NamedTuple):
     # What the user gave, typed or in their own files: a key, or a choice such as model=124m with its keys.
     typed: dict[str, list[str]]
     warnings: list[str]
+    values: Tree  # by dotted key, before they were checked
     is_whole: bool = False  # It began from a saved config, so none of its values is a default.
 
 
@@ -65,6 +67,7 @@ def own_hydra(folders: Sequence[str | Path] = (CONF, "conf"), help_text: str = "
     Singleton.set_state(state | {"instances": state["instances"] | plugins})
     try:
         GlobalHydra.instance().clear()
+        CheckedFiles.history.clear()
         Plugins.instance().register(CheckedFiles)
         Plugins.instance().register(ConfFolders)
         ConfFolders.folders = list(dict.fromkeys(Path(one).resolve() for one in folders if Path(one).is_dir()))
@@ -99,12 +102,14 @@ def initialized() -> Any:
     return hydra.initialize_config_module(MAIN.removeprefix("pkg://"), job_name="codsworth", version_base="1.3")
 
 
-def escaped(node: Any) -> Any:
+def escaped(node: Any, but_for_env: bool = False) -> Any:
     """With every ${ made literal, for values that were resolved once already."""
     if isinstance(node, Mapping):
-        return {name: escaped(item) for name, item in node.items()}
+        return {name: escaped(item, but_for_env) for name, item in node.items()}
     if isinstance(node, list | tuple):
-        return [escaped(item) for item in node]
+        return [escaped(item, but_for_env) for item in node]
+    if but_for_env and "${oc.env:" in str(node):
+        return node
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
 
 
@@ -166,10 +171,15 @@ def resolved(cfg: DictConfig) -> Tree:
     """By dotted key, and without Hydra's own section."""
     if dotted := [name for name in map(str, cfg) if "." in name]:
         raise UserError(f"{dotted[0]} has a dot in one name. In a file, put each key inside its section.")
+    cfg = deepcopy(without_hydra(cfg))
+    raw: Any = OmegaConf.to_container(cfg)
     try:
-        return flatten(
-            OmegaConf.to_container(without_hydra(cfg), resolve=True, throw_on_missing=True, enum_to_str=True)
-        )
+        # A callback's argument from the environment may be a secret. It stays a reference until the callback is made.
+        for path, text in scalars(raw.get("callbacks"), "callbacks"):
+            if isinstance(text, str) and "${oc.env:" in text:
+                reference = re.sub(r"(?<!\\)(?=\$\{oc\.(env|decode):)", r"\\", text)
+                OmegaConf.update(cfg, ".".join(map(str, ["callbacks", *path])), reference)
+        return flatten(OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True, enum_to_str=True))
     except (OmegaConfBaseException, RecursionError) as error:
         raise UserError(
             f"{getattr(error, 'full_key', None) or 'The config'} cannot be resolved: {first_line(error)}. Refer to a "
@@ -207,13 +217,14 @@ def load(cfg: DictConfig, overrides: Sequence[str], config_name: str, saved: Con
     if "model.name" in typed and not (saved or "model/pretrained" in files or values.get("model.weights") == "fresh"):
         warnings.append("model.name alone keeps the optimizer settings of pretraining. Add model=pretrained.")
     if not saved:
-        return Loaded(finish(values, typed), typed, warnings)
+        return Loaded(finish(values, typed), typed, warnings, values)
 
     foreign = {key: values.pop(key) for key, item in saved.foreign.items() if values.get(key, ...) == item}
     config = replace(finish(values, typed), foreign=foreign)
+    command = digest([saved.command, config.command])[:8]
     # It is still the command that made the saved config, unless it changes the recipe.
-    config = replace(config, command=None if differing_keys([saved, config]) else saved.command)
-    return Loaded(config, typed, warnings, is_whole=True)
+    config = replace(config, command=command if differing_keys([saved, config]) else saved.command)
+    return Loaded(config, typed, warnings, values, is_whole=True)
 
 
 def _typed(cfg: DictConfig, given: Tree, files: list[str]) -> tuple[dict[str, list[str]], list[str]]:

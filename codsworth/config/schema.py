@@ -69,6 +69,9 @@ class DataConfig:
     text_field: str = corpus("text", "Field or column with the text; a.b is nested")
     prompt_field: str | None = corpus(None, "Field with a prompt, which text_field answers")
     chat_template: str = corpus("auto", "auto (the tokenizer's), default (ours) or a .jinja file")
+    template_may_drop: bool = corpus(False, "Go on if it leaves out an answer's words, a message or the tools")
+    ignore_fields: str | None = corpus(None, "Fields of a conversation to leave unread, joined by +")
+    special_tokens: Literal["text", "parse"] = corpus("text", "parse reads their strings in a text as those tokens")
     separator: str | None = corpus(None, "Splits plain text into documents; \\n is a newline")
     encoding: str = corpus("utf-8", "Encoding of files without a byte-order mark")
     quotes: bool | Literal["always"] = corpus(True, "Quotes enclose CSV cells; always, even whole rows")
@@ -86,7 +89,7 @@ class DataConfig:
     end_token: str = corpus("auto", "Ends each document; auto is the tokenizer's end-of-text")
     dir: str | None = corpus(None, "Token store; by default data/NAME-HASH")
     mixture: tuple[Node, ...] = corpus((), "Several corpora: [{source:a,weight:3},{dir:b,name:code}]")
-    packing: Literal["packed", "whole", "padded"] = recipe("packed", "packed; whole cuts no document that fits; padded")
+    packing: Literal["packed", "whole", "padded"] = recipe("packed", "For plain text: packed, whole or padded")
     mask_documents: bool = recipe(False, "Confine attention and positions to each document")
     stage_dir: str | None = execution(None, "Node-local folder to copy the store to")
     checksums: bool = execution(True, "Verify the store's files")
@@ -150,9 +153,9 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class InitConfig:
-    checkpoint: str | None = recipe(None, "Checkpoint to branch from")
-    state: Literal["weights", "all"] = recipe("weights", "all also keeps the optimizer, step and data position")
-    continue_data: bool = recipe(False, "Keep the parent's data position regardless")
+    checkpoint: str | None = recipe(None, "Run or checkpoint to branch from, and to inherit settings from")
+    state: Literal["weights", "all"] = recipe("weights", "all also keeps the optimizer and the step")
+    continue_data: bool | Auto = recipe("auto", "Read on where the parent stopped; auto does unless seed differs")
     skip_batches: int = recipe(0, "Batches to skip first", ge=0, le=10**12)
 
 

@@ -4,15 +4,17 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from loguru import logger
 
 from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.stages import weights
 from codsworth.data import lineage
-from codsworth.data.store import BOTH_SPLITS, Store, is_finished, read_origin
+from codsworth.data.store import Store, is_finished, read_origin
 from codsworth.data.templates import Template
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed import signals
@@ -44,24 +46,43 @@ class Corpus:
         tokenizer = max(self.train, key=lambda store: store.has_masks).tokenizer
         return tokenizer.with_template(self.template) if self.template and not tokenizer.template else tokenizer
 
+    @cached_property
+    def seen(self) -> list[set[int]]:
+        """For each validation split, the documents that some training split has too. No score counts them."""
+        hashes = [np.concatenate([np.zeros(0, np.int64), *store.hashes()]) for store in self.val]
+        held_out = np.unique(np.concatenate(hashes))
+        is_seen = np.zeros(len(held_out), bool)
+        for chunk in chain.from_iterable(store.hashes() for store in self.train) if len(held_out) else ():
+            places = held_out.searchsorted(chunk) % len(held_out)
+            is_seen[places[held_out[places] == chunk]] = True
+        shared = set(held_out[is_seen].tolist())
+        return [{index for index, one in enumerate(own.tolist()) if one in shared} for own in hashes]
+
+    def val_texts(self) -> list[str]:
+        """A hash of the text that each corpus is scored on."""
+        return [digest([store.text, sorted(seen)]) for store, seen in zip(self.val, self.seen)]
+
     @property
     def fingerprint(self) -> str:
         parts = [(store.fingerprint, weight / sum(self.weights)) for store, weight in zip(self.train, self.weights)]
         return digest(parts) if len(parts) > 1 else parts[0][0]
 
 
-def open_corpus(cfg: Config, world: World, stage: bool = True, training: bool = True) -> Corpus:
+def open_corpus(
+    cfg: Config, world: World, stage: bool = True, training: bool = True, known: Sequence[Path] = ()
+) -> Corpus:
     """Prepares what is missing. Every rank must call this.
 
     Args:
         stage: Whether the stores will be read here, and so are worth copying to data.stage_dir and checking whole.
         training: If not, the splits may well overlap, and the model can learn no new tokens.
+        known: The stores, if the run or its parent has read the same corpora before.
     """
     data = cfg.data
     mixture = corpora(cfg.data)
     owner = world.on_main(lineage.tokenizer_owner, cfg) if training else cfg.model.name
     template = world.on_main(lineage.template_without_chat_data, cfg, owner)
-    if not (folders := world.on_main(_named_stores, mixture, owner)):
+    if not (folders := list(known) or world.on_main(_named_stores, mixture, owner)):
         from codsworth.prepare.build import ensure_stores  # A run on finished stores needs nothing of prepare/.
 
         folders = ensure_stores(cfg, owner, world)
@@ -74,20 +95,38 @@ def open_corpus(cfg: Config, world: World, stage: bool = True, training: bool = 
         for store in corpus.train:
             store.check(in_background=stage, part=slice(peers.index(world.rank), None, len(peers)))
     world.barrier()
-    if world.is_main:
-        for folder, store, entry in zip(folders, corpus.train, mixture):
-            for warning in read_origin(folder).get("warnings", ()):
-                if training or not warning.startswith(BOTH_SPLITS):
-                    logger.warning(f"{folder}: {warning}")
-            if owner or (entry.start_token, entry.end_token) != ("auto", "auto"):
-                wanted = (load_tokenizer(owner) if owner else store.tokenizer).with_marks(entry)
-                if not store.was_cut_by(wanted):
-                    logger.warning(
-                        f"{folder} has {wanted.describe_marks(*store.marks)}, where {owner or 'the config'} wants "
-                        f"{wanted.describe_marks(*wanted.marks)}, or it cuts text differently. It is used "
-                        "as it is. A new data.dir mends that. data.start_token and data.end_token set the marks."
-                    )
+    if not known:
+        world.on_main(_check_marks, corpus, mixture, owner)
+    corpus.seen = world.on_main(_check_held_out, corpus) if training else [set() for _ in folders]
+    for folder in folders if world.is_main else ():
+        for warning in read_origin(folder).get("warnings", ()):
+            logger.warning(f"{folder}: {warning}")
     return corpus
+
+
+def _check_held_out(corpus: Corpus) -> list[set[int]]:
+    if all(len(seen) == store.documents for seen, store in zip(corpus.seen, corpus.val)):
+        raise UserError(
+            f"Every validation document of {corpus.folders[0]} is trained on too, so a score would mean nothing. "
+            "Set data.val_source to other text, or remove it to have some held out."
+        )
+    for folder, seen in zip(corpus.folders, corpus.seen):
+        if seen:
+            logger.info(f"{len(seen):,} validation documents of {folder} are trained on too, and so are not scored.")
+    return corpus.seen
+
+
+def _check_marks(corpus: Corpus, mixture: list[DataConfig], owner: str | None) -> None:
+    theirs = load_tokenizer(owner) if owner else None
+    for folder, store, entry in zip(corpus.folders, corpus.train, mixture):
+        if owner or (entry.start_token, entry.end_token) != ("auto", "auto"):
+            wanted = (theirs or store.tokenizer).with_marks(entry)
+            if not store.was_cut_by(wanted):
+                raise UserError(
+                    f"{folder} has {wanted.describe_marks(*store.marks)}, where {owner or 'the config'} wants "
+                    f"{wanted.describe_marks(*wanted.marks)}, or it cuts text differently. Prepare it again in a new "
+                    "data.dir, or take its marks with data.start_token and data.end_token."
+                )
 
 
 def _named_stores(mixture: list[DataConfig], owner: str | None) -> list[Path]:

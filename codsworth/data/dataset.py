@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from loguru import logger
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from codsworth.config.schema import Config
@@ -113,6 +115,26 @@ class TrainData:
         return list(zip(before, after))
 
 
+def check_conversations_fit(corpus: Corpus, cfg: Config, step: int) -> None:
+    """Counts those that are too long for a stage after `step`, and refuses if that is most of them."""
+    for index, store in enumerate(corpus.train):
+        lengths = {stage.seq_len for stage in stages_from(cfg, step + 1) if store.has_masks and stage.weights[index]}
+        for seq_len in sorted(lengths):
+            spans = sliding_window_view(store.offsets, 2)
+            needed = np.diff(store.whole_turns(spans, store.tokens))[:, 0] - 1
+            too_long = needed > seq_len
+            left_out = (np.diff(store.whole_turns(spans, seq_len)) == 0).sum()
+            said = f"{too_long.sum():,} of the {len(spans):,} conversations in {store.path} exceed {seq_len} tokens"
+            if too_long.mean() > 0.5:
+                most, nearly_all = np.quantile(needed, [0.5, 0.95], method="higher")
+                raise UserError(
+                    f"{said}. Set train.seq_len, or that of their stage, to {nearly_all}, which fits 95% of them, or "
+                    f"at least to {most}."
+                )
+            if too_long.any():
+                logger.info(f"{said}: {left_out:,} are left out, and the others end after their last whole turn.")
+
+
 def initial_position(corpus: Corpus, cfg: Config, step: int = 0) -> Position:
     """Nothing read yet, and every corpus shuffled to suit the sequence lengths of all steps after `step`."""
     stages = stages_from(cfg, step + 1)
@@ -120,7 +142,7 @@ def initial_position(corpus: Corpus, cfg: Config, step: int = 0) -> Position:
     # Unless they are packed, the sequences of one length are no fixed number of another's.
     by_documents = packing == "whole" or (packing == "padded" and len({stage.seq_len for stage in stages}) > 1)
     block = 0 if by_documents else block_length(stages)
-    cursors = (Cursor(store.content, (cfg.seed, index), packing, block) for index, store in enumerate(corpus.train))
+    cursors = (Cursor.first(store, (cfg.seed, index), cfg.data, block) for index, store in enumerate(corpus.train))
     return Position(step, 0, tuple(cursors))
 
 

@@ -1,5 +1,6 @@
 """Whose tokenizer and chat template a corpus takes: its model's, another corpus's, or the ones that its keys name."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def next_corpus(mixture: list[DataConfig], owner: str | None, earlier: list[Path
 
 
 def _template_lender(data: DataConfig, owner: str | None, mixture: list[DataConfig], earlier: list[Path]) -> str | None:
-    if chat := next((folder for folder in earlier if Store(folder).has_masks), None):
+    if chat := next((folder for folder in earlier if os.path.exists(f"{folder}/{TEMPLATE_FILE}")), None):
         return None if is_finished(data.dir) else str(chat)
     named = [(entry.tokenizer, entry.end_token) for entry in mixture if entry.tokenizer not in UNNAMED]
     lenders = [(owner, "auto")] if owner else named[:1]

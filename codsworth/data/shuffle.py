@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from codsworth.config.schema import DataConfig
 from codsworth.data.store import Span, Spans, Store
 
 GROUP = 256  # documents to an entry of PaddedBlocks' index; it divides store.CHUNK
@@ -64,6 +65,15 @@ class Cursor:
     at: int = 0  # over all epochs: tokens along the shuffled blocks, or else windows of documents
     spare: tuple[Span, ...] = ()  # spans before `at` that were passed over
     in_window: tuple[tuple[int, int], ...] = ()  # (seq_len, sequences read) so far in the window at `at`
+    whole_turns: bool = False  # A document is a conversation, and is never continued in another sequence.
+
+    @staticmethod
+    def first(store: Store, key: tuple[int, int], data: DataConfig, block: int) -> "Cursor":
+        """Conversations must not see each other, so without a mask each gets a sequence of its own."""
+        if not store.has_masks:
+            return Cursor(store.content, key, data.packing, block)
+        packing = "whole" if data.mask_documents and data.packing != "padded" else "padded"
+        return Cursor(store.content, key, packing, 0, whole_turns=True)
 
 
 @dataclass
@@ -249,6 +259,10 @@ class DocumentShuffle:
         texts = [(start, stop) for start, stop in spans.tolist() if stop - start > 1]  # One token has no target.
 
         def shuffled(texts: list[Span], seq_len: int) -> list[Spans]:
+            if self.cursor.whole_turns:
+                fitted = self.store.whole_turns(np.array(texts).reshape(-1, 2), seq_len).tolist()
+                texts = [(start, stop) for start, stop in fitted if stop > start]
+                stops.update(stop for _, stop in texts)
             if self.cursor.packing == "whole":
                 sequences = pack_whole(texts, seq_len, starts, stops)
             else:

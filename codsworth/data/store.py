@@ -19,7 +19,6 @@ MANIFEST = "store.json"
 ORIGIN = "origin.json"
 PLAIN_FORMAT, CHAT_FORMAT = 1, 2  # The second adds the masks and the chat template.
 SPLITS = ("train", "val")
-BOTH_SPLITS = "Both splits hold"  # begins a warning that matters only to training
 AT_ONCE_BYTES = 1 << 29  # to check against the checksums before the first read: about a second of work
 OPEN_FILES = 128
 CHUNK = 1 << 20  # numbers to hold at once on a pass over a file
@@ -51,6 +50,7 @@ class Manifest(TypedDict):
 class Origin(TypedDict, total=False):
     """origin.json: what a store was made from, and the report. None of this is part of the fingerprint."""
 
+    version: int  # of the preparation
     settings: dict[str, object]  # the data keys that differed from their defaults
     inputs: dict[str, list[tuple[str, int, int]]]  # each file's name, size and time
     digests: dict[str, str]
@@ -105,9 +105,9 @@ class Store:
         return (before + edges[before:last].searchsorted(np.arange(start, min(stop, self.tokens)), "right")) % 2 == 1
 
     def ends_document(self, start: int, stop: int) -> np.ndarray:
-        """For each token of read(start, stop), whether it is its document's last."""
+        """For each token of read(start, stop), whether it is its document's last, or the last that is read."""
         first, last = self.offsets.searchsorted([start, stop], "right")
-        return np.isin(np.arange(start, stop), self.offsets[first:last] - 1)
+        return np.isin(np.arange(start + 1, stop + 1), [*self.offsets[first:last], stop])
 
     @property
     def offsets(self) -> np.ndarray:
@@ -125,8 +125,22 @@ class Store:
 
     def lengths(self) -> Iterator[Ids]:
         """Of all documents, CHUNK at a time. Unlike a pass over `offsets`, this leaves none of the file in memory."""
-        for first in range(0, self.documents, CHUNK):
-            yield np.diff(np.fromfile(self.path / f"{self.split}.offsets", "<i8", CHUNK + 1, offset=8 * first))
+        return self._differences(f"{self.split}.offsets")
+
+    def hashes(self) -> Iterator[Ids]:
+        """Of all documents' text, CHUNK at a time. The format makes them optional."""
+        return self._differences(f"{self.split}.hashes")
+
+    def _differences(self, name: str) -> Iterator[Ids]:
+        for first in range(0, self.documents if name in self.files else 0, CHUNK):
+            yield np.diff(np.fromfile(self.path / name, "<i8", CHUNK + 1, offset=8 * first))
+
+    def whole_turns(self, spans: Ids, seq_len: int) -> Ids:
+        """(n, 2) conversations, each up to the end of its last answer that fits a sequence. Empty if none does."""
+        starts, stops = spans.T
+        edges = self._map(f"{self.split}.mask")  # Every second one ends an answer.
+        last = edges.searchsorted(np.minimum(stops, starts + seq_len + 1), "right") // 2 * 2 - 1
+        return np.stack([starts, np.where(last > 0, np.maximum(edges[last], starts), starts)], 1)
 
     def _map(self, name: str, dtype: str = "<i8") -> np.ndarray:
         if name not in self._maps:
@@ -146,6 +160,12 @@ class Store:
         """A hash of this split's tokens and bounds. Unlike the fingerprint, it stays when a vocabulary gains tokens."""
         own = (f"{self.split}-", f"{self.split}.offsets")
         return digest({name: entry["sha256"] for name, entry in self.files.items() if name.startswith(own)})
+
+    @property
+    def text(self) -> str:
+        """A hash of this split's text, which is the same under any tokenizer: by its documents' sizes and hashes."""
+        names = f"{self.split}.bytes", f"{self.split}.hashes"
+        return digest([self.files[name]["sha256"] for name in names if name in self.files] or self.content)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

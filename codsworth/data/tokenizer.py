@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,12 @@ from codsworth.files import Json, digest, read_json, write_json, write_text
 END = "<|endoftext|>"
 TOKENIZER_FILES = "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "chat_template*"
 SIDE_FILES = "*processor*.json", "generation_config.json", "LICENSE*"
+# What no token crosses. This is Qwen3.5's pattern, which llama.cpp knows. Unlike GPT-2's, it keeps combining marks,
+# such as Hindi's vowel signs, in their words.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _ENDS_OF_TEXT = (END, "<|end_of_text|>", "</s>", "<eos>")
 # A chat model names one of these as its eos_token, so that it stops after its answer. It was pretrained without them.
 _END_OF_TURN = re.compile(r"im_end|eo[tm]_id|end_of_turn|endofturn|<\|(end|eot|return)\|>|<turn\|>", re.IGNORECASE)
@@ -39,6 +45,7 @@ class Tokenizer:
     separator_id: int | None = None  # what stood between documents in pretraining, where that is not `end_id`
     template: Template | None = None
     plain_size: int = 0  # The ids from this one on were added for a chat template.
+    parses_documents: bool = False  # whether a special token's string in a document is that token
 
     def __post_init__(self) -> None:
         backend = self.backend
@@ -51,7 +58,9 @@ class Tokenizer:
         self.size = max(self._vocab.values()) + 1
         self.plain_size = self.plain_size or self.size
         self.marks = self.start_id, self.end_id
-        self._is_bytes = self.size == 257 and backend.normalizer is None and self._vocab == _byte_vocab() | {END: 256}
+        self._is_bytes = (
+            self.plain_size == 257 and backend.normalizer is None and _byte_vocab().items() <= self._vocab.items()
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -63,6 +72,8 @@ class Tokenizer:
 
     def cuts_text_like(self, other: "Tokenizer") -> bool:
         """Two tokenizers with one vocabulary may still normalise, split or merge differently."""
+        if self._is_bytes and other._is_bytes:
+            return True
         ours, theirs = (json.loads(one.backend.to_str()) for one in (self, other))
         return all(ours[stage] == theirs[stage] for stage in ("normalizer", "pre_tokenizer", "model"))
 
@@ -78,9 +89,10 @@ class Tokenizer:
             start_id = self.start_id if start_token == "auto" and self.start_id != end_id else None
         else:
             start_id = self._id_of(start_token, "data.start_token")
-        if (start_id, end_id) == self.marks:
+        parses = data.special_tokens == "parse"
+        if (start_id, end_id, parses) == (*self.marks, self.parses_documents):
             return self
-        return replace(self, start_id=start_id, end_id=end_id, separator_id=None)
+        return replace(self, start_id=start_id, end_id=end_id, separator_id=None, parses_documents=parses)
 
     def describe_marks(self, start_id: int | None, end_id: int) -> str:
         start = "no start token" if start_id is None else f"the start token {self.spelling(start_id)}"
@@ -120,26 +132,25 @@ class Tokenizer:
             raise UserError(f"{key}={token} is not a token of this tokenizer, which has {' '.join(special[:8])}.")
         return self._vocab[token]
 
+    @cached_property
+    def special_strings(self) -> re.Pattern[str]:
+        return any_of(token.content for token in self.added.values() if token.special)
+
     def spelling(self, token_id: int) -> str:
         return str(self.backend.id_to_token(token_id))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Documents. No mark is added, and the end-of-text string inside one stays text."""
-        if self._is_bytes:
+        """Documents. No mark is added."""
+        if self._is_bytes and not self.parses_documents:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        self.backend.encode_special_tokens = True
+        self.backend.encode_special_tokens = not self.parses_documents
         return [np.array(one.ids, np.uint32) for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def encode_with_spans(self, text: str, parse_special: bool) -> list[tuple[int, int, int]]:
-        """Each id, and where in the text its characters start and stop."""
-        self.backend.encode_special_tokens = not parse_special
-        encoded = self.backend.encode(text, add_special_tokens=False)
-        return [(index, *span) for index, span in zip(encoded.ids, encoded.offsets)]
-
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
-        """As transformers would encode them from the same folder, with any start token that the model expects."""
+        """With any start token that the model expects. An end token, which some tokenizers add, would end the text."""
         self.backend.encode_special_tokens = not self.parses_special
-        return [one.ids for one in self.backend.encode_batch_fast(texts)]
+        start = [] if self.start_id is None else [self.start_id]
+        return [start + one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: ArrayLike) -> str:
         return self.backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
@@ -185,15 +196,22 @@ class Tokenizer:
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
         }
-        if self.template:  # transformers hands its output to the tokenizer as one text, special tokens and all.
+        if self.template:
             write_text(folder / TEMPLATE_FILE, self.template.text)
-            settings |= {"split_special_tokens": False, "codsworth": {"plain_size": self.plain_size}}
+        # transformers hands a template's output to the tokenizer as one text, special tokens and all.
+        if self.template or self.parses_documents:
+            own = {"plain_size": self.plain_size, "parses_documents": self.parses_documents}
+            settings |= {"split_special_tokens": False, "codsworth": own}
         if self.start_id is not None:
             settings["bos_token"] = self.spelling(self.start_id)
             token = {"id": "start", "ids": [self.start_id], "tokens": [settings["bos_token"]]}
             backend.post_processor = processors.TemplateProcessing("start $A", "start $A start $B", [token])
         write_text(folder / "tokenizer.json", backend.to_str())
         write_json(folder / "tokenizer_config.json", settings)
+
+
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))))
 
 
 def inherited_files(model: str, patterns: Sequence[str] = (*TOKENIZER_FILES, *SIDE_FILES)) -> dict[str, bytes]:
@@ -248,8 +266,8 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
         template = Template(text, tuple(token for token in added if token in text))
     parses_special = not settings.get("split_special_tokens")
     start_id = _start_id(backend, settings)
-    plain_size = settings.get("codsworth", {}).get("plain_size", 0)
-    return Tokenizer(backend, end_id, parses_special, start_id, separator_id, template, plain_size)
+    own = {key: x for key, x in settings.get("codsworth", {}).items() if key in ("plain_size", "parses_documents")}
+    return Tokenizer(backend, end_id, parses_special, start_id, separator_id, template, **own)
 
 
 def own_template_text(folder: Path) -> str | None:
@@ -297,7 +315,8 @@ def _start_id(backend: tokenizers.Tokenizer, settings: Json) -> int | None:
 
 def byte_level(model: models.Model) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words = pre_tokenizers.Split(tokenizers.Regex(WORDS), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
     return backend
 

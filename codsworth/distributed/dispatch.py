@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import torch.distributed as dist
 
+from codsworth.distributed.rendezvous import interfaces
+
 if TYPE_CHECKING:
     from codsworth.distributed.world import World
 
@@ -101,11 +103,12 @@ def split_roles(world: "World") -> Role:
 def reserve_ports(world: "World", **counts: int) -> dict[str, list[Endpoint]]:
     """Hold free ports under names, as in reserve_ports(data=2), and learn every rank's. All must call this."""
     sockets = {}
+    address = world.roster[world.rank].address
     for name, count in counts.items():
         for _ in range(count):
             held = world.on_exit.enter_context(Socket())
-            held.bind(("", 0))
-            sockets[name, Endpoint(world.rank, world.roster[world.rank].address, held.getsockname()[1])] = held
+            held.bind((address if address in interfaces() else "", 0))
+            sockets[name, Endpoint(world.rank, address, held.getsockname()[1])] = held
     endpoints: dict[str, list[Endpoint]] = {}
     for of_one_rank in world.gather(list(sockets)):
         for name, endpoint in of_one_rank:

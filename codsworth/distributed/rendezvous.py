@@ -67,7 +67,19 @@ class Rendezvous:
         for info in infos:
             if info.address.startswith("127."):
                 info.address = called[0] if called else LOOPBACK
-        return store, infos
+        return (store if self.launch.is_local else self._move(store, infos[0].address)), infos
+
+    def _move(self, first: dist.TCPStore, address: str) -> dist.TCPStore:
+        """The first store listened everywhere, to learn where the ranks talk. The next listens only there."""
+        if self.launch.rank:
+            port = int(first.get("moved"))
+            store = dist.TCPStore(address, port)
+            store.set(f"moved/{self.launch.rank}", "")
+        else:
+            store = self._listen([0], address) if address in interfaces() else first  # It may be behind NAT.
+            first.set("moved", str(store.port))
+            store.wait([f"moved/{rank}" for rank in range(1, self.launch.world_size)])
+        return store
 
     def _serve_store(self, announcement: ExitStack) -> dist.TCPStore:
         store = self._listen([0])
@@ -82,13 +94,13 @@ class Rendezvous:
             announcement.callback(board.delete_key, self.token)  # This also keeps it alive until then.
         return store
 
-    def _listen(self, ports: list[int]) -> dist.TCPStore:
+    def _listen(self, ports: list[int], address: str = "") -> dist.TCPStore:
         """Left to itself, a TCPStore listens on every interface, whatever host it is given."""
         for port in ports:
             with suppress(OSError):
-                listener = socket.create_server((LOOPBACK if self.launch.is_local else "", port))
+                listener = socket.create_server((LOOPBACK if self.launch.is_local else address, port))
                 bound = listener.getsockname()[1]
-                return dist.TCPStore(LOOPBACK, bound, is_master=True, master_listen_fd=listener.detach())
+                return dist.TCPStore(address or LOOPBACK, bound, is_master=True, master_listen_fd=listener.detach())
         raise UserError(f"Port {ports[0]} is in use. Choose another MASTER_PORT, or set dist.rendezvous=file.")
 
     def _find_store(self, own: RankInfo) -> dist.TCPStore:

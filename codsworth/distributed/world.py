@@ -57,6 +57,8 @@ class World:
         # Left alone, gloo binds to whatever the hostname resolves to, often 127.0.1.1.
         if interface := interfaces().get(self.roster[self.rank].address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if self.ranks_on_host == self.world_size:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         self.store.set_timeout(dist.default_pg_timeout)
         if not dist.is_initialized():
             dist.init_process_group(

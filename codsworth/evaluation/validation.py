@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,9 @@ from codsworth.data.shuffle import Cursor, DocumentShuffle, cut_blocks
 from codsworth.data.store import Spans, Store
 from codsworth.distributed import signals
 from codsworth.distributed.world import World
+from codsworth.errors import UserError
 from codsworth.evaluation.lockstep import in_lockstep
+from codsworth.files import digest
 from codsworth.model.loss import ModelWithLoss
 from codsworth.tuning.hardware import ComputeMode
 
@@ -48,10 +50,26 @@ class Validation:
         """The corpora share max_tokens by weight. Named ones share it equally, so that no weight moves their scores."""
         parts = [1] * len(self.weights) if any(corpus_names(self.data)) else self.weights
         samples = []
-        for store, part in zip(self.corpus.val, parts):
+        for store, seen, part in zip(self.corpus.val, self.corpus.seen, parts):
             most = store.tokens if self.max_tokens == "all" else max(1, int(self.max_tokens * part / sum(parts)))
-            samples.append(_sample(store, self._candidates(store), most if part else 0))
+            candidates = (_without(seen, store, one) if seen else one for one in self._candidates(store))
+            samples.append(_sample(store, filter(None, candidates), most if part else 0))
+        if not any(weight and sample.targets for weight, sample in zip(self.weights, samples)):
+            raise UserError(
+                f"No validation text is left to score: it is trained on, or has no answer within {self.seq_len} "
+                "tokens. Raise train.seq_len, or set data.val_source."
+            )
         return samples
+
+    @cached_property
+    def text(self) -> str:
+        """A hash of the text that the blended score is of. Which part of a split is sampled depends on the tokens."""
+        parts = [
+            (text, round(weight / sum(self.weights), 6), None if sample.is_all else (store.content, sample.targets))
+            for text, weight, sample, store in zip(self.corpus.val_texts(), self.weights, self.samples, self.corpus.val)
+            if weight
+        ]
+        return digest(sorted(parts, key=repr))[:8]
 
     @property
     def coverage(self) -> float:
@@ -64,7 +82,7 @@ class Validation:
         ]
         return sum(held) / sum(store.tokens for store in self.corpus.val)
 
-    def run(self, module: ModelWithLoss, mode: ComputeMode, world: World) -> dict[str, float]:
+    def run(self, module: ModelWithLoss, mode: ComputeMode, world: World) -> dict[str, Any]:
         """Every rank must call this. It raises Interrupted on all of them if any got a signal."""
         fixed_shape = (self.seq_len, self.batch_size) if mode.compiled else ()
         collator = Collator(self.corpus.tokenizer.end_id, self.data.mask_documents, *fixed_shape)
@@ -97,17 +115,27 @@ class Validation:
                 # A small split may not fill its part of the sample, and must still count as much as in training.
                 blended.append([x * (weight / sample.targets) for x in sums])
         blend = _per_target(*(_sum([sums[column] for sums in blended]) for column in range(3)))
-        return blend | scores | {"n": sum(sample.targets for sample in self.samples)}
+        return blend | scores | {"val_text": self.text, "n": sum(sample.targets for sample in self.samples)}
 
     def _candidates(self, store: Store) -> Iterator[Spans]:
         """Every sequence of a split, in an order in which the first few are spread over all of it."""
-        if self.data.packing == "whole":  # Each window is a random sample of the documents.
-            for window in DocumentShuffle(store, Cursor(store.content, (0, 0), "whole", 0), self.seq_len).first_epoch():
+        cursor = Cursor.first(store, (0, 0), self.data, 0)
+        if cursor.packing == "whole" or cursor.whole_turns:  # Each window is a random sample of the documents.
+            for window in DocumentShuffle(store, cursor, self.seq_len).first_epoch():
                 window.sort()
                 yield from (window[index] for index in _spread(len(window)))
         else:
             sequences = cut_blocks(store, self.seq_len, self.data.packing)
             yield from ([sequences.span(index)] for index in _spread(len(sequences)))
+
+
+def _without(documents: set[int], store: Store, sequence: Spans) -> Spans:
+    kept = []
+    for start, stop in sequence:
+        first, last = store.offsets.searchsorted([start, stop - 1], "right") - 1
+        others = [store.span_of(one) for one in range(first, last + 1) if one not in documents]
+        kept += [(max(start, begin), min(stop, end)) for begin, end in others]
+    return kept
 
 
 def _spread(count: int) -> Iterator[int]:

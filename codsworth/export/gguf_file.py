@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from codsworth.data.tokenizer import END
+from codsworth.data.tokenizer import END, byte_tokenizer
 from codsworth.errors import UserError, require
 from codsworth.export.saved_model import SavedModel
 from codsworth.files import Json
@@ -59,13 +59,13 @@ def write_gguf(model: SavedModel, path: Path, dtype: str) -> None:
 def _add_tokenizer(writer: Any, model: SavedModel) -> None:
     tokenizer = model.tokenizer
     pipeline = json.loads(tokenizer.backend.to_str())
-    if not _works_like_gpt2(pipeline):
+    if not (splitter := _splitter(pipeline)):
         raise UserError(
-            f"GGUF is written for tokenizers that split text as GPT-2's does, such as bytes and bpe, and that of "
+            f"GGUF is written for tokenizers that split text as bytes, bpe and GPT-2's do, and that of "
             f"{model.path} does not. {ELSEWHERE}"
         )
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
+    writer.add_tokenizer_pre(splitter)
     tokens = [tokenizer.backend.id_to_token(index) for index in range(tokenizer.size)]
     kinds = [gguf.TokenType.UNUSED if token is None else gguf.TokenType.NORMAL for token in tokens]
     for index, added in tokenizer.added.items():
@@ -81,17 +81,22 @@ def _add_tokenizer(writer: Any, model: SavedModel) -> None:
     # llama.cpp stops at each of these: the end of a text, of a turn, and of a message.
     for add, end in zip((writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends):
         add(end)
-    if tokenizer.template:
-        writer.add_chat_template(tokenizer.template.text)
+    if tokenizer.template:  # llama.cpp always defines a bos_token, where transformers has none without a start token.
+        no_start = '{%- set bos_token = "" %}' if tokenizer.start_id is None else ""
+        writer.add_chat_template(no_start + tokenizer.template.text)
 
 
-def _works_like_gpt2(pipeline: Json) -> bool:
-    """Byte-level BPE on the words that GPT-2's pattern finds, and nothing more."""
+def _splitter(pipeline: Json) -> str | None:
+    """llama.cpp's name for the pattern that finds the words, if this is byte-level BPE on them and nothing more."""
     splitter = pipeline["pre_tokenizer"] or {}
     bpe = pipeline["model"]
-    splits_alike = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]
     extras = any(bpe.get(name) for name in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"))
-    return splits_alike and bpe["type"] == "BPE" and not (extras or pipeline["normalizer"])
+    if bpe["type"] != "BPE" or extras or pipeline["normalizer"]:
+        return None
+    if splitter == json.loads(byte_tokenizer().backend.to_str())["pre_tokenizer"]:
+        return "qwen35"
+    is_gpt2s = splitter.get("type") == "ByteLevel" and splitter["use_regex"] and not splitter["add_prefix_space"]
+    return "gpt-2" if is_gpt2s else None
 
 
 def _write_tensors(writer: Any, model: SavedModel, dtype: str) -> None:

@@ -1,17 +1,21 @@
 """README.md, in the form of a model card on the hub: the recipe, the data, the curves and the scores."""
 
 import math
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
+from huggingface_hub import try_to_load_from_cache
 
 from codsworth.checkpoint.checkpoints import MEAN_OF
 from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.checks import corpora
 from codsworth.config.keys import flatten, nest, recipe_keys, to_dict
 from codsworth.config.schema import Config
-from codsworth.config.stages import weights
+from codsworth.config.stages import stages
 from codsworth.export.saved_model import SavedModel
 from codsworth.files import write_text
 from codsworth.model.identity import MODEL_FILE
@@ -56,10 +60,13 @@ A causal language model, trained with Codsworth. Its weights are {whose} step {s
     if run := run_of(model.path):
         result = Result(run, until=state["step"])
         origin = run.provenance()
-        names = [
-            _shareable(one.source or one.dir or "Python's standard library") for one in corpora(result.config.data)
+        sources = (one.source or one.dir or "Python's standard library" for one in corpora(result.config.data))
+        so_far = stages(result.config)
+        tokens = [
+            replace(one, steps=range(one.steps.start, min(one.steps.stop, state["step"] + 1))).tokens for one in so_far
         ]
-        mixture = [["Corpus", *names], number_column("Weight", weights(result.config.data), "g")]
+        shares = np.average([np.divide(one.weights, sum(one.weights)) for one in so_far], 0, tokens)
+        mixture = [["Corpus", *(_shareable(one, "source") for one in sources)], number_column("Share", shares, ".3g")]
         commit = f", at commit `{origin['git']['commit'][:12]}`" if origin["git"] else ""
         card += f"""
 ## Scores
@@ -119,20 +126,29 @@ def _scores(model: SavedModel, result: Result) -> str:
 
 
 def _recipe(config: Config, auto: dict[str, float]) -> str:
-    """Only the keys that decide the result. The others describe the author's machines and accounts."""
+    """Only the keys that decide the result. The others, and callbacks, tell of the author's machines and accounts."""
     saved = flatten(to_dict(config))
     defaults = flatten(to_dict(Config()))
-    values = {key: saved[key] for key in recipe_keys(config) if saved[key] not in (None, [])}
+    values = {key: saved[key] for key in recipe_keys(config) if saved[key] not in (None, []) and key != "callbacks"}
     if config.model.name or config.model.factory:  # The keys of our own model's shape say nothing of it.
         values = {key: x for key, x in values.items() if not key.startswith("model.") or x != defaults.get(key)}
     values |= {f"optim.{key}": x for key, x in auto.items()}
     return yaml.safe_dump(nest(_shareable(values)), sort_keys=False, allow_unicode=True)
 
 
-def _shareable(node: Any) -> Any:
-    """With each absolute path cut to its last part, since the rest tells of the author's disks."""
+def _shareable(node: Any, key: str = "") -> Any:
+    """A path is cut to its last part, unless it is a name on the hub. Text that a user's own code gets is left out."""
     if isinstance(node, dict):
-        return {name: _shareable(inner) for name, inner in node.items()}
+        return {name: _shareable(inner, f"{key}.{name}") for name, inner in node.items()}
     if isinstance(node, list):
-        return list(map(_shareable, node))
-    return f".../{Path(node).name}" if isinstance(node, str) and node.startswith(("/", "~/")) else node
+        return [_shareable(inner, key) for inner in node]
+    if not isinstance(node, str) or key.endswith("_target_"):
+        return node
+    if ".factory." in key:
+        return "..."
+    if node.startswith("hf://") or key.endswith(("separator", "_token")):
+        return node
+    is_name = re.fullmatch(r"\w+([.-]\w+)*/\w+([.-]\w+)*", node) and len(node) < 96
+    if is_name and any(try_to_load_from_cache(node, file) for file in ("config.json", "tokenizer.json")):
+        return node
+    return f".../{Path(node).name}" if "/" in node else node

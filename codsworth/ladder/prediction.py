@@ -15,7 +15,7 @@ from codsworth.config.stages import stages, total_tokens
 from codsworth.data.corpus import Corpus
 from codsworth.data.dataset import TrainData
 from codsworth.errors import CodsworthError
-from codsworth.files import digest
+from codsworth.evaluation.validation import Validation
 from codsworth.ladder.ladder_dir import FORMAT, PREDICTED, LadderDir, Results
 from codsworth.ladder.rungs import FEWEST_RUNGS, effective_size, predicted_run, rung, rungs
 from codsworth.ladder.scaling_law import Law, fit
@@ -162,13 +162,8 @@ def _extrapolation_warning(rows: list[Row], target: Row) -> Iterator[str]:
 
 
 def _validation_hashes(ladder: Config, corpus: Corpus) -> dict[str, str]:
-    """Stores keep no text, so `text` goes by its length, which no tokenizer changes. `sample` goes by the tokens."""
     last = stages(ladder)[-1]
-    splits = [store.manifest["splits"]["val"] for store in corpus.val]
-    fractions = [round(weight / sum(last.weights), 9) for weight in last.weights]
-    text = [[split["documents"], split["bytes"], part] for split, part in zip(splits, fractions) if part]
-    sample = [[store.content for store in corpus.val], last.seq_len, ladder.data.packing, ladder.eval.max_tokens]
-    return {"text": digest(sorted(text))[:12], "sample": digest(sample)[:12]}
+    return {"text": Validation(corpus, ladder.data, last.weights, last.seq_len, ladder.eval.max_tokens, 1).text}
 
 
 def _naming(rows: list[Row]) -> str:

@@ -15,6 +15,7 @@ from codsworth.config.stages import stages, total_tokens, with_tokens
 from codsworth.errors import UserError, suggest
 
 FEWEST_RUNGS = 3
+MOST_RUNGS = 100
 USUAL_RUNGS = 5
 USUAL_TOKENS = 20.0  # for each parameter
 # Default sizes are among these, whatever is predicted. Compute goes with the square of the size, so a largest rung of a
@@ -50,6 +51,8 @@ def completed(config: Config, typed: Collection[str]) -> Config:
         ratio = _rounded(total_tokens(config) / own_size) if has_length else USUAL_TOKENS
     predict = ladder.predict or int(own_size)
     sizes = sorted(set(ladder.sizes)) or [size for size in USUAL_SIZES if size * LEAST_REACH <= predict][-USUAL_RUNGS:]
+    if len(sizes) > MOST_RUNGS:
+        raise UserError(f"ladder.sizes is over its limit of {MOST_RUNGS} sizes. Name about five.")
     if len(sizes) < FEWEST_RUNGS:
         raise UserError(
             f"A ladder needs {FEWEST_RUNGS} different sizes, and has {len(sizes)} below {predict:,}. Name them, "

@@ -129,12 +129,8 @@ def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], lis
     if first["validation"]["text"] != second["validation"]["text"]:
         raise UserError(
             f"{one.path} and {other.path} were scored on different validation text, so a gain would mean nothing. "
-            "Give both ladders the same data.val_source."
-        )
-    if first["validation"]["sample"] != second["validation"]["sample"]:
-        logger.warning(
-            "The ladders were scored on different samples of their validation text, or at different sequence lengths, "
-            "which adds to every gain. With eval.max_tokens=all, both are scored on all of it."
+            "Give both the same data.val_source, and with different tokenizers eval.max_tokens=all. If they have those, "
+            "fit both again with ladder.fit_only=true."
         )
     scored = [{row["size"]: row for row in results["rungs"] if row["val_bpb"]} for results in (first, second)]
     if len(sizes := sorted(scored[0].keys() & scored[1].keys())) < 2:

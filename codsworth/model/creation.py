@@ -5,6 +5,7 @@ before any rank holds it. `init_weights`, or a checkpoint, then fills in each ra
 """
 
 import inspect
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from codsworth.config.schema import ModelConfig
 from codsworth.errors import UserError
 from codsworth.model import pretrained
 from codsworth.model.checks import check_is_causal
-from codsworth.model.identity import Identity, identify
+from codsworth.model.identity import Identity, identify, probe
 from codsworth.model.interface import LanguageModel, Wrapped, as_language_model
 from codsworth.model.transformer import Transformer
 from codsworth.plugins import instantiate
@@ -33,6 +34,7 @@ class LoadedModel:
     context: int
     identity: Identity | None = None  # only our own model has one
     needs_weights: bool = False  # Its matrices hold placeholders.
+    probe: Sequence[float] = ()  # tells the maths of a factory's model
 
     @property
     def module(self) -> nn.Module:
@@ -91,6 +93,8 @@ def create_model(
         loaded.identity = identify(config, seq_len)
     if not loaded.is_qwen3:
         check_is_causal(model, describe_model(config), min(tokenizer_size, loaded.vocab_size), seq_len)
+    if config.factory:
+        loaded.probe = probe(model, seq_len)
     return loaded
 
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from codsworth.config.schema import ModelConfig
 from codsworth.files import write_text
 from codsworth.model import transformer
+from codsworth.model.checks import evaluating, preserving_state
 
 VOCABULARY = 96
 TOLERANCE = 2e-3  # on logits of about 5; machines differ by a hundredth of that
@@ -63,6 +64,30 @@ def identify(config: ModelConfig, context: int, change: Callable[[nn.Module], No
     except (KeyError, RuntimeError):
         is_qwen3 = False
     return Identity(is_qwen3, [round(value, 5) for value in logits[0, [3, -1], :16].flatten().tolist()])
+
+
+@torch.no_grad()
+def probe(model: nn.Module, context: int) -> list[float]:
+    """For a user's model, which cannot be made narrow. Its fixed weights overlap, so that they take little memory."""
+    device = next(model.parameters()).device
+    noise = torch.from_numpy(np.random.RandomState(0).standard_normal(65_537)).to(device, torch.float32)
+    pools = {}
+    fixed = {}
+    stored = model.state_dict().keys()
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        if name in stored and weight.is_floating_point():
+            if (shape := weight.shape) not in pools:
+                pool = noise.repeat(weight.numel() // len(noise) + 2)
+                pools[shape] = pool.mul_(0.2).add_(1) if weight.ndim < 2 else pool.mul_(shape[-1] ** -0.5)
+            fixed[name] = pools[shape][zlib.crc32(name.encode()) % 1024 * 64 :][: weight.numel()].view(shape).to(weight)
+    ids = torch.arange(min(context, 64), device=device)[None] * 7 % 11
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    with evaluating(model), preserving_state(model):
+        torch.manual_seed(0)
+        logits = torch.func.functional_call(model, fixed, (ids,))
+    torch.set_float32_matmul_precision(precision)
+    return logits[0, ::9, :8].nan_to_num().flatten().tolist()
 
 
 def qwen3_logits(config: ModelConfig, weights: dict[str, Any], ids: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Any transformers causal LM as a LanguageModel, with its own weights or with fresh ones."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,18 +12,21 @@ from torch import Tensor, nn
 
 from codsworth import hub
 from codsworth.config.schema import ModelConfig
-from codsworth.errors import UserError, first_line
+from codsworth.errors import UserError, first_line, some
+from codsworth.files import read_json
 from codsworth.model.checks import evaluating, preserving_state
 from codsworth.model.init import seed_for
 from codsworth.model.interface import Wrapped, probe_ids
+from codsworth.model.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-USUAL_CONTEXT = 2048  # for scoring a model that has no limit, such as one with ALiBi or no attention
+USUAL_CONTEXT = 2048  # the most to fine-tune at by default; also for a model that has no limit, as with ALiBi
 _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len", "max_target_positions")
 WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_k", "moe_topk")
+_RECOMPUTED = re.compile(r"(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$")  # mere buffers
 _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
 
 
@@ -34,7 +39,7 @@ class Pretrained(Wrapped):
         self.experts_chosen: int | None = _first_of(getattr(self.settings, "ffn_config", self.settings), _TOP_K_NAMES)
         own = getattr(inner, "router_aux_loss_coef", None) or _first_of(self.settings, _COEFFICIENT_NAMES) or 0.0
         self.router_loss = (own if isinstance(router_loss, str) else router_loss) if self.experts_chosen else 0.0
-        self.context_limit: int | None = _first_of(self.settings, _CONTEXT_NAMES)
+        self.context_limit: int | None = context_limit(self.settings)
         self._router_logits: tuple[Tensor, ...] | None = None
 
     def get_head(self) -> nn.Linear | None:
@@ -78,8 +83,9 @@ def load_pretrained(
     with _explaining(name):
         from transformers import AutoModelForCausalLM
 
+        check_is_plain(hub.model_folder(name, "tokenizer"))
         inner, report = AutoModelForCausalLM.from_pretrained(
-            hub.model_folder(name, "weights"),
+            folder := hub.model_folder(name, "weights"),
             config=settings,
             trust_remote_code=trust_code,
             dtype=dtype,
@@ -87,6 +93,9 @@ def load_pretrained(
         )
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}")
+    ignored = "|".join(inner._keys_to_ignore_on_load_unexpected or ())  # The report leaves these out.
+    unreported = [key for key in TensorFiles(folder, "model") if ignored and re.search(ignored, key)]
+    check_unused(inner, folder, {*report["unexpected_keys"], *unreported} - inner.state_dict().keys())
     return Pretrained(inner)
 
 
@@ -96,22 +105,64 @@ def read_settings(config: ModelConfig, context: int) -> "PreTrainedConfig":
     with _explaining(config.name):
         from transformers import AutoConfig
 
-        folder = hub.model_folder(config.name, "tokenizer")
+        check_is_plain(folder := hub.model_folder(config.name, "tokenizer"))
         settings = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     text = settings.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    rope = rope.get("full_attention", rope)  # Layers with a sliding window never see further than they did.
+    for name, count in vars(text).items():  # No causal LM builds the layers for multi-token prediction.
+        if type(count) is int and "num" in name and re.search("mtp|nextn", name):
+            setattr(text, name, 0)
+    rope = _rope(text)
     if new_base := config.rope_theta != ModelConfig.rope_theta:
         if "rope_theta" not in rope:
             raise UserError(f"{config.name} has no rotary positions for model.rope_theta to change. Remove that key.")
         rope["rope_theta"] = config.rope_theta
-    limit = _first_of(text, _CONTEXT_NAMES)
+    limit = context_limit(text)
     if limit and context > limit:
         if config.weights == "trained" and not new_base:
             stretch = ", or stretch it with a larger model.rope_theta" if rope else ""
             raise UserError(f"{config.name} has a context of {limit}. Set train.seq_len to that or less{stretch}.")
         setattr(text, next(name for name in _CONTEXT_NAMES if getattr(text, name, None)), context)
     return settings
+
+
+def context_limit(text: "PreTrainedConfig") -> int | None:
+    """With the model's own RoPE scaling, which not every config's number includes."""
+    limit = _first_of(text, _CONTEXT_NAMES)
+    if limit and (rope := _rope(text)).get("rope_type") in ("linear", "dynamic", "yarn"):
+        return max(limit, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit)))
+    return limit
+
+
+def _rope(text: "PreTrainedConfig") -> dict[str, Any]:
+    rope = getattr(text, "rope_parameters", None) or {}
+    return rope.get("full_attention", rope)  # Layers with a sliding window never see further than they did.
+
+
+def check_is_plain(folder: Path) -> None:
+    """That its tensors are the weights themselves."""
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{folder} holds an adapter, such as LoRA. Merge it into its base with PEFT's merge_and_unload."
+        )
+    settings = read_json(folder / "config.json", {})
+    if settings.get("quantization_config") or settings.get("text_config", {}).get("quantization_config"):
+        raise UserError(f"{folder} holds a quantized model. Name its original, or a dequantized copy.")
+
+
+def check_unused(model: nn.Module, folder: Path, unused: Iterable[str]) -> None:
+    """A stored tensor that the model has no place for. Within a layer it would change the maths, and so is refused."""
+    names = sorted(name for name in unused if not _RECOMPUTED.search(name))
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."  # which a file's names may lack
+    layers = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
+    layers |= {block[0] for name in layers if (block := re.match(r".*?\.\d+(?=\.)", name))}
+    inside = tuple(f"{name}.".removeprefix(prefix) for name in layers)
+    if misplaced := [name for name in names if name.removeprefix(prefix).startswith(inside)]:
+        raise UserError(
+            f"{folder} holds {some(misplaced, 1)}, which its architecture has no place for. If it is quantized, name "
+            "its original or a dequantized copy. If it has an adapter, merge that. Otherwise mend its config.json."
+        )
+    if names:
+        logger.warning(f"Leaving out tensors of {folder} that next-token prediction does not use: {some(names)}.")
 
 
 def for_training(

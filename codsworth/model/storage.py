@@ -21,7 +21,7 @@ from codsworth.hub import end_ids, model_folder
 from codsworth.model import pretrained
 from codsworth.model.checks import check_is_causal
 from codsworth.model.creation import LoadedModel, describe_model, from_factory, matrices_to_meta
-from codsworth.model.identity import MODEL_FILE, Identity, identify, write_code
+from codsworth.model.identity import MODEL_FILE, TOLERANCE, Identity, identify, probe, write_code
 from codsworth.model.init import initial_weights
 from codsworth.model.interface import as_language_model
 from codsworth.model.pretrained import Pretrained, load_pretrained
@@ -93,14 +93,18 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
             f"{min(differing)[0]}. Take its run's settings with --config RUN/config.yaml, or add {keys or 'its keys'}. "
             "Or start afresh, with a new run.tag."
         )
+    is_same = True
     if loaded.identity:  # But for the RoPE base, which a stage or a branch may change.
         as_saved = replace(loaded.config, rope_theta=theirs.get("rope_theta"))
-        if not (saved and identify(as_saved, saved["context"]).matches(saved["probe"])):
-            raise UserError(
-                f"{folder} holds a different model: this model's maths gives another output on its probe. Go back to "
-                "its model config and code (its run folder has both), or start afresh, with a new run.tag and no "
-                "init.checkpoint."
-            )
+        is_same = bool(saved) and identify(as_saved, saved["context"]).matches(saved["probe"])
+    elif theirs.get("factory") == loaded.config.factory and (pairs := list(zip(loaded.probe, saved.get("probe", ())))):
+        is_same = max(abs(now - then) for now, then in pairs) <= TOLERANCE * max(abs(then) for _, then in pairs)
+    if not is_same:
+        raise UserError(
+            f"{folder} holds a different model: this model's maths gives another output on its probe. Go back to "
+            "its model config and code (its run folder has both), or start afresh, with a new run.tag and no "
+            "init.checkpoint."
+        )
     stored = with_new_ids(stored, grown)
     for name, tensor in own.items():
         local(tensor).copy_(local(read_like(tensor, stored, name)))
@@ -136,6 +140,8 @@ def _load_ours(folder: Path, saved: Json, trust_code: bool) -> LoadedModel | Non
     else:
         return None
     loaded = LoadedModel(as_language_model(module, vocab_size).eval(), config, vocab_size, saved["context"])
+    if config.factory:
+        loaded.probe = probe(loaded.model, loaded.context)
     restore(folder, loaded)
     loaded.identity = identity
     if not loaded.is_qwen3:
@@ -160,7 +166,7 @@ def _description(folder: Path, loaded: LoadedModel) -> dict[str, object]:
         "vocab_size": loaded.vocab_size,
         "max_position_embeddings": loaded.context,
         "dtype": "float32",
-        "codsworth": ours | {"probe": identity.probe if identity else []},
+        "codsworth": ours | {"probe": identity.probe if identity else loaded.probe},
     }
     if not identity:
         return {"model_type": "codsworth-factory"} | description  # unknown to transformers, which says so
@@ -222,6 +228,7 @@ def _stored_weights(loaded: LoadedModel, folder: Path) -> tuple[Mapping[str, Ten
     if not isinstance(loaded.model, Pretrained):
         return files, files.shapes
     if shapes.keys() <= files.keys():
+        pretrained.check_unused(loaded.module, folder, files.keys() - loaded.module.state_dict().keys())
         return files, {name: files.shapes[name] for name in shapes}
 
     def joined(name: str) -> Tensor:
@@ -235,6 +242,7 @@ def _stored_weights(loaded: LoadedModel, folder: Path) -> tuple[Mapping[str, Ten
         expected = as_on_disk(loaded, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
         is_split_only = len(expected) >= len(shapes)
         if is_split_only and all(files.shapes.get(name) == tensor.shape for name, tensor in expected.items()):
+            pretrained.check_unused(loaded.module, folder, files.keys() - {*expected, *loaded.module.state_dict()})
             return LazyDict(shapes, joined), shapes
     whole = load_pretrained(str(folder), loaded.config.trust_remote_code, dtype="auto")  # maps the files
     weights = replace(loaded, model=whole).state_dict()

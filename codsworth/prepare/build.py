@@ -36,14 +36,16 @@ _say_once = cache(logger.info)
 def ensure_stores(cfg: Config, owner: str | None, world: World) -> list[Path]:
     """The folder of a finished and fresh store for each corpus. Every rank must call this."""
     folders: list[Path] = []
-    for _ in corpora(cfg.data):
-        data, folder = world.on_main(_next_store, cfg, owner, folders)
+    mixture = corpora(cfg.data)
+    while len(folders) < len(mixture):
+        data, folder = world.on_main(_next_store, cfg, mixture, owner, folders)
         with ExitStack() as held:
             while (state := world.on_main(_claim, data, folder, world, held)) == "busy":
                 stop_if_signalled(world, folder / WORK)
             if state == "ours":
                 _prepare(data, folder, world)
-        folders.append(folder)
+        if state != "taken":
+            folders.append(folder)
     return folders
 
 
@@ -51,8 +53,8 @@ def prepared_folders(cfg: Config) -> list[Path]:
     """The stores' folders if all are finished and fresh, and none if any is yet to be made."""
     folders: list[Path] = []
     owner = lineage.tokenizer_owner(cfg)
-    for _ in corpora(cfg.data):
-        data, folder = _next_store(cfg, owner, folders)
+    for _ in (mixture := corpora(cfg.data)):
+        data, folder = _next_store(cfg, mixture, owner, folders)
         if not is_finished(folder):
             origin.find_inputs(data)  # Reports a wrong path now.
             return []
@@ -61,8 +63,10 @@ def prepared_folders(cfg: Config) -> list[Path]:
     return folders
 
 
-def _next_store(cfg: Config, owner: str | None, earlier: list[Path]) -> tuple[DataConfig, Path]:
-    data = lineage.next_corpus(corpora(cfg.data), owner, earlier)
+def _next_store(
+    cfg: Config, mixture: list[DataConfig], owner: str | None, earlier: list[Path]
+) -> tuple[DataConfig, Path]:
+    data = lineage.next_corpus(mixture, owner, earlier)
     if cfg.data.mixture and not data.source:
         Store(str(data.dir))  # A mistyped folder must not become the default corpus.
     if data.tokenizer in lineage.UNNAMED:
@@ -71,7 +75,10 @@ def _next_store(cfg: Config, owner: str | None, earlier: list[Path]) -> tuple[Da
 
 
 def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str:
-    """Whether the store is "finished", "busy" with another job, or "ours" to make for as long as `held` is open."""
+    """Whether the store is "finished", "busy" with another job, or "ours" to make for as long as `held` is open.
+
+    Its name is "taken" if that job has meanwhile made it with another template or other marks.
+    """
     work = folder / WORK
     if not is_finished(folder):
         others = [path.name for path in folder.glob("[!.]*") if path.name != "lock"]
@@ -90,6 +97,8 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
         work.mkdir(exist_ok=True)  # This marks the folder as no part of a source that it may lie in.
         return "ours"
     shutil.rmtree(work, ignore_errors=True)  # Its job may have been killed at the last moment.
+    if not (data.dir or origin.suits(folder, data)):
+        return "taken"
     origin.check_fresh(folder, data)
     return "finished"
 
@@ -112,7 +121,8 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
         raise
     jobs = {name: partial(shards.write_shard, shard, tokenizer.end_id, folder / name) for name, shard in layout.items()}
     checksums = dict(zip(jobs, run_jobs("Writing shards", jobs, work, world)))
-    world.on_main(lambda: _finish(folder, checksums, tokenizer, _record(data, found, summaries, tokenizer)))
+    read = sum(summary["documents"] for summary in summaries) if data.val_source and not data.max_tokens else 0
+    world.on_main(lambda: _finish(folder, checksums, tokenizer, _record(data, found, summaries, tokenizer), read))
 
 
 def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, Found]]:
@@ -131,7 +141,7 @@ def _begin(data: DataConfig, folder: Path) -> tuple[list[parts.Part], dict[str, 
     what = data.source or "Python's standard library, since there is no data.source"
     logger.info(f"Preparing {folder} from {what}: {size / 1e6:,.1f} MB in {len(inputs):,} files.")
     tokens = given and (given.fingerprint, given.start_id), is_chat and lineage.wanted_template(data)[0].text
-    plan = work / f"plan-{digest([origin.describe(data, found), repr(planned), parts.VERSION, tokens])[:16]}"
+    plan = work / f"plan-{digest([origin.describe(data, found), repr(planned), tokens])[:16]}"
     if not plan.exists():  # Whatever lies here was begun from other input.
         tokenizer = given or vocabulary.learn_tokenizer(data, inputs, is_chat)
         _discard(folder)
@@ -176,13 +186,13 @@ def _record(data: DataConfig, found: dict[str, Found], summaries: list[parts.Sum
         "digests": digests,
         "skipped": skipped,
         "skipped_files": found["train"].skipped + found["val"].skipped,
-        "notes": list(health.notes(found, data, tokenizer)),
+        "notes": list(health.notes(found, data, tokenizer, signs)),
         "warnings": [*health.text_warnings(signs), *health.file_warnings(found, digests)],
     }
 
 
-def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_from: Origin) -> None:
-    """Writes the manifest. `checksums` has those of the shards."""
+def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_from: Origin, read: int) -> None:
+    """Writes the manifest. `checksums` has those of the shards. `read` counts the documents, some of them twice."""
     splits = {}
     for split in store.SPLITS:
         offsets, text_bytes = (np.memmap(folder / f"{split}.{kind}", "<i8", "r") for kind in ("offsets", "bytes"))
@@ -190,7 +200,9 @@ def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_
         if tokenizer.template:
             edges = np.memmap(folder / f"{split}.mask", "<i8", "r")
             splits[split]["trained"] = int((edges[1::2] - edges[::2]).sum())
-    for pattern in ("*.offsets", "*.bytes", "*.mask", "tokenizer.json", TEMPLATE_FILE):
+    if (twice := read - sum(counts["documents"] for counts in splits.values())) > 0:
+        made_from["skipped"]["training documents that data.val_source holds too"] = twice
+    for pattern in ("*.offsets", "*.bytes", "*.hashes", "*.mask", "tokenizer.json", TEMPLATE_FILE):
         checksums |= {path.name: sha256(path) for path in sorted(folder.glob(pattern))}
     manifest = store.Manifest(
         format=store.CHAT_FORMAT if tokenizer.template else store.PLAIN_FORMAT,
@@ -216,7 +228,8 @@ def _discard(folder: Path) -> None:
     """Removes what an unfinished preparation wrote. The work folder goes last, since it marks the rest as ours."""
     for path in folder.iterdir():
         if re.fullmatch(
-            r"(train|val)(-\d+\.bin|\.(offsets|bytes|mask))|(tokenizer.*|origin)\.json|chat_template\.jinja", path.name
+            r"(train|val)(-\d+\.bin|\.(offsets|bytes|hashes|mask))|(tokenizer.*|origin)\.json|chat_template\.jinja",
+            path.name,
         ):
             path.unlink()
     shutil.rmtree(folder / WORK)

@@ -82,7 +82,7 @@ def _cut(text: str) -> list[str]:
 
 def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[tuple[str, bool]]:
     """Each sound record's text, and whether it ends a document."""
-    for line, content, closed in read_records(source, data):
+    for line, content, closed, _ in read_records(source, data):
         if isinstance(content, str) and (at := undecoded_at(content)) is not None:
             if source.format == "text" and data.skip_bad:
                 content, stretches = _UNDECODED.subn("", content)
@@ -101,7 +101,7 @@ def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[t
 def pass_over(source: Input, line: int, problem: str, data: DataConfig, skipped: Counter[str]) -> None:
     """Counts a bad record, if that is allowed."""
     if not data.skip_bad:
-        raise _refusal(source, line, f"{problem}, or set data.skip_bad=true")
+        raise refusal(source, line, f"{problem}, or set data.skip_bad=true")
     skipped[f"bad records in {source.name}"] += 1
 
 
@@ -117,7 +117,7 @@ def undecoded_at(text: str) -> int | None:
 def _of_ids(source: Input, data: DataConfig, end_id: int) -> Iterator[Document]:
     pending = None
     long = False
-    for _, block, ends_document in read_records(source, data):
+    for _, block, ends_document, _ in read_records(source, data):
         assert isinstance(block, np.ndarray)
         for before, stop in itertools.pairwise([-1, *np.flatnonzero(block == end_id).tolist(), len(block)]):
             ids = block[before + 1 : stop]
@@ -131,7 +131,7 @@ def _of_ids(source: Input, data: DataConfig, end_id: int) -> Iterator[Document]:
             pending, long = (None, False) if closed else (ids, long)
 
 
-def _refusal(source: Input, line: int, problem: str) -> UserError:
+def refusal(source: Input, line: int, problem: str) -> UserError:
     return UserError(f"{source.name}:{line + lines_before(source)} {problem}.")
 
 
@@ -141,7 +141,7 @@ def reading(source: Input) -> Iterator[None]:
     try:
         yield
     except Broken as error:
-        raise _refusal(source, *error.args) from None
+        raise refusal(source, *error.args) from None
     except UserError:
         raise
     except ImportError as error:

@@ -10,15 +10,18 @@ from contextlib import suppress
 import numpy as np
 
 from codsworth.config.schema import DataConfig
-from codsworth.data.store import BOTH_SPLITS, Store, read_origin
-from codsworth.data.templates import TEMPLATE_FILE
+from codsworth.data.store import Store, read_origin
+from codsworth.data.templates import TEMPLATE_FILE, Message
 from codsworth.data.tokenizer import END, Tokenizer
 from codsworth.errors import some
-from codsworth.prepare.sources import VALIDATION, Found
+from codsworth.prepare.messages import READ_OR_REFUSED
+from codsworth.prepare.sources import Found
+from codsworth.prepare.splits import VALIDATION
 from codsworth.prepare.streams import unpacked_name
 
 MOST_NAMED = 20
-_MARKER = "marker "  # begins the key under which an end marker is counted
+_END_MARKERS = END, "<|end_of_text|>"
+_MARKER, _SPECIAL, _FIELD = "marker ", "special ", "field "  # These begin the keys of the counts.
 
 
 class Signs:
@@ -27,16 +30,23 @@ class Signs:
     def __init__(self, tokenizer: Tokenizer, encoding: str) -> None:
         self.counts = Counter[str]()
         self._encoding = codecs.lookup(encoding).name
-        self._markers = {END, "<|end_of_text|>", tokenizer.spelling(tokenizer.end_id)}
         self._tokenizer = tokenizer
 
     def in_text(self, text: str) -> None:
-        for marker in self._markers:
-            self.counts[_MARKER + marker] += text.count(marker)
+        found = self._tokenizer.special_strings.findall(text)
+        self.counts.update(_SPECIAL + one for one in found if not self._tokenizer.parses_documents)
+        self.counts.update(_MARKER + one for one in _END_MARKERS if one not in found for _ in range(text.count(one)))
         if not self._encoding.startswith("utf") and not text.isascii():
             with suppress(UnicodeError):
                 text.encode(self._encoding).decode()
                 self.counts["garbled"] += 1
+
+    def in_fields(self, unread: list[str], messages: list[Message]) -> None:
+        """A message's fields all go to the template, which cannot read one that it never names."""
+        template = self._tokenizer.template
+        assert template
+        given = {name for message in messages for name in message} - READ_OR_REFUSED
+        self.counts.update(_FIELD + name for name in [*unread, *(one for one in given if one not in template.text)])
 
     def in_ids(self, ids: np.ndarray, text_bytes: int) -> None:
         """Many documents at once, with the size of the text that they came from."""
@@ -64,6 +74,11 @@ def text_warnings(counts: Counter[str]) -> Iterator[str]:
                 f"The end marker {marker} stands {count:,} times in the text, and is spelt out as ordinary text. If it "
                 f"divides a text file into documents, set {shlex.quote(f'data.separator={marker}')}; else remove it."
             )
+    if special := _counted(counts, _SPECIAL):
+        yield (
+            f"Special tokens' strings are spelt out as ordinary text: {special}. To read them as those tokens, set "
+            "data.special_tokens=parse. If one divides a text file into documents, make it the data.separator."
+        )
     if garbled := counts["garbled"]:
         yield (
             f"{garbled:,} texts look like UTF-8 that data.encoding has garbled. Convert the other files to UTF-8, or "
@@ -76,9 +91,14 @@ def text_warnings(counts: Counter[str]) -> Iterator[str]:
         )
 
 
+def _counted(counts: Counter[str], kind: str) -> str:
+    found = [f"{key.removeprefix(kind)[:40]} ({n:,} times)" for key, n in counts.most_common() if key.startswith(kind)]
+    return some(found, MOST_NAMED)
+
+
 def file_warnings(found: Mapping[str, Found], digests: Mapping[str, str]) -> Iterator[str]:
     # The built-in corpora, which alone are `plain`, are not the user's to mend.
-    train, val = ({one.name: one.size for one in found[split].inputs if not one.plain} for split in ("train", "val"))
+    train = {one.name: one.size for one in found["train"].inputs if not one.plain}
     if broken := [name for name in found["train"].skipped if os.path.islink(name) and not os.path.exists(name)]:
         yield f"These links lead nowhere, and were skipped: {some(broken)}. Fetch what they point to."
     copies = [name for name in train if (plain := unpacked_name(name)) != name and plain in train]
@@ -89,16 +109,16 @@ def file_warnings(found: Mapping[str, Found], digests: Mapping[str, str]) -> Ite
     copies += [name for name in hashed if first_with.setdefault(digests[name], name) != name]
     if copies:
         yield f"These files repeat others, and were read too: {some(copies)}. Remove them, or use a glob."
-    if shared := [name for name in val if name in train or digests.get(name) in first_with]:
-        yield f"{BOTH_SPLITS} {some(shared)}, so a run on this store would have no held-out score."
 
 
-def notes(found: Mapping[str, Found], data: DataConfig, tokenizer: Tokenizer) -> Iterator[str]:
+def notes(found: Mapping[str, Found], data: DataConfig, tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[str]:
     """What was decided for the user: the marks around a document, and which files stay out although they hold data."""
     if tokenizer.template:
         yield f"conversations follow {TEMPLATE_FILE} (data.chat_template), and only the assistant is trained on"
     else:
         yield f"documents have {tokenizer.describe_marks(*tokenizer.marks)} (data.start_token, data.end_token)"
+    if fields := _counted(counts, _FIELD):
+        yield f"fields that were not read: {fields}"
     used = {os.path.abspath(one.name) for split in found.values() for one in split.inputs}
     by_split: dict[str, list[str]] = {}
     for path, split in (found["val"].other_splits | found["train"].other_splits).items():

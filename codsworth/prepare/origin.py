@@ -11,12 +11,13 @@ from loguru import logger
 from codsworth.config.schema import DataConfig
 from codsworth.data.lineage import check_tokenizer, has_template
 from codsworth.data.store import MANIFEST, Origin, Store, is_finished, read_origin
-from codsworth.data.tokenizer import load_tokenizer
+from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, sha256
 from codsworth.prepare import sources
 from codsworth.prepare.sources import Found, Missing
 
+VERSION = 4  # Raise it when the same input gives another store, which then gets another name.
 _CHECKED_APART = {"source", "val_source", "mixture", "tokenizer", "vocab_size"}
 
 
@@ -49,7 +50,7 @@ def settings_of(data: DataConfig) -> dict[str, object]:
 
 def describe(data: DataConfig, found: dict[str, Found]) -> Origin:
     inputs = {split: [(one.name, one.size, one.modified) for one in found[split].inputs] for split in found}
-    return {"settings": settings_of(data), "inputs": inputs}
+    return {"version": VERSION, "settings": settings_of(data), "inputs": inputs}
 
 
 def store_path(data: DataConfig) -> Path:
@@ -59,43 +60,55 @@ def store_path(data: DataConfig) -> Path:
     stem = Path(data.source).stem if data.source else "stdlib{}{}".format(*sys.version_info)
     name = re.sub(r"\W+", "-", stem).strip("-") or "corpus"
     named = data
-    wanted = None
-    if data.tokenizer not in ("auto", "bpe", "bytes") and Path(data.tokenizer).exists():
-        # By its vocabulary, as every checkpoint of a run has the same tokenizer.
-        tokenizer = load_tokenizer(data.tokenizer, data.end_token)
+    if tokenizer := _local_tokenizer(data):  # By its vocabulary, as every checkpoint of a run has the same tokenizer.
         named = replace(data, tokenizer=tokenizer.without_chat().fingerprint)
-        wanted = tokenizer.with_marks(data)
     folder = _path_by_input(name, named)
     number = 1
-    while is_finished(folder):
-        store = Store(folder)
-        if (not wanted or store.was_cut_by(wanted)) and has_template(store, data):
-            break
+    while is_finished(folder) and not suits(folder, data):
         number += 1  # Unlike stores that would have one name get a number.
         folder = _path_by_input(f"{name}-{number}", named)
     return folder
 
 
+def suits(folder: Path, data: DataConfig) -> bool:
+    """Whether a store agrees with `data` in what its name leaves out."""
+    store = Store(folder)
+    tokenizer = _local_tokenizer(data)
+    return (not tokenizer or store.was_cut_by(tokenizer.with_marks(data))) and has_template(store, data)
+
+
+def _local_tokenizer(data: DataConfig) -> Tokenizer | None:
+    is_local = data.tokenizer not in ("auto", "bpe", "bytes") and Path(data.tokenizer).exists()
+    return load_tokenizer(data.tokenizer, data.end_token) if is_local else None
+
+
 def _path_by_input(name: str, data: DataConfig) -> Path:
-    def path(origin: Origin) -> Path:
+    def path(origin: object) -> Path:
         return Path("data", f"{name}-{digest(origin)[:8]}")
 
     try:
         return path(describe(data, find_inputs(data)))
     except Missing:  # Text is often deleted once it is tokenized. Take the newest store that had these settings.
         for manifest in sorted(Path("data").glob(f"{name}-*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
-            inputs = read_origin(manifest.parent)["inputs"]
-            if manifest.parent == path({"settings": settings_of(data), "inputs": inputs}):
+            made_from = {key: x for key, x in read_origin(manifest.parent).items() if key in ("version", "inputs")}
+            if manifest.parent == path(made_from | {"settings": settings_of(data)}):
+                logger.warning(f"Nothing is left of data.source={data.source}, so its newest store is used.")
                 return manifest.parent
         raise
 
 
 def check_fresh(folder: Path, data: DataConfig) -> None:
+    """One that is named after its input is fresh by its name."""
     check_tokenizer(Store(folder), data)
-    if data.source and (change := _change(read_origin(folder), replace(data, mixture=()))):
+    if data.source and data.dir and (change := _change(read_origin(folder), replace(data, mixture=()))):
         raise UserError(
             f"The store {folder} is stale: {change}. Choose another data.dir, or delete it to prepare again."
         )
+
+
+def check_same(folder: Path, data: DataConfig) -> None:
+    """That a store which was not found by its name is made from what `data` names."""
+    check_fresh(folder, data if data.dir else replace(data, dir=str(folder), source=data.source or "builtin:stdlib"))
 
 
 def _change(origin: Origin, data: DataConfig) -> str | None:
@@ -112,8 +125,6 @@ def _change(origin: Origin, data: DataConfig) -> str | None:
     except Missing:
         if not same_names:
             raise
-        if not data.dir:
-            logger.warning(f"Nothing is left of data.source={data.source}, so the newest store made from it is used.")
         return None
     for split in found:  # The files may have moved, so they are compared in order and not by name.
         recorded = origin["inputs"].get(split, [])

@@ -5,6 +5,7 @@ How the input is cut into parts never shows in the finished store.
 
 import codecs
 import hashlib
+import json
 import math
 import re
 from collections import Counter
@@ -18,31 +19,32 @@ import numpy as np
 from codsworth.config.schema import DataConfig
 from codsworth.data.chat import Chat
 from codsworth.data.store import id_type
-from codsworth.data.templates import Refused
+from codsworth.data.templates import Drops, Refused
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
 from codsworth.files import sha256, writing
 from codsworth.prepare import remote
-from codsworth.prepare.documents import LONG, documents, pass_over, reading
+from codsworth.prepare.documents import LONG, documents, pass_over, reading, refusal
 from codsworth.prepare.health import Signs
 from codsworth.prepare.messages import conversations
 from codsworth.prepare.readers import is_json_lines, unescaped
 from codsworth.prepare.streams import Input, encoding_of, open_unpacked
 
-VERSION = 3  # of what a part leaves on disk, so that none is taken over from an older program
 PART_BYTES = 4 * LONG + 2**16  # so that any text file which is split is a long document, even at 4 bytes a character
 MOST_PARTS = 16384
 BLOCK_TOKENS = 1 << 23
 WORTH_HASHING = 1 << 26  # bytes of a file, of which a cap has left most unread
-# A run is a document's tokens within one block, and the bytes of text that they came from. It is held out if its draw
-# is below the validation fraction.
-RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8")])
+# A run is a document's tokens within one block, with the size and the hash of the text that they came from. It is held
+# out if its draw is below the validation fraction.
+RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8"), ("hash", "<i8")])
 ALWAYS_VAL = -1.0
 ALWAYS_TRAIN = 2.0
+NEITHER = 3.0
 
 
 class Summary(TypedDict):
     blocks: list[str]  # their files
+    documents: int
     tokens: int
     skipped: dict[str, int]
     signs: dict[str, int]
@@ -54,6 +56,7 @@ class Stretch(NamedTuple):
 
     ids: np.ndarray
     size: int  # the bytes of text that its targets stand for
+    hash: int  # of its text, which no tokenizer changes
     closed: bool = True
     long: bool = False
     trained: np.ndarray | None = None  # which ids are targets, unless all are
@@ -128,25 +131,25 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | No
     skipped = Counter[str]()
     signs = Signs(tokenizer, data.encoding)
     if chat:
-        stretches = (one for source in part.inputs for one in _encoded_chat(source, data, chat, skipped))
+        stretches = (one for source in part.inputs for one in _encoded_chat(source, data, chat, skipped, signs))
     else:
         stretches = (one for source in part.inputs for one in _encoded(source, data, tokenizer, skipped, signs))
     # A cap ends with the document that reaches it, but in the middle of a long one.
     cap = data.max_tokens if data.max_tokens and not part.is_val else math.inf
     dtype = id_type(tokenizer.size)
     blocks = list[str]()
-    total = 0
+    total = count = 0
     while total < cap:
         tokens = []
         masks = [np.zeros(0, bool)]
         runs = []
         end = min(cap, total + BLOCK_TOKENS)
-        for ids, size, closed, long, trained in stretches:
+        for ids, size, hashed, closed, long, trained in stretches:
             tokens.append(ids.astype(dtype))
             if trained is not None:
                 masks.append(trained)
-            draw = int.from_bytes(hashlib.blake2b(tokens[-1].data, digest_size=6).digest()) / 2**48
-            runs.append((len(ids), ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else draw, closed, size))
+            draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else hashed % 2**48 / 2**48
+            runs.append((len(ids), draw, closed, size, hashed))
             total += len(ids) + closed
             if total >= end or len(runs) >= BLOCK_TOKENS // 32:
                 break
@@ -154,16 +157,17 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | No
             break
         ids = np.concatenate(tokens)
         table = np.array(runs, RUN)
+        count += int(table["closed"].sum())
         signs.in_ids(ids, int(table["bytes"].sum()))
         blocks.append(f"{part.name}-{len(blocks)}.npz")
         with writing(work / blocks[-1]) as file:
             np.savez(file, tokens=ids, runs=table, trained=np.concatenate(masks))
     # A digest lets a store recognise its input after that has been moved or copied.
-    hashed = [
+    files = [
         one for one in part.inputs if one.modified and not one.start and (total < cap or one.size <= WORTH_HASHING)
     ]
-    digests = {source.name: sha256(Path(source.name)) for source in hashed}
-    return Summary(blocks=blocks, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
+    digests = {source.name: sha256(Path(source.name)) for source in files}
+    return Summary(blocks=blocks, documents=count, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
 
 
 def _encoded(
@@ -180,28 +184,49 @@ def _encoded(
                     "Set data.tokenizer to the one that made the file."
                 )
             size = tokenizer.weight(ids)
+            text = tokenizer.decode(ids)
         else:
             texts = list(map(str, document.pieces))
             ids = np.concatenate(tokenizer.encode(texts))
-            size = sum(len(text.encode()) for text in texts)
-            for text in texts:
-                signs.in_text(text)
+            text = "".join(texts)
+            size = len(text.encode())
+            signs.in_text(text)
         if begins and tokenizer.start_id is not None and ids[:1].tolist() != [tokenizer.start_id]:
             ids = np.concatenate([[tokenizer.start_id], ids])
         begins = document.closed
         count = count + document.closed
-        yield Stretch(ids, size, document.closed, document.long)
+        yield Stretch(ids, size, _hash(text, document.long), document.closed, document.long)
     if source.format == "bin" and count == 1:
         signs.counts["files without ends"] += 1
 
 
-def _encoded_chat(source: Input, data: DataConfig, chat: Chat, skipped: Counter[str]) -> Iterator[Stretch]:
+def _hash(text: str, long: bool = False) -> int:
+    """A long document's is the sum of its stretches', wherever they were cut, and so a sum over its bytes."""
+    if long:
+        return int((np.frombuffer(text.encode(), np.uint8).astype(np.int64) ** 7).sum())
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def _encoded_chat(
+    source: Input, data: DataConfig, chat: Chat, skipped: Counter[str], signs: Signs
+) -> Iterator[Stretch]:
     """No start token is added: a template writes its own."""
-    for line, messages, answers in conversations(source, data, skipped):
+    # The built-in answers stand in the built-in code, so they are held out along with their file.
+    of_file = source.plain and _hash(Path(source.name).read_text("utf-8"))
+    for line, messages, answers, variables, unread in conversations(source, data, skipped):
+        signs.in_text(text := json.dumps([messages, variables], ensure_ascii=False, sort_keys=True, default=str))
+        signs.in_fields(unread, messages)
         try:
-            ids, trained, size = chat.encode(messages, answers)
+            ids, trained, size = chat.encode(messages, answers, variables, data.template_may_drop)
+        except Drops as error:
+            raise refusal(
+                source,
+                line,
+                f"would lose words: the chat template {error}. Set data.chat_template=default, which keeps them, "
+                "or data.template_may_drop=true to train without",
+            ) from None
         except Refused as error:
             problem = f"does not suit the chat template, which {error}. Fix that record, set another data.chat_template"
             pass_over(source, line, problem, data, skipped)
         else:
-            yield Stretch(ids, size, trained=trained)
+            yield Stretch(ids, size, of_file or _hash(text), trained=trained)

@@ -1,4 +1,4 @@
-"""Files that hold ids already: nanoGPT's and llm.c's .bin, Megatron's .bin with its .idx, and nanotron's .ds.
+"""Files that hold ids already: nanoGPT's and llm.c's .bin, Megatron's .bin, nanotron's .ds and Dolma's .npy.
 
 Ids of the wrong width, or of another tokenizer, still decode to something. So whatever metadata there is decides.
 """
@@ -15,14 +15,13 @@ from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
 from codsworth.prepare import records
 from codsworth.prepare.records import Record
-from codsworth.prepare.streams import Input, open_bytes, unpacked_name
+from codsworth.prepare.streams import Input, open_bytes, refuse_container, unpacked_name
 
 SIDE_FILES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", "meta.pkl")
 LLMC_HEADER = 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, documents + 1
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-OTHER_FILES = {b"\x93NUMPY": "a NumPy array", b"PK\x03\x04": "an archive or a model", b"LITPKDS": "litgpt's chunks"}
 
 
 class Layout(NamedTuple):
@@ -92,8 +91,7 @@ def _layout(source: Input, head: bytes, data: DataConfig) -> Layout:
     magic, _, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if magic in LLMC_TYPES:
         return Layout(np.dtype(LLMC_TYPES[magic]), LLMC_HEADER, count)
-    if other := next((what for opening, what in OTHER_FILES.items() if head.startswith(opening)), None):
-        raise UserError(f"{source.name} holds {other}, and not bare ids. Write the ids with numpy's tofile.")
+    refuse_container(source.name, head)
     if data.id_type == "auto":
         return Layout(np.dtype("<u2"), assumed=True)
     return Layout(np.dtype(data.id_type).newbyteorder("<"))

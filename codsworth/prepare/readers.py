@@ -1,5 +1,6 @@
 """One reader for each format. To add a format, write its reader and enter it in READERS and EXTENSIONS."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -12,8 +13,8 @@ from codsworth.errors import require
 from codsworth.prepare import json_values, records
 from codsworth.prepare.docstrings import read_docstrings
 from codsworth.prepare.pretokenized import read_bin
-from codsworth.prepare.records import Broken, Record, content_in, match, missing, prompt_fields
-from codsworth.prepare.streams import Input, as_text, open_bytes, open_text, open_unpacked
+from codsworth.prepare.records import CONVERSATION_FIELDS, Broken, Record, content_in, match, missing, prompt_fields
+from codsworth.prepare.streams import Input, as_text, open_bytes, open_text, open_unpacked, unpacked_name
 from codsworth.prepare.tables import read_table
 
 if TYPE_CHECKING:
@@ -28,6 +29,12 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
     pending = ""
     with open_text(source, data.encoding) as stream:
         while block := stream.read(records.BLOCK):
+            if data.format == "auto" and not (source.start or pending or line > 1) and _is_markup(source.name, block):
+                raise Broken(
+                    1,
+                    "is XML or HTML, and its markup would be trained on. Extract the text first, as WikiExtractor or "
+                    "trafilatura do, or set data.format=text to keep it",
+                )
             *documents, pending = (pending + block).split(separator) if separator else [pending + block]
             for document in documents:
                 yield Record(line, document)
@@ -39,6 +46,11 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
     yield Record(line, pending, closed=source.stop is None or bool(separator))
 
 
+def _is_markup(name: str, opening: str) -> bool:
+    declared = re.match(r"(?i)\s*<(\?xml|!doctype|html|doc[ >]|\w+ [^>]{0,200}xmlns)", opening)
+    return bool(declared or re.search(r"(?i)\.(xml|x?html?|sgml?)$", unpacked_name(name)))
+
+
 def unescaped(separator: str | None) -> str:
     return re.sub(r"\\([ntf])", lambda match: {"n": "\n", "t": "\t", "f": "\f"}[match[1]], separator or "")
 
@@ -47,7 +59,7 @@ def read_json(source: Input, data: DataConfig) -> Iterator[Record]:
     values = json_values.by_line if not source.is_whole or is_json_lines(source, data) else json_values.in_sequence
     with open_text(source, data.encoding) as stream:
         for line, value in values(stream):
-            yield Record(line, content_in(value, data))
+            yield Record(line, content_in(value, data), fields=value)
 
 
 def is_json_lines(source: Input, data: DataConfig) -> bool:
@@ -72,7 +84,7 @@ def read_parquet(source: Input, data: DataConfig) -> Iterator[Record]:
             group = groups[number]
             rows_in_a_block = records.BLOCK * group.num_rows // max(1, group.total_byte_size)
             batches = file.iter_batches(max(1, min(MOST_ROWS, rows_in_a_block)), [number], columns, use_threads=False)
-            yield from _rows(batches, columns, before, data)
+            yield from _rows(batches, file.schema_arrow, before, data)
             before += group.num_rows
 
 
@@ -83,7 +95,7 @@ def read_arrow(source: Input, data: DataConfig) -> Iterator[Record]:
         stream.seek(0)
         file = ipc.open_file(stream) if is_file else ipc.open_stream(stream)
         batches = map(file.get_batch, range(file.num_record_batches)) if is_file else file
-        yield from _rows(batches, _columns(file.schema, data), 0, data)
+        yield from _rows(batches, file.schema, 0, data)
 
 
 def _columns(schema: "Schema", data: DataConfig) -> list[str]:
@@ -94,17 +106,19 @@ def _columns(schema: "Schema", data: DataConfig) -> list[str]:
         if schema.names.count(column) > 1:
             raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.{key}')
         columns.append(column)
-    return columns
+    return columns + [name for name in schema.names if name.lower() in CONVERSATION_FIELDS and name not in columns]
 
 
-def _rows(batches: Iterable["RecordBatch"], columns: list[str], row: int, data: DataConfig) -> Iterator[Record]:
+def _rows(batches: Iterable["RecordBatch"], schema: "Schema", row: int, data: DataConfig) -> Iterator[Record]:
+    columns = _columns(schema, data)
+    unread = dict.fromkeys(schema.names, ...)
     for batch in batches:
         wanted = batch.select(columns)
         wanted.validate(full=True)  # Damaged offsets would otherwise crash the process.
         for start in range(0, len(wanted), MOST_ROWS):
             for fields in wanted.slice(start, MOST_ROWS).to_pylist():
                 row += 1
-                yield Record(row, content_in(fields, data))
+                yield Record(row, content_in(fields, data), fields=unread | fields)
 
 
 @contextmanager
@@ -143,5 +157,13 @@ EXTENSIONS = {
     "csv": ".csv .tsv",
     "parquet": ".parquet",
     "arrow": ".arrow .feather",
-    "bin": ".bin .ds",
+    "bin": ".bin .ds .npy",
 }
+
+
+NOTES = (".md", ".rst")
+_FORMAT_OF = {extension: kind for kind in EXTENSIONS for extension in EXTENSIONS[kind].split()}
+
+
+def format_by_extension(name: str) -> str | None:
+    return _FORMAT_OF.get(os.path.splitext(unpacked_name(name))[1].lower())

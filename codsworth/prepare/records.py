@@ -12,6 +12,20 @@ RECORD_LIMIT = 256 * 2**20  # characters in one JSON or CSV record
 BLOCK = 1 << 20
 _ANSWERS = ("completion", "response", "answer", "output")
 _OFTEN_ABSENT = ("input", "context")
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+PROMPT_FIELDS = ("instruction", "input", "context")  # Only the user knows where in a prompt they go.
+CONVERSATION_FIELDS = {
+    *SYSTEM_FIELDS,
+    *REASONING_FIELDS,
+    *PROMPT_FIELDS,
+    "history",
+    "tools",
+    "functions",
+    "documents",
+    "chat_template_kwargs",
+    "enable_thinking",
+}
 _USUAL = {  # names of fields, for advice
     "text_field": ("content", "body", "document", "messages", "conversations", "conversation", *_ANSWERS),
     "prompt_field": ("prompt", "instruction", "question", "input"),
@@ -36,6 +50,7 @@ class Record(NamedTuple):
     line: int
     content: Field | Exchange | np.ndarray | Bad  # an array holds ids
     closed: bool = True  # False if the document goes on in the next record
+    fields: object = None  # the whole row or JSON value, of which a conversation may take more
 
 
 class Broken(Exception):

@@ -1,6 +1,8 @@
 """From tokenized blocks to a store's two splits, cut into shards of one size."""
 
+import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +13,20 @@ from codsworth.data.store import SPLITS, shard_name
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
 from codsworth.files import sha256, writing
-from codsworth.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, RUN
+from codsworth.prepare.parts import ALWAYS_TRAIN, ALWAYS_VAL, NEITHER, RUN
 
 SHARD_TOKENS = 1 << 27
 FEW_DOCUMENTS = 20  # With fewer, or mostly long ones, no whole document is a fair validation set.
+SHORTEST_TAIL = 8  # bytes
+LONGEST_WORD = 256  # tokens
+_WORD_END = re.compile(r"(?<=\S) |(?<=\S\n)\S|(?<=\w)[。，]")  # Any tokenizer cuts there, and runs begin only there.
 
 
 class Block(NamedTuple):
     """A file that parts.tokenize wrote."""
 
     path: Path
-    edited: np.ndarray | None = None  # its runs, if a cap or the held-out tails have changed them
+    edited: np.ndarray | None = None  # its runs, if a cap or the choice of validation text has changed them
 
     def load(self, array: str) -> np.ndarray:
         with np.load(self.path) as arrays:
@@ -36,7 +41,7 @@ class Split(NamedTuple):
     threshold: float  # A run whose draw is below it is held out.
 
     def holds(self, runs: np.ndarray) -> np.ndarray:
-        return (runs["draw"] < self.threshold) == (self.name == "val")
+        return ((runs["draw"] < self.threshold) == (self.name == "val")) & (runs["draw"] != NEITHER)
 
     def select(self, block: Block, array: str, at_ends: int) -> np.ndarray:
         """One of a block's per-token arrays, cut down to this split's documents, with `at_ends` after each."""
@@ -62,10 +67,11 @@ def plan_shards(blocks: list[Block], data: DataConfig, tokenizer: Tokenizer, fol
     for runs in map(Block.runs, blocks):
         documents = documents + runs["closed"].sum()
         lowest = min(lowest, runs["draw"].min())
-        long_excess += runs["length"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1)
+        long_excess += runs["bytes"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1)
     threshold = data.val_fraction
     if data.val_source:
         threshold = 0.0
+        blocks = _without_val_documents(blocks)
     elif tokenizer.template or (documents >= FEW_DOCUMENTS and long_excess <= 0):  # A conversation is never cut.
         threshold = max(threshold, np.nextafter(lowest, 1))  # at least one document
     else:
@@ -106,23 +112,26 @@ def write_shard(shard: Shard, end_id: int, path: Path) -> str:
 
 def _lay_out(split: Split, blocks: list[Block], folder: Path) -> dict[str, Shard]:
     shards: dict[str, Shard] = {}
-    position = text_position = 0
-    with writing(folder / f"{split.name}.offsets") as offsets, writing(folder / f"{split.name}.bytes") as text_offsets:
-        offsets.write(bytes(8))
-        text_offsets.write(bytes(8))
+    before = np.zeros((3, 1), np.int64)
+    with ExitStack() as stack:
+        # Each file holds running totals, at the bounds of the documents.
+        files = [
+            stack.enter_context(writing(folder / f"{split.name}.{kind}")) for kind in ("offsets", "bytes", "hashes")
+        ]
+        for file in files:
+            file.write(bytes(8))
         for block in blocks:
             runs = block.runs()
             if not len(runs := runs[split.holds(runs)]):
                 continue
-            ends = position + np.cumsum(runs["length"] + runs["closed"])
-            text_ends = text_position + np.cumsum(runs["bytes"])
-            offsets.write(ends[runs["closed"]].astype("<i8").data)
-            text_offsets.write(text_ends[runs["closed"]].astype("<i8").data)
-            for index in range(position // SHARD_TOKENS, -(-ends[-1] // SHARD_TOKENS)):
+            totals = before + np.cumsum([runs["length"] + runs["closed"], runs["bytes"], runs["hash"]], 1)
+            for file, column in zip(files, totals):
+                file.write(column[runs["closed"]].astype("<i8").data)
+            position = before[0, 0]
+            for index in range(position // SHARD_TOKENS, -(-totals[0, -1] // SHARD_TOKENS)):
                 shard = Shard(split, [], index * SHARD_TOKENS - position)
                 shards.setdefault(shard_name(split.name, index), shard).blocks.append(block)
-            position = ends[-1]
-            text_position = text_ends[-1]
+            before = totals[:, -1:]
     return shards
 
 
@@ -133,45 +142,78 @@ def _capped(blocks: list[Block], left: int, tokenizer: Tokenizer) -> Iterator[Bl
             ends = np.cumsum(runs["length"] + runs["closed"])
             if ends[-1] >= left:
                 runs = runs[: ends.searchsorted(left) + 1]
-                length, draw, closed, size = runs[-1].tolist()
+                length, draw, closed, size, hashed = runs[-1].tolist()
                 if draw == ALWAYS_TRAIN:
                     kept = min(length, left - (ends[len(runs) - 1] - length - closed))
                     ids = block.load("tokens")[runs["length"][:-1].sum() :][:length]
-                    runs[-1] = (kept, draw, True, _bytes_before(kept, ids, size, tokenizer))
+                    runs[-1] = (kept, draw, True, _bytes_before(kept, ids, size, tokenizer), hashed)
                 yield Block(block.path, runs)
                 return
             left -= ends[-1]
         yield block
 
 
-def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_all: bool) -> list[Block]:
-    """Holds out the end of each long document, or of all, from the start of a character on."""
-    lengths = _document_lengths(blocks)
+def _without_val_documents(blocks: list[Block]) -> list[Block]:
+    """What data.val_source holds is not trained on. If that is all of the text, the store serves only for scoring."""
+    held_out = np.concatenate([runs["hash"][runs["draw"] == ALWAYS_VAL] for runs in map(Block.runs, blocks)] or [[]])
     rewritten = []
-    head: int | None = None  # tokens of this document still to go to training; negative once past the cut
+    left = 0
+    for block in blocks:
+        runs = block.runs().copy()
+        also_val = np.isin(runs["hash"], held_out) & (runs["draw"] >= 0) & (runs["draw"] < 1)
+        left += (runs["draw"] >= 0).sum() - also_val.sum()
+        runs["draw"][also_val] = NEITHER
+        rewritten.append(Block(block.path, runs) if also_val.any() else block)
+    return rewritten if left else blocks
+
+
+def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_all: bool) -> list[Block]:
+    """Holds out the end of each long document, or of all. The tail keeps the whole document's hash."""
+    totals = _document_totals(blocks)
+    rewritten = []
+    head: int | None = None  # bytes of this document still to go to training; negative once past the cut
     for block in blocks:
         runs = []
         start = 0
         tokens = block.load("tokens")
-        for length, draw, closed, size in block.runs().tolist():
-            if head is None:
-                total = next(lengths)
+        for length, draw, closed, size, hashed in block.runs().tolist():
+            ids = tokens[start : (start := start + length)]
+            if begins := head is None:
+                total, whole_hash = next(totals)
                 if draw != ALWAYS_TRAIN and not of_all:
-                    runs.append((length, draw, closed, size))
-                    start += length
+                    runs.append((length, draw, closed, size, hashed))
                     continue
-                head = max(1, total - max(4, round(total * fraction))) if total > 8 else total
-            while 0 <= head < length - 1 and tokenizer.decode(tokens[start + head :][:8]).startswith("\ufffd"):
-                head += 1
-            if 0 <= head < length:
-                head_size = _bytes_before(head, tokens[start : start + length], size, tokenizer)
-                runs += [(head, ALWAYS_TRAIN, True, head_size), (length - head, ALWAYS_VAL, closed, size - head_size)]
+                head = total - max(SHORTEST_TAIL, round(total * fraction)) if total > 2 * SHORTEST_TAIL else total
+            assert head is not None
+            hashed = whole_hash if closed else 0
+            if 0 <= head < size:
+                cut = _cut_within(head, ids, size, tokenizer, begins)
+                head_size = _bytes_before(cut, ids, size, tokenizer)
+                runs += [
+                    (cut, ALWAYS_TRAIN, True, head_size, 0),
+                    (length - cut, ALWAYS_VAL, closed, size - head_size, hashed),
+                ]
             else:
-                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size))
-            start = start + length
-            head = None if closed else head - length
+                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size, hashed))
+            head = None if closed else head - size
         rewritten.append(Block(block.path, np.array(runs, RUN)))
     return rewritten
+
+
+def _cut_within(head: int, ids: np.ndarray, size: int, tokenizer: Tokenizer, begins_document: bool) -> int:
+    """The number of tokens up to the last end of a word within `head` of the run's `size` bytes, or of a character."""
+    ends = np.cumsum([0, *tokenizer.byte_lengths[ids].tolist()])
+    head = round(head * ends[-1] / size)  # A tokenizer may drop text.
+    cut = int(ends.searchsorted(head, "right")) - 1
+    for at in range(min(cut, len(ids) - 1), max(cut - LONGEST_WORD, 0), -1):
+        before = tokenizer.decode(ids[max(at - 4, 0) : at])
+        if _WORD_END.match(tokenizer.decode(ids[max(at - 4, 0) : at + 4]), len(before)):
+            return at
+    if cut < LONGEST_WORD and not begins_document:
+        return 0
+    while cut > 1 and tokenizer.decode(ids[cut:][:8]).startswith("\ufffd"):
+        cut -= 1
+    return min(max(cut, 1), len(ids) - 1)
 
 
 def _bytes_before(cut: int, ids: np.ndarray, size: int, tokenizer: Tokenizer) -> int:
@@ -179,11 +221,12 @@ def _bytes_before(cut: int, ids: np.ndarray, size: int, tokenizer: Tokenizer) ->
     return round(size * tokenizer.weight(ids[:cut]) / max(1, tokenizer.weight(ids)))
 
 
-def _document_lengths(blocks: list[Block]) -> Iterator[int]:
-    total = 0
+def _document_totals(blocks: list[Block]) -> Iterator[list[int]]:
+    """Each document's bytes and hash."""
+    totals = np.zeros(2, np.int64)
     for block in blocks:
-        for length, _, closed, _ in block.runs().tolist():
-            total += length
+        for _, _, closed, *of_run in block.runs().tolist():
+            totals += of_run
             if closed:
-                yield total
-                total = 0
+                yield totals.tolist()
+                totals[:] = 0

@@ -4,40 +4,28 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from codsworth.config.schema import DataConfig
-from codsworth.errors import UserError, suggest
+from codsworth.errors import UserError, some, suggest
 from codsworth.files import read_json
 from codsworth.prepare import remote
 from codsworth.prepare.documents import reading
 from codsworth.prepare.pretokenized import SIDE_FILES
-from codsworth.prepare.readers import EXTENSIONS, READERS, format_by_content
+from codsworth.prepare.readers import EXTENSIONS, NOTES, READERS, format_by_content, format_by_extension
+from codsworth.prepare.splits import TRAIN, VALIDATION, other_splits
 from codsworth.prepare.streams import Input, unpacked_name
 
 _NOT_STDLIB = re.compile("(site|dist)-packages|tests?|idlelib|lib2to3|encodings|pydoc_data|config-.*")
 BUILTIN = {"builtin:stdlib": "text", "builtin:stdlib-chat": "docstrings"}  # how each reads Python's own source
-_FORMAT_OF = {extension: kind for kind in EXTENSIONS for extension in EXTENSIONS[kind].split()}
-_NOTES = (".md", ".rst")
 
 _HIDDEN = re.compile(r"\..*|__MACOSX|__pycache__")
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|changelog|citation)(\.\w+)?|(dataset_(infos?|dict)|state|metadata)\.json|~\$.*|.*~",
+    r"(readme|licen[cs]e|copying|changelog|citation|datasheet)(\.\w+)?|(dataset_(infos?|dict)|state|metadata)\.json|~\$.*|.*~",
     re.IGNORECASE,
 )
-
-TRAIN = "train"
-VALIDATION = "validation"
-_WORDS = {
-    TRAIN: "train training",
-    VALIDATION: "val valid validation dev eval evaluation",
-    "test": "test testing holdout heldout",
-}
-_SPLIT_OF = {word: split for split in _WORDS for word in _WORDS[split].split()}
-_FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data"}
-_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
 @dataclass
@@ -82,7 +70,7 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
         found = replace(found, inputs=[one for one in found.inputs if Path(one.name) in named] or found.inputs)
     if not found.inputs:
         raise Missing(
-            f"{key}={source} holds no file of a known format ({len(found.skipped)} skipped). "
+            f"{key}={source} holds no file of a known format (skipped: {some(found.skipped)}). "
             f"Use the extensions {' '.join(EXTENSIONS.values())}, or set data.format."
         )
     return found
@@ -92,8 +80,14 @@ def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
     formats = {path: kind for path, wanted in listed.items() if wanted and (kind := format_of(path.name, data))}
     holds_records = {path.parent for path, kind in formats.items() if kind != "text"}
     side_files = SIDE_FILES if "bin" in formats.values() else ()
+    # Dolma keeps a table beside each file of ids, under the same name.
+    of_ids = {path: _without_extension(path) for path in formats if format_by_extension(path.name) == "bin"}
+    stems = set(of_ids.values())
     for path in list(formats):
-        if (path.parent in holds_records and path.suffix.lower() in _NOTES) or path.name.endswith(side_files):
+        is_side_file = path.name.endswith(side_files) or (
+            stems and path not in of_ids and _without_extension(path) in stems
+        )
+        if is_side_file or (path.parent in holds_records and path.suffix.lower() in NOTES):
             del formats[path]
     others = other_splits(formats, data, split)
     first_names = dict[object, Path]()
@@ -105,19 +99,8 @@ def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
     return Found([Input.local(path, formats[path]) for path in first_names.values()], skipped, others, repeats)
 
 
-def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[Path, str]:
-    """The files to leave out, each with the split that its name gives."""
-    if not data.splits:
-        return {}
-    kinds = {path: None if path.suffix.lower() in _NOTES else _by_extension(path.name) for path in paths}
-    named = name_splits(kinds, wanted)
-    wanted = canonical(wanted)
-    if wanted not in named.values() and len(named) == len(kinds):
-        # Someone who names only held-out files means them. Beside training files, they are still held out.
-        wanted = TRAIN
-        if wanted not in named.values():
-            return {}
-    return {path: split for path, split in named.items() if split != wanted}
+def _without_extension(path: Path) -> str:
+    return os.path.splitext(unpacked_name(str(path)))[0]
 
 
 def identity(path: str | Path) -> object:
@@ -129,11 +112,7 @@ def identity(path: str | Path) -> object:
 
 
 def format_of(name: str, data: DataConfig) -> str | None:
-    return _by_extension(name) if data.format == "auto" else data.format
-
-
-def _by_extension(name: str) -> str | None:
-    return _FORMAT_OF.get(Path(unpacked_name(name)).suffix.lower())
+    return format_by_extension(name) if data.format == "auto" else data.format
 
 
 def _standard_library() -> list[Path]:
@@ -206,43 +185,3 @@ def _saved_by_datasets(folder: Path, names: list[str], split: str, or_else: str)
     except (AttributeError, KeyError, TypeError):
         raise UserError(f"{folder} is not as datasets saves it. Copy it again, or name its files by a glob.") from None
     return []
-
-
-def canonical(split: str) -> str:
-    return _SPLIT_OF.get(split.lower(), split)
-
-
-def name_splits(kinds: Mapping[Path, str | None], wanted: str) -> dict[Path, str]:
-    """The split of each file that names one. `kinds` has each file's format, where its extension is that of data.
-
-    A book may be called acid-test.txt and a program train.py. So a word within the name of plain text, and any name of
-    a file of another kind, only counts if every file names a split.
-    """
-    # In the hub's layout a split may have any name, such as train_sft.
-    shards = {path: found[1] for path in kinds if (found := _HUB_SHARD.match(path.name))}
-    if wanted not in shards.values():
-        shards = {}
-    for path, name in shards.items():
-        if name == wanted or canonical(name) != canonical(wanted):
-            shards[path] = canonical(name)
-    # What lies above all of the files, such as /home/test, tells none of them apart.
-    shared = len(Path(os.path.commonpath([path.absolute().parent for path in kinds])).parts) if kinds else 0
-    named = {path: split for path in kinds if (split := _split_in(path.absolute().parts[shared:]))}
-    if len(named) < len(kinds):
-        named = {path: found for path, found in named.items() if kinds[path] and (found[1] or kinds[path] != "text")}
-    return {path: split for path, (split, _) in named.items()} | shards
-
-
-def _split_in(parts: tuple[str, ...]) -> tuple[str, bool] | None:
-    """The split that a path names, and whether a folder or the file is called that and nothing else."""
-    outright = None
-    within = None
-    name = Path(unpacked_name(parts[-1]))  # wiki.test.txt.gz is wiki.test, and so is wiki.test itself.
-    for part in (*parts[:-1], name.name if name.suffix[1:].lower() in _SPLIT_OF else name.stem):
-        words = {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", part)} - _FILLERS
-        splits = {_SPLIT_OF[word] for word in words if word in _SPLIT_OF}
-        if len(splits) == 1 and len(words) == 1:
-            outright = splits.pop()
-        elif len(splits) == 1:
-            within = within or splits.pop()
-    return (outright, True) if outright else (within, False) if within else None

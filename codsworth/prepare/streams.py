@@ -19,6 +19,18 @@ from codsworth.prepare import remote
 
 # What a clone has in place of a large file, and the command that fetches the file.
 _POINTERS = {"version https://git-lfs.github.com/spec/": "git lfs pull", "/annex/objects/": "git annex get"}
+_CONTAINERS = {
+    rb"WARC/\d|filedesc://": "a web archive (WARC or WET)",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"PK\x03\x04": "a zip archive, such as a .docx, .epub, .npz or .pt file",
+    rb".{257}ustar[\0 ]": "a tar archive",
+    rb"%PDF-": "a PDF document",
+    rb"\{\\rtf": "an RTF document",
+    rb"SQLite format": "an SQLite database",
+    rb"\x89HDF": "an HDF5 file",
+    rb"LITPKDS": "a chunk of litgpt's",
+    rb"From \S+ +\w{3} \w{3} +\d+ \d\d:": "a mailbox (mbox)",
+}
 
 
 @dataclass(frozen=True)
@@ -99,12 +111,23 @@ def as_text(stream: Any, name: str, encoding: str) -> IO[str]:
     head = stream.peek()[:1024]
     encoding = encoding_of(head, encoding)
     opening = head.decode(encoding, "replace")
-    if opening.startswith(("PK\x03\x04", "%PDF")) or opening.count("\0") > len(opening) // 16:
+    refuse_container(name, head)
+    if opening.count("\0") > len(opening) // 16:
         raise UserError(
             f"{name}:1 is not {encoding} text. If it is an archive or a document, unpack or export it first. "
             "If it is UTF-16, set data.encoding=utf-16-le."
         )
     return io.TextIOWrapper(stream, encoding, "surrogateescape")
+
+
+def refuse_container(name: str, head: bytes) -> None:
+    """By its first bytes, whatever it is called."""
+    for pattern, what in _CONTAINERS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise UserError(
+                f"{name}:1 is {what}, which Codsworth does not read. Unpack or export its text first, as JSON Lines or "
+                "plain text; datatrove does that for a web crawl. Write an array of ids with numpy's tofile."
+            )
 
 
 def encoding_of(head: bytes, stated: str) -> str:

@@ -115,10 +115,9 @@ def _texts(lines: Iterator[str], before: int, header: Header, data: DataConfig) 
         elif _has_shifted(row, header, usual):
             problem = f"has {len(row)} cells under {len(header.cells)} columns"
             yield Record(line, Bad(f"{problem}. Quote cells that hold {header.delimiter!r}"))
-        elif data.prompt_field:
-            yield Record(line, content_in(dict(zip(header.cells, row)), data))
         else:
-            yield Record(line, row[header.column])
+            fields = dict(zip(header.cells, row))
+            yield Record(line, content_in(fields, data) if data.prompt_field else row[header.column], fields=fields)
 
 
 def _has_shifted(row: list[str], header: Header, usual: int) -> bool:

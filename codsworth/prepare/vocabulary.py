@@ -1,10 +1,10 @@
 """The tokenizer that a new store gets: one that is named or borrowed, or one that is learned from the text."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 
 from tokenizers import models, pre_tokenizers, trainers
 
@@ -88,7 +88,8 @@ def _texts(data: DataConfig, inputs: list[Input]) -> Iterator[str]:
     for source in inputs:
         if is_chat:
             for conversation in messages.conversations(source, data, Counter()):
-                yield from chain.from_iterable(message.values() for message in conversation.messages)
+                for one in (*conversation.messages, conversation.variables):
+                    yield from (x if isinstance(x, str) else json.dumps(x, default=str) for x in one.values())
         elif source.format != "bin":
             for document in documents(source, data, 0, Counter()):
                 yield from map(str, document.pieces)

@@ -24,8 +24,9 @@ from codsworth.checkpoint.metrics import (
 )
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import differing_keys, value
-from codsworth.config.stages import stages
+from codsworth.config.stages import stage_at, stages
 from codsworth.errors import UserError
+from codsworth.evaluation.validation import Validation
 from codsworth.files import digest
 from codsworth.model.storage import WEIGHTS
 from codsworth.model.tensor_files import TensorFiles
@@ -90,6 +91,26 @@ class Result:
             "hours": cost["seconds"] / 3600,
         }
 
+    def later_code(self) -> list[Record]:
+        """The launches under other source than the first."""
+        return [launch for launch in self.run.provenance()["launches"] if launch.get("changed_source")]
+
+    def code(self) -> str | None:
+        later = sorted({repr(launch.get("code", launch)) for launch in self.later_code()})
+        return digest([repr(provenance.source_files(self.run / "code")), later])[:6]
+
+    def val_text(self) -> str | None:
+        """A hash of the text that its latest val_loss and val_bpb are of. Where no score says, the stores tell."""
+        if "val_text" in self.latest or not self.scored_at:
+            return self.latest.get("val_text")
+        stage = stage_at(self.config, self.scored_at)
+        with suppress(UserError):
+            corpus = self.run.corpus()
+            return Validation(
+                corpus, self.config.data, stage.weights, stage.seq_len, self.config.eval.max_tokens, 1
+            ).text
+        return self.run.provenance()["data"]["fingerprint"][:8]
+
     def parameters(self) -> int | None:
         """As the run counted them when it finished, or else what its newest checkpoint holds."""
         if count := self.run.summary().get("parameters"):
@@ -103,11 +124,13 @@ R = TypeVar("R", bound=Result)
 
 
 def differing_settings(results: Sequence[Result]) -> list[Settings]:
-    """For each run, the keys other than the seed in which the runs differ, and `code` if their source does."""
+    """For each run, the keys other than the seed in which the runs differ, and `code` and `val_text` if those do."""
     keys = [key for key in differing_keys([result.config for result in results]) if key != "seed"]
     settings = [{key: value(result.config, key) for key in keys} for result in results]
-    codes = [digest(repr(provenance.source_files(result.run / "code/codsworth")))[:6] for result in results]
-    return [one | {"code": code} for one, code in zip(settings, codes)] if len(set(codes)) > 1 else settings
+    for name, found in ("code", list(map(Result.code, results))), ("val_text", list(map(Result.val_text, results))):
+        if len(set(found) - {None}) > 1:
+            settings = [one | {name: its} for one, its in zip(settings, found)]
+    return settings
 
 
 def group_seeds(results: list[R], step_of: Callable[[R], int]) -> list[tuple[Settings, list[R]]]:

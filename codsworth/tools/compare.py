@@ -11,9 +11,7 @@ from loguru import logger
 from codsworth.checkpoint import provenance
 from codsworth.checkpoint.metrics import iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.checks import corpora
 from codsworth.config.keys import differing_keys, value
-from codsworth.config.stages import weights
 from codsworth.errors import UserError, some
 from codsworth.ladder.ladder_dir import LadderDir
 from codsworth.ladder.summary import compare_ladders
@@ -37,9 +35,8 @@ def compare(runs: list[Path], output: Path | None = None) -> None:
         columns, notes = compare_ladders(*map(LadderDir, runs))
     else:
         results = list(map(Result, _find_runs(runs)))
-        _warn_of_other_text(results)
-        columns = _ranking(results)
-        notes = _differences(*results) if len(results) == 2 else []
+        columns, notes = _ranking(results)
+        notes += _differences(*results) if len(results) == 2 else []
     if output:
         write_table(output, columns)
         notes.append(f"Wrote {output}.")
@@ -47,23 +44,46 @@ def compare(runs: list[Path], output: Path | None = None) -> None:
 
 
 def _find_runs(paths: list[Path]) -> list[RunDir]:
-    """The folder of a sweep or a ladder stands for its runs, and what else `runs/*` matches is passed over."""
+    """The folder of a sweep or a ladder stands for its runs, and `runs/*` may match other things too."""
     runs = []
+    others = []
     for path in paths:
         nearby = sorted([path, *path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])  # A sweep may lie in a run's folder.
-        runs += [RunDir.existing(found) for found in nearby if RunDir(found).exists()]
+        runs += (inside := [RunDir.existing(found) for found in nearby if RunDir(found).exists()])
+        if path.suffix in (".json", ".jsonl") and path.is_file():
+            raise UserError(
+                f"{path} is no run. Name run folders, in which `codsworth eval eval.model=RUN` keeps scores."
+            )
+        if not inside:
+            others.append(str(path))
     if missing := [path for path in paths if not (runs and path.exists())]:
         raise UserError(
             f"{missing[0]} is not a run folder, and holds none. Check the path, or wait for a run to begin."
         )
+    if others:
+        logger.warning(f"Leaving out what holds no run: {some(others)}.")
     return runs
 
 
-def _ranking(results: list[Result]) -> list[Column]:
-    """Runs that differ only in their seed share a row, under the first one's name."""
+def _ranking(results: list[Result]) -> tuple[list[Column], list[str]]:
+    """A table and its notes. Runs that differ only in their seed share a row, under the first one's name."""
     groups = group_seeds(results, lambda result: result.scored_at)
     # By bits per byte, which unlike the loss compares across tokenizers.
-    groups.sort(key=lambda group: Mean((result.latest.get("val_bpb") for result in group[1]), "").mean or math.inf)
+    score = "val_bpb"
+    notes = []
+    if "val_text" in groups[0][0]:
+        common = (name for name in results[0].latest if all(name in result.latest for result in results))
+        score = next((name for name in common if name.startswith("val_bpb/@")), score)
+        notes.append(
+            "Each val_text is another text or sample, and is ranked apart. To rank all on one, score each run with "
+            "`codsworth eval eval.model=RUN data.val_source=TEXT eval.max_tokens=all`."
+            if score == "val_bpb"
+            else f"Ranked by {score}, since each val_text is another text or sample."
+        )
+    texts = list(dict.fromkeys(settings.get("val_text") for settings, _ in groups))
+    groups.sort(key=lambda group: Mean((result.latest.get(score) for result in group[1]), "").mean or math.inf)
+    if score == "val_bpb":
+        groups.sort(key=lambda group: texts.index(group[0].get("val_text")))
     settings, rows = zip(*groups)
 
     columns: list[Column] = [["run", *(str(row[0].run.path) for row in rows)]]
@@ -86,23 +106,7 @@ def _ranking(results: list[Result]) -> list[Column]:
         for name in dict.fromkeys(itertools.chain(*metrics.values())):
             means = [Mean((metrics[result].get(name) for result in row), spec, kind != "count") for row in rows]
             columns.append([name, *means])
-    return columns
-
-
-def _warn_of_other_text(results: list[Result]) -> None:
-    def text(result: Result) -> object:
-        return [one.val_source or one.source or one.dir for one in corpora(result.config.data)], weights(
-            result.config.data
-        )
-
-    first = results[0]
-    for other in results:  # One store may have several paths.
-        if text(other) != text(first) and _fingerprint(other) != _fingerprint(first):
-            logger.warning(
-                f"{first.run.path} and {other.run.path} name different validation text, so their val scores may not "
-                "compare. To score each on one text: codsworth eval eval.model=RUN data.source=TEXT."
-            )
-            return
+    return columns, notes
 
 
 def _fingerprint(result: Result) -> str:
@@ -125,7 +129,7 @@ def _differences(one: Result, other: Result) -> list[str]:
         step = steps.get(name)
         lines.append(f"{title}: {f'first differ at step {step}' if step else 'the same at every shared step'}")
 
-    sources = [provenance.source_files(result.run / "code/codsworth") for result in (one, other)]
+    sources = [provenance.source_files(result.run / "code") for result in (one, other)]
     changed = provenance.changed_source(one.run, sources[1])
     diff: list[str] = []
     for name in changed:
@@ -133,7 +137,11 @@ def _differences(one: Result, other: Result) -> list[str]:
         diff += difflib.unified_diff(old, new, name, name, n=1, lineterm="")
     if len(diff) > DIFF_LINES:
         diff[DIFF_LINES:] = [f"... and {len(diff) - DIFF_LINES} more lines"]
-    return [*lines, f"Code: {some(changed, 8) or 'the same'}", *diff]
+    said = [some(changed, 8)] if changed else []
+    for result in (one, other):
+        if later := sorted({name for launch in result.later_code() for name in launch["changed_source"]}):
+            said.append(f"{result.run.path} was resumed with changes to {some(later, 8)}")
+    return [*lines, f"Code: {'; '.join(said) or 'the same'}", *diff]
 
 
 def first_differences(one: RunDir, other: RunDir) -> dict[str, int]:

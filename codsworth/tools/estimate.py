@@ -1,5 +1,6 @@
 """`codsworth plan`: the tuner's own probe and rule, on tensors that have a shape and no memory."""
 
+import logging
 import re
 
 import torch
@@ -38,6 +39,7 @@ def estimate(config: Config) -> None:
     mode = ComputeMode(torch.device("cpu"), precision, compiled, gpu=True)
     tokenizer_size = expected_tokenizer_size(config)
     longest = in_longest_stage(config)
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # It logs a traceback before it raises.
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             model = (loaded := construct(longest.model, tokenizer_size, longest.train.seq_len)).model

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from loguru import logger
 
@@ -39,7 +39,7 @@ from codsworth.tuning.hardware import ComputeMode
 T = TypeVar("T")
 ABANDONED_SECONDS = 30  # A watched run that no job has worked on for this long, and none is queued for, has ended.
 
-Scores = dict[str, dict[str, float]]
+Scores = dict[str, dict[str, Any]]
 
 
 def evaluate(config: Config) -> None:
@@ -168,7 +168,7 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
     rows = [("task", "n", "metric", "value", "stderr")]
     for task, summary in scores.items():
         label = f"{task}, {summary['shots']}-shot" if "shots" in summary else task
-        shown = {metric: f"{x:.4f}" if x < 1e6 else f"{x:.4e}" for metric, x in summary.items()}
+        shown = {metric: f"{x:.4f}" if x < 1e6 else f"{x:.4e}" for metric, x in summary.items() if metric != "val_text"}
         for metric in shown:
             if metric not in ("n", "shots", "coverage") and not metric.endswith("_stderr"):
                 rows.append((label, f"{summary['n']:,}", metric, shown[metric], shown.get(f"{metric}_stderr", "")))
@@ -176,6 +176,7 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
     if summary := scores.get(VALIDATION, {}):
         percent = math.floor(1000 * summary["coverage"]) / 10
         print(f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text (see eval.max_tokens).")
+        print(f"`codsworth compare` knows this text as @{summary['val_text']}.")
         if data.source and not data.val_source:
             print(f"That is the held-out part of {data.source}. To score the whole text, give it as data.val_source.")
     print()
@@ -193,7 +194,7 @@ class Text(NamedTuple):
     def identity(self) -> list[object]:
         """All that a score depends on, apart from the model."""
         layout = [self.data.packing, self.data.mask_documents, self.seq_len, self.max_tokens]
-        return [self.corpus.fingerprint, *layout, *filter(None, corpus_names(self.data))]
+        return [self.corpus.fingerprint, self.corpus.val_texts(), *layout, *filter(None, corpus_names(self.data))]
 
 
 def validation_text(name: str, config: Config, world: World) -> Text | None:

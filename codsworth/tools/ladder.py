@@ -7,6 +7,7 @@ from loguru import logger
 from codsworth.checkpoint import provenance
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.start import recorded_stores
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
 from codsworth.data.corpus import open_corpus
@@ -34,7 +35,8 @@ def ladder(config: Config) -> None:
             check_config(rung, world.world_size)
         world.on_main(lambda: held.enter_context(locked(folder.path, world)))
         try:
-            corpus = open_corpus(config, world, stage=False)  # This prepares the one store that all rungs read.
+            known = world.on_main(recorded_stores, config)
+            corpus = open_corpus(config, world, stage=False, known=known)  # the one store that all rungs read
             plan = world.on_main(plan_ladder, config, corpus)
             world.on_main(folder.save_config, config)
             if waiting and world.is_main:

@@ -13,9 +13,9 @@ from loguru import logger
 
 from codsworth.checkpoint import checkpoints, provenance
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.config.keys import changed
+from codsworth.config.keys import SECTIONS, changed
 from codsworth.config.stages import corpus_names
-from codsworth.config.yaml_files import PACKAGE, to_yaml
+from codsworth.config.yaml_files import CONF, PACKAGE, to_yaml
 from codsworth.distributed.launch import detect
 from codsworth.errors import CodsworthError, UserError, some
 from codsworth.files import Json, write_text
@@ -78,6 +78,8 @@ def rerun(run: Path, overrides: list[str]) -> None:
     arguments = [*TRAIN, str(folder / "config.yaml"), f"run.dir={run.resolve()}-rerun", "train.stop_at=null"]
     if parent := folder.provenance()["parent"]:
         arguments.append(f"init.checkpoint={folder.parent_checkpoint() or parent['checkpoint']}")
+    if any(word.lstrip("+").partition("=")[0] in SECTIONS for word in overrides):  # It kept only the groups that ran.
+        overrides = [*overrides, f"--config-dir={CONF}"]
     if not folder.config().data.mixture and not any(override.startswith("data.") for override in overrides):
         with suppress(UserError):  # A store that is gone is prepared again.
             arguments.append(f"data.dir={folder.corpus().folders[0]}")

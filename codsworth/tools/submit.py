@@ -19,7 +19,7 @@ import torch
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.provenance import snapshot
 from codsworth.checkpoint.run_dir import RunDir
-from codsworth.checkpoint.start import with_parent_located
+from codsworth.checkpoint.start import recorded_stores, with_parent_located
 from codsworth.cli import main  # It imports nothing slow, so a job soon has its signal handlers.
 from codsworth.config.keys import changed
 from codsworth.config.schema import ClusterConfig, Config
@@ -61,7 +61,7 @@ def submit(command: str, configs: list[Config]) -> None:
     if not cluster.dry_run:
         for config in configs if command == "ladder" else ():
             claim(config)
-        snapshot(frozen)
+        snapshot(frozen, {})
 
     after = None  # the id of the job to wait for
     for name, group in jobs.items():
@@ -101,7 +101,7 @@ def _jobs(command: str, configs: list[Config], ranks: int = 1) -> Jobs:
         for config in configs:
             model_to_score(config.eval)
         return {command: configs}
-    unprepared = {repr((c.data, c.model.name)): c for c in configs if not prepared_folders(with_parent_located(c))}
+    unprepared = {repr((c.data, c.model.name)): c for c in configs if not _is_prepared(with_parent_located(c))}
     if command == "prepare":
         return {command: configs}
     unfinished = []
@@ -122,7 +122,7 @@ def _ladder_jobs(ladders: list[Config], ranks: int) -> Jobs:
     waiting = {run_path(rung): rung for ladder in ladders for rung in waiting_rungs(ladder).values()}
     jobs = _jobs("train", list(waiting.values()), ranks)
     for ladder in ladders:
-        if stores := prepared_folders(ladder):
+        if stores := recorded_stores(ladder) or prepared_folders(ladder):
             log_plan(ladder, plan_ladder(ladder, Corpus.open(stores, weights(ladder.data))))
     return jobs | {"ladder": [changed(ladder, ladder={"fit_only": True}) for ladder in ladders]}
 
@@ -237,3 +237,7 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
 def _announce(command: str, job: Any, config: Config) -> None:
     where = {"train": f", run folder {run_path(config)}", "ladder": f", results in {run_path(config)}"}.get(command, "")
     print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}")
+
+
+def _is_prepared(config: Config) -> bool:
+    return bool(recorded_stores(config) or prepared_folders(config))

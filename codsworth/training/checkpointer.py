@@ -16,7 +16,7 @@ from codsworth.checkpoint.start import Start
 from codsworth.config.checks import format_size
 from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
-from codsworth.data.chat import equip_for_chat
+from codsworth.data.chat import equip_for_chat, turn_end_id
 from codsworth.data.dataset import TrainData
 from codsworth.data.tokenizer import inherited_files
 from codsworth.files import Json, aside, sync
@@ -52,6 +52,7 @@ class Checkpointer:
         self.in_background = self._plans.fits_background_save()
         self._shards = ShardWriter(self._loaded, self._world) if self._plans.shard > 1 else None
         self._inherited_files = inherited_files(str(cfg.model.name)) if cfg.model.is_pretrained else {}
+        self._turn_end_id = turn_end_id(data.corpus.tokenizer)
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saved_at = time.monotonic()
         if not self.in_background:
@@ -83,7 +84,8 @@ class Checkpointer:
 
     def is_due(self, step: int) -> bool:
         settings = self._cfg.checkpoint
-        return any(every and step % every == 0 for every in (settings.every, settings.keep_every))
+        is_regular = any(every and step % every == 0 for every in (settings.every, settings.keep_every))
+        return is_regular or step == self._decay_start  # A run can be extended from there.
 
     def is_overdue(self) -> bool:
         """By rank 0's clock. This is also the moment to hear of a write that failed."""
@@ -153,7 +155,7 @@ class Checkpointer:
                 tokenizer.save(folder)
             for name, content in self._inherited_files.items():
                 (folder / name).write_bytes(content)
-            equip_for_chat(folder, tokenizer)
+            equip_for_chat(folder, tokenizer, self._turn_end_id)
             for name, own in tensors.items():
                 if own or name == checkpoints.OPTIMIZER:  # Its file marks a checkpoint as whole, even with no tensors.
                     write_tensors(folder, name, own)

@@ -13,7 +13,7 @@ from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.start import Start, optimizer_name
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
-from codsworth.config.stages import stages, stages_from
+from codsworth.config.stages import stages_from
 from codsworth.console import log_to_file, quoted
 from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
@@ -31,8 +31,6 @@ from codsworth.training.setup import check_config
 from codsworth.training.trainer import Trainer
 from codsworth.tuning import memory
 from codsworth.tuning.tuner import OutOfMemory
-
-MOST_TRUNCATED = 0.1  # of the conversations
 
 
 @contextmanager
@@ -102,21 +100,14 @@ def record_launch(cfg: Config, run_dir: RunDir, start: Start, data: TrainData, t
 def _log_outlook(cfg: Config, data: TrainData) -> None:
     """How much of the data the run will read, and what is likely to spoil it."""
     train = cfg.train
-    for index, (store, (_, epochs)) in enumerate(zip(data.corpus.train, data.epochs())):
+    for store, (_, epochs) in zip(data.corpus.train, data.epochs()):
         logger.info(f"{train.steps:,} steps take {epochs:.3g} epochs of {store.path} ({store.tokens:,} tokens).")
-        seq_len = max((stage.seq_len for stage in stages(cfg) if stage.weights[index]), default=0)
-        if store.has_masks and seq_len and (longer := (next(store.lengths()) > seq_len + 1).mean()) > MOST_TRUNCATED:
-            logger.warning(
-                f"{longer:.0%} of the conversations in {store.path} are longer than the context of {seq_len}. "
-                "They are cut, so answers lose their questions, and a sequence may have nothing to train on. "
-                "Raise train.seq_len."
-            )
     if train.average and len({stage.rope_theta for stage in stages_from(cfg, first_averaged_step(train))}) > 1:
         logger.warning("train.average reaches back over a change of the RoPE base, so it mixes two models. Lower it.")
     if lr_multiplier(cfg, min(cfg.schedule.warmup, train.steps)) < 0.9:
         logger.warning(
-            f"This run is too short for schedule.warmup={cfg.schedule.warmup}: it ends, or decays, before it reaches "
-            "its peak learning rate. Lower schedule.warmup or schedule.decay."
+            f"The learning rate never reaches its peak: in {train.steps} steps, it decays (schedule.decay="
+            f"{cfg.schedule.decay}) before it has warmed up (schedule.warmup={cfg.schedule.warmup}). Lower either."
         )
 
 

@@ -42,9 +42,8 @@ def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
     A launch prints the values, and so does `codsworth plan`. A checkpoint holds them, and a resumed run keeps them.
     """
     muon = cfg.optim.name == "muon" and not cfg.optim.factory
-    if cfg.model.is_pretrained:  # Trained weights need far smaller steps than random ones.
-        lr, weight_decay = (1e-3, 0.025) if muon else (5e-5, 0.1)
-        return dict(lr=lr, head_lr=5e-5, embed_lr=5e-5, gain_lr=5e-5, momentum=0.95, weight_decay=weight_decay)
+    if cfg.model.is_pretrained:
+        return fine_tuning_lrs(cfg.optim) | {"momentum": 0.95, "weight_decay": 0.025 if muon else 0.1}
 
     # Each factor is 1 for the demo. A longer run takes smaller steps, and a larger batch allows larger ones.
     length = max(1, cfg.train.steps / 400)
@@ -62,6 +61,11 @@ def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
         "momentum": 1 - 0.11 * pace,
         "weight_decay": 0.04 * length ** (1 / 4) if muon else 0.1,
     }
+
+
+def fine_tuning_lrs(optim: OptimConfig) -> dict[str, float]:
+    """Trained weights need far smaller steps than random ones."""
+    return dict.fromkeys(LR_KEYS.values(), 5e-5) | ({"lr": 1e-3} if optim.name == "muon" and not optim.factory else {})
 
 
 def adamw(groups: list[Group], optim: OptimConfig, *_: object) -> list[Optimizer]:

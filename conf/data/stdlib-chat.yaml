@@ -3,3 +3,4 @@ mixture:
   - {name: code, source: "builtin:stdlib", weight: 1}
   - {name: chat, source: "builtin:stdlib-chat", weight: 0}
 packing: whole
+mask_documents: true # so that conversations can share a sequence

@@ -5,3 +5,4 @@ mixture:
   - {name: textbooks, source: "hf://HuggingFaceTB/smollm-corpus", hub_config: cosmopedia-v2, max_tokens: 1e9, weight: 0}
   - {name: chat, source: "hf://HuggingFaceTB/smol-smoltalk", text_field: messages, weight: 0}
 packing: whole
+mask_documents: true # so that conversations can share a sequence

@@ -9,8 +9,8 @@ train:
   seq_len: 64
   stages:
     - {from_share: 0.1, global_batch: 32} # the batch ramp
-    - {from_share: 0.5, weights: [3, 1]} # the anneal: the learning rate starts to fall, and better data comes in
-    - {from_share: 0.7, seq_len: 256, global_batch: 8, rope_theta: 1e5} # a longer context
+    - {from_share: 0.5, seq_len: 256, global_batch: 8, rope_theta: 1e5} # a longer context, as the decay begins
+    - {from_share: 0.6, weights: [3, 1]} # the anneal: better data comes in
     - {from_share: 0.85, weights: [1, 7]} # chat
 schedule:
   decay: 0.5
