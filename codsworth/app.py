@@ -46,7 +46,7 @@ def run_hydra_app(line: "CommandLine") -> None:
     def job(cfg: DictConfig) -> float:
         """One run. Returns its validation bits per byte for a sweeper to minimize, or infinity if it did not finish."""
         context: Any = HydraConfig.get()
-        overrides = list(context.overrides.task)
+        overrides: Any = OmegaConf.to_container(context.overrides.task)  # unresolved, since it may name a secret
         is_local = _is_basic(context, "launcher")  # Otherwise this is another process, and Hydra carries errors home.
         log_to_console(detect().rank)
         with signals.caught():

@@ -65,7 +65,7 @@ def test_the_public_names_are_the_documented_ones():
 )
 def test_bad_input_is_one_message_and_exit_code_2(store, overrides, message, ranks):
     Path("empty.txt").touch()
-    Path("short.txt").write_text("Hardly any text.")
+    Path("short.txt").write_text("There is hardly any text here.")
     words = ["train", *SMALL, *(one.replace("STORE", str(store)) for one in overrides)]
     (run(words, ranks) if ranks > 1 else call(*words)).refused(message)
 
@@ -100,3 +100,20 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(small):
     assert all(word in shown.decode() for word in ("━", "tokens/s", "MFU", "left"))
     plain = run([*small, "run.tag=plain"]).ok().output
     assert "step 8/8  loss" in plain and "\x1b" not in plain and "Samples" in plain
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train run.dir=s3://bucket/run",
+        "train data.mixture=[{source:'https://zoe:hunter2@example.org/a.txt'}]",
+        "eval eval.model=x eval.output=gs://bucket/scores.json",
+        "export run --output=s3://bucket/model",
+    ],
+)
+def test_a_url_is_never_taken_for_a_local_path(words):
+    assert "hunter2" not in call(*words.split()).refused("is a URL").output and not list(Path().iterdir())
+
+
+def test_the_runs_of_a_sweep_do_not_share_an_output():
+    call("eval", "-m", "eval.model=a,b", "eval.output=scores.json").refused("would write scores.json")

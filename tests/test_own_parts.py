@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, assert_same_run, column, command, read, run, same_weights, spawn
+from harness import ROOT, assert_same_run, column, command, contents, read, run, same_weights, spawn
 from safetensors.torch import load_file
 
 PLAIN = "+model.factory._target_=parts.Plain"
@@ -121,3 +121,63 @@ def test_reading_a_run_imports_none_of_its_code_unasked(bare):
     assert not Path("imported").exists()
     reading("sample", "run", "--trust-remote-code", "--max-tokens=3").ok()
     assert Path("imported").exists()
+
+
+NET = """
+from torch import nn
+from layers import squash
+
+class Net(nn.Module):
+    def __init__(self, vocab_size, note=None):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+
+    def forward(self, ids):
+        return self.head(squash(self.embed(ids)))
+"""
+
+
+def test_a_users_code_is_kept_with_the_run_and_other_maths_does_not_resume(bare):
+    Path("net.py").write_text(NET)
+    Path("layers.py").write_text("def squash(x): return x.tanh()")
+    Path("unrelated.py").write_text("PASSWORD = 1")
+    recipe = [*bare, "+model.factory._target_=net.Net", "run.dir=run"]
+
+    def launch(*argv):
+        def beside_the_code():
+            sys.path.append(os.getcwd())
+            sys.dont_write_bytecode = True
+            command(argv)
+
+        return run(beside_the_code)
+
+    launch(*recipe, "train.stop_at=2").ok()
+    assert sorted(path.name for path in Path("run/code").glob("*.py")) == ["layers.py", "net.py"]
+    Path("layers.py").write_text("def squash(x): return x.sigmoid()")
+    launch(*recipe).refused("another output on its probe")
+    Path("layers.py").write_text("def squash(x): return 2 * (2 * x).sigmoid() - 1")
+    assert "The source changed since this run began: layers.py" in launch(*recipe).ok().output
+    launch("train", "init.checkpoint=run").refused("needs the code of net.Net", "model.trust_remote_code=true")
+
+
+class Notifier:
+    def __init__(self, token, retries):
+        self.given = token, retries
+
+    def on_end(self, run):
+        Path("given").write_text(repr(self.given))
+
+
+def test_a_callbacks_secret_is_never_stored_and_may_be_rotated(small, monkeypatch):
+    monkeypatch.setitem(sys.modules, "notify", sys.modules[__name__])
+    node = "{_target_:notify.Notifier,token:'${seed}-${oc.env:TOKEN}',retries:'${oc.decode:${oc.env:RETRIES,3}}'}"
+    recipe = [*small, f"+callbacks={{notify:{node}}}", "run.dir=run"]
+    run(recipe).refused("callbacks.notify cannot be made", "TOKEN")
+    for secret, argv in (
+        ("hunter2", [*recipe, "train.stop_at=2"]),
+        ("hunter3", [*recipe, "train.stop_at=4"]),
+        ("hunter4${x}", ["train", "--config", "run/config.yaml", "run.dir=run"]),
+    ):
+        monkeypatch.setenv("TOKEN", secret)
+        assert "hunter" not in run(argv).ok().output and Path("given").read_text() == repr((f"0-{secret}", 3))
+    assert not [name for name, content in contents("run").items() if b"hunter" in content]

@@ -97,15 +97,15 @@ def open_corpus(
     world.barrier()
     if not known:
         world.on_main(_check_marks, corpus, mixture, owner)
-    corpus.seen = world.on_main(_check_held_out, corpus) if training else [set() for _ in folders]
+    corpus.seen = world.on_main(_check_held_out, corpus, stage) if training else [set() for _ in folders]
     for folder in folders if world.is_main else ():
         for warning in read_origin(folder).get("warnings", ()):
             logger.warning(f"{folder}: {warning}")
     return corpus
 
 
-def _check_held_out(corpus: Corpus) -> list[set[int]]:
-    if all(len(seen) == store.documents for seen, store in zip(corpus.seen, corpus.val)):
+def _check_held_out(corpus: Corpus, will_score: bool) -> list[set[int]]:
+    if will_score and all(len(seen) == store.documents for seen, store in zip(corpus.seen, corpus.val)):
         raise UserError(
             f"Every validation document of {corpus.folders[0]} is trained on too, so a score would mean nothing. "
             "Set data.val_source to other text, or remove it to have some held out."

@@ -17,6 +17,7 @@ from codsworth.ladder.prediction import fit_rows
 from codsworth.ladder.rungs import ladder_recipe, predicted_run
 from codsworth.ladder.scaling_law import SIGMAS, noise_at
 from codsworth.report.plot import can_draw, figure_saved_to
+from codsworth.report.results import Result
 from codsworth.report.table_formats import Column, as_markdown, as_plain, escape_markdown, number_column
 
 SPECS = dict.fromkeys(("size", "layers", "width", "global_batch", "warmup", "steps", "tokens"), ",")
@@ -126,11 +127,11 @@ def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], lis
     """A table, and the sentences that go under it. The predicted size is the first ladder's."""
     first = _finished_results(one)
     second = _finished_results(other)
-    if first["validation"]["text"] != second["validation"]["text"]:
+    runs = [run for ladder in (one, other) for run in ladder.begun().values() if run.is_finished()]
+    if first["validation"] != second["validation"] and len({Result(run).val_text() for run in runs}) != 1:
         raise UserError(
             f"{one.path} and {other.path} were scored on different validation text, so a gain would mean nothing. "
-            "Give both the same data.val_source, and with different tokenizers eval.max_tokens=all. If they have those, "
-            "fit both again with ladder.fit_only=true."
+            "Give both the same data.val_source, and with different tokenizers eval.max_tokens=all."
         )
     scored = [{row["size"]: row for row in results["rungs"] if row["val_bpb"]} for results in (first, second)]
     if len(sizes := sorted(scored[0].keys() & scored[1].keys())) < 2:

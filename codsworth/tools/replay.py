@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -119,15 +120,21 @@ def _replay(folder: RunDir, scratch: RunDir, start: Path | None, state: Json) ->
         eval={"every": 0, "tasks": (), "max_tokens": 1},
         checkpoint={"every": 0, "minutes": 0, "keep_every": 0},
         wandb={"mode": "disabled"},
-        dist={"file": None, "rendezvous": "auto"},
+        dist={"file": None, "rendezvous": "file"},
     )
     write_text(file := scratch / "replay.yaml", to_yaml(config))
 
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    command = [sys.executable, *launcher, *TRAIN, str(file)]
-    done = subprocess.run(command, env=_environment(PACKAGE.parent), capture_output=True, text=True)
-    if done.returncode:
-        lines = done.stderr.splitlines()
+    def run_rank(rank: int) -> subprocess.CompletedProcess:
+        """Not by torchrun, whose own store would listen on every interface."""
+        variables = _environment(PACKAGE.parent)
+        for scope in ("", "LOCAL_"):
+            variables |= {f"{scope}RANK": str(rank), f"{scope}WORLD_SIZE": str(ranks)}
+        return subprocess.run([sys.executable, *TRAIN, str(file)], env=variables, capture_output=True, text=True)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        failed = [done.stderr for done in pool.map(run_rank, range(ranks)) if done.returncode]
+    if failed:
+        lines = "".join(failed).splitlines()
         errors = [line for line in lines if "error: " in line] or lines[-20:]
         raise CodsworthError("\n  ".join(["The replay could not run:", *errors, *_changed_code(folder)]))
 

@@ -36,7 +36,7 @@ def test_keys_that_are_said_not_to_act_do_not(small, finished):
 @pytest.mark.parametrize(
     ("words", "idle"),
     [
-        ("train model=pretrained model.name=x model.layers=4 model.rope_theta=5e5", ["model.layers"]),
+        ("train model=pretrained model.name=x train.seq_len=8 model.layers=4 model.rope_theta=5e5", ["model.layers"]),
         ("train model=124m +model.factory._target_=p.Net +model.factory.width=8", ["model=124m"]),
         ("train +optim.factory._target_=p.Opt optim.beta1=0.5 optim.lr=0.1", ["optim.beta1"]),
         ("train optim=adamw optim.momentum=0.5 optim.beta1=0.5", ["optim.momentum"]),
@@ -61,7 +61,7 @@ def test_keys_from_own_files_and_from_python_count_as_typed(warned):
     typing("train " + experiment("defaults: [base, _self_]\nplan: {gpus: 2}\n"))
     assert sorted(named(warned)) == ["plan.gpus", "wandb.project"]
     warned.clear()
-    from_python({"model": {"name": "x", "layers": 4}})
+    from_python({"model": {"name": "x", "layers": 4}, "train": {"seq_len": 8}})
     from_python(to_dict(compose(["plan.gpus=2"])))
     assert named(warned) == ["model.layers", "plan.gpus"]
 
@@ -76,5 +76,5 @@ def test_what_hydras_precedence_leaves_without_effect_is_named(warned):
     assert "sets model.layers, which in Hydra wins" in warned.pop()
     typing(f"train {experiment('seed: 3', '350m')}")
     assert f"{Path('conf/experiment/350m.yaml').resolve()} has no effect" in warned.pop()
-    typing("train model.name=x")
+    typing("train model.name=x train.seq_len=8")
     assert warned == ["model.name alone keeps the optimizer settings of pretraining. Add model=pretrained."]

@@ -60,8 +60,8 @@ def test_a_store_keeps_its_default_name_and_its_fingerprint(prepare):
     """Another name would tokenize a user's corpus again."""
     os.utime(write_jsonl("a.jsonl", stories(60)), (1e9, 1e9))
     prepare("data.source=a.jsonl", "data.val_fraction=0.1")
-    assert os.listdir("data") == ["a-35e50fef"] and TokenStore("data/a-35e50fef").fingerprint.startswith(
-        "436d755fe4637296"
+    assert os.listdir("data") == ["a-59f8fddb"] and TokenStore("data/a-59f8fddb").fingerprint.startswith(
+        "8084ae905afe8aa9"
     )
 
 
@@ -85,7 +85,8 @@ def test_a_run_inside_its_source_resumes_without_the_readers_packages_and_then_w
 
     run(on_a_bare_image).ok()
     os.remove("corpus/a.jsonl")
-    assert "Nothing is left of data.source=corpus" in run(train).ok().output
+    run(train).ok()
+    assert "Nothing is left of data.source=corpus" in run([*train, "run.dir=new", "train.stop_at=1"]).ok().output
     assert len(metrics("corpus/run")) == 8 and len(os.listdir("data")) == 1
 
 

@@ -82,7 +82,7 @@ def test_every_form_reads_as_the_same_conversations(name, rows, keys):
 def test_a_prompts_own_answers_and_those_of_no_weight_are_not_trained_on():
     system = {"role": "system", "content": "Be brief."}
     save("a.jsonl", [{"messages": [system, CHATS[0][0], CHATS[0][1] | {"weight": 0}, *CHATS[1]]}])
-    assert read("a.jsonl") == [(1, [system, *CHATS[0], *CHATS[1]], [4])]
+    assert read("a.jsonl") == [(1, [system, *CHATS[0], *CHATS[1]], [4], {}, [])]
     save("a.jsonl", [{"prompt": [*CHATS[0], CHATS[1][0]], "messages": "Yes."}])
     assert read("a.jsonl", prompt_field="prompt")[0].answers == [3]
     save("a.jsonl", [{"instruction": "Add", "input": "1 2", "output": "3"}])
@@ -98,8 +98,8 @@ def test_a_prompts_own_answers_and_those_of_no_weight_are_not_trained_on():
         ("x", "no role in message 2"),
         ({"role": "assistant", "content": 7}, "no text in message 2"),
         ({"role": "assistant", "content": [{"type": "image"}]}, "not text, such as an image, in message 2"),
-        ({"role": "assistant", "content": "", "tool_calls": [{}]}, "call of a tool in message 2"),
-        ({"role": "assistant", "content": "\ud800"}, "undecodable bytes in message 2"),
+        ({"role": "assistant", "content": "", "tool_calls": [{}]}, "tool call without a name in message 2"),
+        ({"role": "assistant", "content": "\ud800"}, "undecodable bytes"),
         ({"role": "user", "content": "x"}, "no message of the assistant's"),
         ({"role": "assistant", "content": "x" * 4_000_000}, "above the limit of 4,000,000 characters"),
         (None, "does not read as a list of messages"),
@@ -142,3 +142,27 @@ def test_the_built_in_chat_data_answers_from_docstrings():
     assert answer == json.dumps.__doc__.split("\n")[0]
     with pytest.raises(UserError, match="Did you mean builtin:stdlib-chat"):
         find("builtin:stdlib_chat", data)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_a_records_system_prompt_history_and_tools_belong_to_its_conversation(name):
+    tools = [{"name": "add"}]
+    fields = {"system": "Be brief.", "history": json.dumps([PAIRS[0]]), "tools": json.dumps(tools), "licence": "CC0"}
+    save(name, [ALPACA[1] | fields])
+    (one,) = read(name, text_field="output", prompt_field="instruction+input")
+    assert one.messages == [{"role": "system", "content": "Be brief."}, *CHATS[0], *CHATS[1]] and one.answers == [4]
+    assert (one.variables, one.unread) == ({"tools": tools}, ["licence"])
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"loss_weight": 0.0}, {"learn": "false"}, {"masked": True}])
+def test_the_usual_marks_keep_a_turn_from_being_trained_on(mark):
+    save("a.jsonl", [{"messages": [CHATS[0][0], CHATS[0][1] | mark, *CHATS[1]]}])
+    assert read("a.jsonl")[0][1:3] == (CHATS[0] + CHATS[1], [3])
+
+
+def test_a_field_that_belongs_in_the_prompt_is_read_or_refused_and_others_are_reported(prepare):
+    save("a.jsonl", [{"instruction": "Add", "input": f"1 {n}", "output": n + 1, "id": n} for n in range(9)])
+    keys = ["data.source=a.jsonl", "data.text_field=output", "data.prompt_field=instruction"]
+    with pytest.raises(UserError, match=r'a.jsonl:1 has a field "input".*instruction\+input'):
+        prepare(*keys, "data.skip_bad=true")
+    assert "fields that were not read: id (9 times)" in prepare(*keys, "data.ignore_fields=input")

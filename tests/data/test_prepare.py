@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from harness import Job, command, contents, flip_byte, metrics, run, stories, until, write_jsonl
+from harness import Job, column, command, contents, flip_byte, metrics, read, run, stories, until, write_jsonl
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from codsworth import TokenStore
+from codsworth.data.store import Store
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.errors import UserError
 from codsworth.prepare import documents, parts, shards
@@ -94,9 +95,9 @@ def test_a_few_long_documents_give_their_tails(prepare):
 
 
 def test_long_documents_give_their_tails_when_they_are_most_of_the_text(prepare):
-    write_jsonl("a.jsonl", [*TEXTS[:25], *(str(n) * 5000 for n in range(3))])
+    write_jsonl("a.jsonl", [*TEXTS[:25], *(f" {n}" * 2500 for n in range(3))])
     prepare("data.source=a.jsonl", "data.dir=store", "data.val_fraction=0.1")
-    assert decoded("store", "val")[-3:] == [str(n) * 500 for n in range(3)]
+    assert decoded("store", "val")[-3:] == [f" {n}" * 250 for n in range(3)]
     assert set(TEXTS[:25]) <= {*decoded("store", "train"), *decoded("store", "val")}
 
 
@@ -228,3 +229,35 @@ def test_tokenizers_that_share_a_vocabulary_get_stores_of_their_own(prepare):
     for name in ("plain", "lower", "plain", "lower"):
         prepare("data.source=a.jsonl", f"data.tokenizer={name}")
     assert sorted(decoded(folder, "train")[0][:5] for folder in Path("data").iterdir()) == ["Story", "story"]
+
+
+@pytest.mark.parametrize("texts", [TEXTS, [" ".join(TEXTS[:200]), " ".join(TEXTS[200:])]], ids=["whole", "tails"])
+def test_the_held_out_text_is_the_same_under_any_tokenizer(prepare, texts):
+    write_jsonl("a.jsonl", texts)
+    for size in (257, 300, 340):
+        prepare("data.source=a.jsonl", "data.tokenizer=bpe", f"data.vocab_size={size}", f"data.dir={size}")
+    assert decoded("257", "val") == decoded("300", "val") == decoded("340", "val") != []
+    assert len({Store(name, "val").text for name in ("257", "300", "340")}) == 1
+
+
+def test_no_score_counts_a_document_that_is_trained_on(small):
+    for name, texts in {"a": TEXTS[:60], "b": TEXTS[70:130], "val": TEXTS[50:80], "unseen": TEXTS[50:70]}.items():
+        write_jsonl(f"{name}.jsonl", texts)
+    write_jsonl("other.jsonl", TEXTS[200:203])
+    mixture = (
+        "data.mixture=[{name:a,source:a.jsonl,val_source:val.jsonl,dir:a},{source:b.jsonl,val_source:other.jsonl}]"
+    )
+    keys = [*small[:-1], "data.tokenizer=bytes", "data.packing=padded", "eval.max_tokens=all"]
+    assert "10 validation documents of a are trained on too" in run([*keys, mixture, "run.dir=run"]).ok().output
+    assert decoded("a", "train") == TEXTS[:50] and decoded("a", "val") == TEXTS[50:80]
+    run(["eval", "eval.model=run", "data.val_source=unseen.jsonl", "data.packing=padded", "eval.output=v"]).ok()
+    assert column("run", "val_loss/a")[-1] == pytest.approx(read("v")["val"]["val_loss"], abs=1e-5)
+    run([*keys, "data.source=a.jsonl", "data.val_source=a.jsonl"]).refused("Every validation document")
+
+
+def test_a_resume_lists_no_source_again(small, monkeypatch):
+    write_jsonl("corpus/a.jsonl", TEXTS)
+    keys = [*small[:-1], "data.source=corpus", "data.tokenizer=bytes"]
+    run([*keys, "train.stop_at=1"]).ok()
+    monkeypatch.delattr("codsworth.prepare.sources.listing")
+    assert "Resuming" in run([*keys, "train.stop_at=2"]).ok().output

@@ -153,7 +153,7 @@ def test_token_files_of_nanogpt_and_llm_c():
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "a.json:2 ends inside its JSON array"),
         ("a.txt", b"one\ncaf\xe9\n", "a.txt:2 is not valid utf-8. Set data.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "data.encoding=utf-16-le"),
-        ("a.txt", b"%PDF-1.7", "unpack or export it first"),
+        ("a.txt", b"%PDF-1.7", "is a PDF document"),
         ("a.csv", b"id,body\n1,a\n", "Set data.text_field=body"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,b,c\n', "a.csv:4 has 3 cells"),
         ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "data.quotes=false"),
@@ -268,7 +268,10 @@ def chosen(names, source="test/corpus", key="data.source", **keys):
         ("TinyStoriesTrain.txt", "TinyStories-valid.txt"),
         ("00.jsonl 01.jsonl", "val.jsonl.zst test.jsonl.zst"),
         ("extra.jsonl web_train_000001.bin", "web_val_000000.bin"),
-        ("acid-test.txt contest.txt night-train.txt odyssey.txt", ""),
+        ("contest.txt night-train.txt odyssey.txt", ""),
+        ("dev-to-articles.jsonl driving-test-forum.jsonl news.jsonl", ""),
+        ("a.txt", "a_test.txt a_val.txt"),
+        ("notes.txt ptb.train.txt", "ptb.test.txt ptb.valid.txt"),
         ("test-1.jsonl test-2.jsonl", ""),
     ],
 )
@@ -301,3 +304,22 @@ def test_a_run_folder_is_not_data(source):
     for name in ("metrics.jsonl", "provenance.json", "config.yaml", "code/notes.json"):
         write_jsonl(f"corpus/run/{name}", ["the run's"])
     assert texts(source) == ["mine"]
+
+
+def test_a_name_that_may_or_may_not_be_a_split_is_asked_about():
+    with pytest.raises(UserError, match=r"acid-test.txt may be a test split.*data.splits=false"):
+        chosen("acid-test.txt odyssey.txt")
+
+
+@pytest.mark.parametrize(
+    "name, content, what",
+    [
+        ("crawl.wet", b"WARC/1.0\r\nWARC-Type: warcinfo\r\n", "WARC"),
+        ("dump.txt", b'<mediawiki xmlns="http://example.org/"><page>', "XML or HTML"),
+        ("ids.npy", b"\x93NUMPY\x01\x00v\x00{'descr': '<u2'}", "NumPy"),
+    ],
+)
+def test_a_container_or_markup_is_refused_by_name(name, content, what):
+    Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}:1 is .*{what}|{name} is .*{what}"):
+        texts(name)

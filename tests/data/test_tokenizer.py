@@ -50,7 +50,7 @@ def test_the_marks_follow_the_tokenizer_or_the_keys_and_are_saved(template, sett
     assert saved.encode_prompts(["a"]) == [[marks[0], 97] if marks[0] else [97]]
 
 
-def test_a_models_store_has_its_marks_and_one_without_them_is_warned_of(prepare):
+def test_a_models_store_has_its_marks_and_one_without_them_is_refused(prepare):
     save_tokenizer("<s> $A", eos_token="<|im_end|>")
     write_jsonl("a.jsonl", stories(30))
     for_model = ["data.tokenizer=auto", "model=pretrained", "model.name=model"]
@@ -58,7 +58,8 @@ def test_a_models_store_has_its_marks_and_one_without_them_is_warned_of(prepare)
     assert f"the start token <s> and the end token {END}" in output and "wants" not in output
     assert {(document[0], document[-1], sum(document > 255)) for document in TokenStore("store")} == {(257, 256, 2)}
     prepare(*for_model, "data.source=a.jsonl", "data.dir=bare", "data.start_token=none")
-    assert "model wants the start token <s>" in prepare(*for_model, "data.dir=bare")
+    with pytest.raises(UserError, match="model wants the start token <s>"):
+        prepare(*for_model, "data.dir=bare")
 
 
 def test_a_token_that_is_not_there_and_a_missing_package_are_named():
@@ -79,3 +80,25 @@ def test_bpe_gets_text_without_spaces_in_short_words_and_other_text_as_it_is():
     learned = vocabulary.train_bpe([dna], 300)
     (ids,) = learned.encode([dna[:5000]])
     assert learned.decode(ids) == dna[:5000] and len(ids) < 1000
+
+
+def test_a_prompt_gets_its_start_token_and_no_end_token():
+    save_tokenizer(f"<s> $A {END}", bos_token="<s>")
+    assert load_tokenizer("model").encode_prompts(["a"]) == [[257, 97]]
+
+
+def test_a_special_tokens_string_stays_text_and_the_report_names_the_key_for_the_other_reading(prepare):
+    save_tokenizer()
+    write_jsonl("a.jsonl", [f"{n}<|im_end|>" for n in range(30)])
+    keys = ["data.source=a.jsonl", "data.tokenizer=model"]
+    output = prepare(*keys, "data.dir=text")
+    assert "<|im_end|> (30 times)" in output and "data.special_tokens=parse" in output
+    assert "spelt out" not in prepare(*keys, "data.dir=parsed", "data.special_tokens=parse")
+    assert [{258 in ids for ids in TokenStore(name)} for name in ("text", "parsed")] == [{False}, {True}]
+
+
+def test_bpe_keeps_combining_marks_in_their_words(prepare):
+    words = ["किताब", "मित्र", "வீடு", "cafe\u0301"]
+    write_jsonl("a.jsonl", [" ".join(random.Random(n).choices(words, k=9)) for n in range(60)])
+    prepare("data.source=a.jsonl", "data.tokenizer=bpe", "data.dir=store")
+    assert [len(ids) for ids in load_tokenizer("store").encode([f" {word}" for word in words])] == [1] * 4

@@ -112,10 +112,13 @@ def test_explicit_ranks(how):
 
 def test_ranks_on_one_machine_listen_on_loopback_only():
     def listening():
-        with connect():
+        with connect() as world:
+            world.reserve_ports(data=1)["data"][world.rank].socket.listen()
             return {one.laddr.ip for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN}
 
     assert run(listening, 2).ok().values == [{"127.0.0.1"}] * 2
+    # These ranks learn only as they meet that they share a machine.
+    assert run(listening, 2, lambda rank: {"RANK": rank, "WORLD_SIZE": 2}).ok().values == [{"127.0.0.1"}] * 2
 
 
 def test_ranks_meet_again_and_again_on_one_port_and_say_nothing():

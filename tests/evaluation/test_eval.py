@@ -189,7 +189,8 @@ def test_validation_samples_the_whole_split_and_weights_a_mixture_as_training_do
     write_jsonl("easy.jsonl", [f"{n} " + "a" * 60 for n in range(150)])
     write_jsonl("hard.jsonl", stories(80))
     Path("both.jsonl").write_text(Path("easy.jsonl").read_text() + Path("hard.jsonl").read_text())
-    keys = ["data.source=both.jsonl", "data.val_source=both.jsonl", "data.tokenizer=bytes", "data.dir=both"]
+    write_jsonl("train.jsonl", [*(f"{n} " + "a" * 60 for n in range(150, 300)), *stories(160)[80:]])
+    keys = ["data.source=train.jsonl", "data.val_source=both.jsonl", "data.tokenizer=bytes", "data.dir=both"]
     call(*small, *keys, "train.steps=20", "run.dir=run").ok()
 
     def loss(*overrides):

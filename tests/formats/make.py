@@ -103,7 +103,11 @@ def archive(name, case):
         write_jsonl("more.jsonl", stories(25, seed=1))
         expected = {"program": program_results, "chat": chat_store}.get(case, lambda: half_done_run(case))()
         Path("expected.json").write_text(json.dumps(expected))
-        kept = ["program.py", "stories.jsonl"] if case == "program" else ["store", "more", "parent", "base", "runs"]
+        kept = (
+            ["program.py", "stories.jsonl", "store"]
+            if case == "program"
+            else ["store", "more", "parent", "base", "runs"]
+        )
         for path in filter(os.path.exists, [*kept, "chat.jsonl", "expected.json"]):
             file.add(path)
         os.chdir(HERE)

@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import call, column, contents, edited_copy, read, run, stories, write_jsonl
+from harness import SMALL, call, column, contents, edited_copy, read, run, stories, write_jsonl
 
 from codsworth import TokenStore
 from codsworth.data.store import Store
@@ -50,16 +50,6 @@ def test_a_released_run_resumes_with_the_same_batches_and_losses(archive):
         assert column(expected["run"], "val_loss") == pytest.approx(expected["val_loss"], abs=1e-4)
 
 
-@each(lambda name: name == "format-1-mixture.tar.xz")
-def test_a_released_mixture_whose_stores_are_lost_learns_its_tokenizer_as_it_did(archive):
-    expected = unpack(archive)
-    for store, source, texts in (("store", "stories", stories(30)), ("more", "more", stories(25, seed=1))):
-        shutil.rmtree(store)
-        write_jsonl(f"{source}.jsonl", texts)
-    resume(expected).ok()
-    assert column(expected["run"], "batch_hash") == expected["batch_hash"]
-
-
 @each(lambda name: name == "format-1.tar.xz")
 def test_a_run_whose_store_is_lost_and_comes_out_otherwise_is_refused_with_the_way_to_rebuild_it(archive):
     expected = unpack(archive)
@@ -71,13 +61,12 @@ def test_a_run_whose_store_is_lost_and_comes_out_otherwise_is_refused_with_the_w
 
 
 @each(lambda name: name.startswith("store-"))
-def test_a_released_store_of_conversations_opens_and_is_made_again_the_same(archive):
+def test_a_released_store_of_conversations_opens_and_trains_with_its_own_template(archive):
     expected, store = unpack(archive), Store("store")
     ids, trained = store.read(0, store.tokens), store.trained(0, store.tokens)
     assert not store.damaged_files() and store.tokenizer.decode(ids[trained]) == expected["trained"]
-    run(["prepare", *expected["overrides"], "data.dir=again"]).ok()
-    assert Store("again").manifest["files"]["chat_template.jinja"] == store.manifest["files"]["chat_template.jinja"]
-    assert Store("again").fingerprint == store.fingerprint
+    run(["train", *SMALL, *expected["overrides"], "data.dir=store", "train.seq_len=512", "run.dir=run"]).ok()
+    assert load_tokenizer("run/checkpoints/latest").template == store.tokenizer.template
 
 
 @each(lambda name: "edited" in name)

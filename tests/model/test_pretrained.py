@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from harness import assert_same_run, column, compose, read, run, same_weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from codsworth.config.schema import ModelConfig
 from codsworth.data.tokenizer import load_tokenizer
@@ -210,3 +210,41 @@ def test_a_new_base_in_mid_run_equals_being_built_with_it(kind):
     check_base_can_change(loaded, 30.0)
     set_context(loaded, 16, 30.0)
     assert torch.equal(loaded.model(ids), built.model(ids))
+
+
+def with_tensors(folder, tensors, **settings):
+    save_file(load_file(f"{folder}/model.safetensors") | tensors, f"{folder}/model.safetensors")
+    Path(folder, "config.json").write_text(json.dumps(read(f"{folder}/config.json") | settings))
+
+
+@pytest.mark.parametrize("may_shard", [False, True])
+@pytest.mark.parametrize(
+    "name", ["model.layers.0.mlp.up_proj.weight_scale", "model.layers.1.self_attn.q_norm.weight", "lm_head.bias"]
+)
+def test_a_tensor_that_would_change_the_maths_is_never_ignored(name, may_shard):
+    with_tensors(saved("llama"), {name: torch.ones(1)})
+    with pytest.raises(UserError, match=f"holds {name}, which its architecture has no place for"):
+        storage.init_weights(create_model(ModelConfig(name="base"), 257, 8, may_shard=may_shard), 0)
+
+
+def test_an_extra_head_is_dropped_along_with_its_config_entry_and_the_context_is_the_models_own(small):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+    saved("llama", LLAMA_LIKE | {"max_position_embeddings": 16, "rope_parameters": yarn})
+    with_tensors("base", {"model.layers.2.eh_proj.weight": torch.ones(2, 2)}, num_nextn_predict_layers=1)
+    keys = [word for word in small if not word.startswith(("model.", "train.seq_len"))]
+    keys += ["model=pretrained", "model.name=base", "train.steps=1", "run.dir=run"]
+    assert "model.layers.2.eh_proj.weight" in run(keys).ok().output and column("run", "tokens") == [14 * 64]
+    settings = read("run/checkpoints/latest/config.json")
+    assert (settings["num_nextn_predict_layers"], settings["rope_parameters"]) == (0, yarn)
+    run([*keys, "train.seq_len=65", "run.dir=longer"]).refused("has a context of 64")
+    run(["train", "init.checkpoint=run", "train.steps=1", "eval.max_tokens=99", "run.dir=branch"]).ok()
+    assert read("branch/checkpoints/latest/config.json") == settings
+
+
+def test_quantized_models_and_adapters_are_refused_as_what_they_are():
+    with_tensors(saved("llama"), {}, quantization_config={"quant_method": "gptq", "bits": 4})
+    Path("lora").mkdir()
+    Path("lora/adapter_config.json").write_text("{}")
+    for name, words in (("base", "quantized model"), ("lora", "LoRA")):
+        run(["train", "model=pretrained", f"model.name={name}"]).refused(words)
+        run(["sample", name]).refused(words)

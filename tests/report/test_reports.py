@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Job, call, column, free_port, metrics, read, run, write_jsonl
+from harness import Job, call, column, free_port, metrics, read, run, stories, write_jsonl
 from safetensors.torch import load_file
 
 from codsworth.checkpoint.run_dir import RunDir
@@ -191,13 +191,39 @@ def test_compare_and_report_show_where_two_runs_part(small, finished):
     call("compare", "nowhere").refused("not a run folder")
 
 
-def test_compare_finds_a_sweep_in_a_run_and_warns_of_other_text(small, finished, store):
+def test_compare_finds_a_sweep_in_a_run_and_ranks_only_scores_of_one_text(small, finished, store):
     shutil.copytree(finished, "run")
     other = [f"data.source={store.parent}/stories.jsonl", "data.dir=own", "data.val_fraction=0.2"]
-    call(*small, *other, "data.tokenizer=bytes", "optim.beta2=0.9", "run.dir=run/inner").ok()
-    shown = call("compare", "run", "--output", "both.json").ok().output
-    assert {row["optim.beta2"] for row in read("both.json")} == {0.9, 0.98}
-    assert shown.count("WARNING") == 1 and "different validation text" in shown
+    call(*small, *other, "data.tokenizer=bytes", "train.steps=20", "run.dir=run/inner").ok()
+    assert "is ranked apart" in call("compare", "run", "--output", "both.json").ok().output
+    first, second = read("both.json")
+    assert first["val_text"] != second["val_text"] and first["val_bpb"] > second["val_bpb"]
+
+    write_jsonl("common.jsonl", stories(9, seed=5))
+    for name in ("run", "run/inner"):
+        call("eval", f"eval.model={name}", "data.val_source=common.jsonl", "eval.output=scores.json").ok()
+    score = read("scores.json")["val"]
+    name = f"val_bpb/@{score['val_text']}"
+    assert f"Ranked by {name}" in call("compare", "run", "--output", "both.json").ok().output
+    first, second = read("both.json")
+    assert first["run"] == "run/inner" and score["val_bpb"] == first[name] < second[name]
+    call("compare", "run", "scores.json").refused("scores.json is no run")
+
+
+def test_a_sweep_over_tokenizers_is_scored_on_one_text(small, store):
+    keys = [*small[:-1], f"data.source={store.parent}/stories.jsonl", "train.steps=1", "data.val_fraction=0.02"]
+    call(*keys, "-m", "data.vocab_size=300,301", "run.dir=sweep").ok()
+    assert "val_text" not in call("compare", "sweep").ok().output
+    call(*keys, "-m", "data.vocab_size=300,301", "eval.max_tokens=50", "run.dir=sampled").ok()
+    assert "is ranked apart" in call("compare", "sampled").ok().output
+
+
+def test_compare_knows_of_a_resume_under_other_code(small, finished):
+    call(*small, "train.stop_at=2", "run.dir=run").ok()
+    Path("run/code/codsworth/files.py").write_text("older")
+    call(*small, "run.dir=run").ok()
+    shutil.copy(finished / "code/codsworth/files.py", "run/code/codsworth")
+    assert "Code: run was resumed with changes to codsworth/files.py" in call("compare", finished, "run").ok().output
 
 
 def records(path):

@@ -1,24 +1,30 @@
 import itertools
 import json
 import os
+import re
 import resource
+import signal
 import subprocess
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from harness import SMALL, call, column, command, read, run, stories, write_jsonl
+from harness import SMALL, call, column, command, free_port, read, run, stories, until, write_jsonl
 from safetensors.torch import load_file
 
 from codsworth.errors import UserError
 from codsworth.export.gguf_file import write_gguf
 from codsworth.export.saved_model import SavedModel
+from codsworth.files import atomic_output
 from codsworth.tools.export import export
 
 ANSWERS = {"sky?": "blue", "lemon!": "sour"}
 TEXTS = [
     "Story 7: the café's cat found a kite.",
-    "  two  spaces,\ttabs\r\n\n\n I'M we've 12345.67 x²! 中文 🙂 e\u0301\u00a0<|endoftext|> end  ",
+    "  two  spaces,\ttabs\r\n\n\n I'M we've 12345.67 x²! 中文 किताबें வீடு 🙂 e\u0301\u00a0<|endoftext|> end  ",
 ]
 
 
@@ -85,7 +91,7 @@ def test_gguf_is_refused_for_what_llama_cpp_would_compute_otherwise(finished):
         with pytest.raises(UserError, match=message):
             write_gguf(model, Path("model.gguf"), "fp32")
     (model := SavedModel(finished)).tokenizer.backend.normalizer = NFC()
-    with pytest.raises(UserError, match="split text as GPT-2's does"):
+    with pytest.raises(UserError, match="split text as bytes, bpe and GPT-2's do"):
         write_gguf(model, Path("model.gguf"), "fp32")
 
 
@@ -93,7 +99,7 @@ def llama(program, *arguments):
     command = [f"llama-{program}", "-m", "model.gguf", *arguments]
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout.decode()
+    return done.stdout.decode(errors="replace")
 
 
 def greedy(model, inputs):
@@ -140,7 +146,7 @@ def test_llama_cpp_chats_with_the_template_and_stops_where_the_turn_ends():
     chats = [{"messages": messages} for messages in turns]
     files = [
         f"data.source={write_jsonl('chat.jsonl', chats * 200)}",
-        f"data.val_source={write_jsonl('v.jsonl', chats)}",
+        f"data.val_source={write_jsonl('v.jsonl', [{'messages': turns[0] + turns[1]}])}",
     ]
     data = [*files, "data.text_field=messages", "data.tokenizer=bytes", "data.packing=padded"]
     call("train", *SMALL, *data, "train.seq_len=48", "train.steps=100", "run.dir=run").ok()
@@ -152,3 +158,71 @@ def test_llama_cpp_chats_with_the_template_and_stops_where_the_turn_ends():
         once = ["--single-turn", "--simple-io", "--no-show-timings", "--offline", "--temp", "0", "-n", "12", "-t", "1"]
         said = llama("cli", "--jinja", *once, "-p", question)
         assert said.split()[-4:] == [">", question, answer["content"], "Exiting..."]
+
+
+def test_a_card_shows_only_what_is_safe_to_publish_and_code_only_what_ran(small, store):
+    write_jsonl("clients/acme/notes.jsonl", stories(40, 3))
+    Path("conf/experiment").mkdir(parents=True)
+    for name in ("mine", "private"):
+        Path(f"conf/experiment/{name}.yaml").write_text("# @package _global_\nseed: 1")
+        Path(f"conf/experiment/{name}.yaml").chmod(0o600)
+    keys = [f"data.mixture=[{{dir:{store}}},{{source:clients/acme/notes.jsonl,weight:0}}]", "+experiment=mine"]
+    keys += ["train.stages=[{from_step:5,weights:[1,1]}]", "+callbacks.witness._target_=parts.Witness"]
+    call(*small, *keys, "run.dir=run").ok()
+    assert [(path.name, path.stat().st_mode & 0o77) for path in Path("run/code/conf/experiment").iterdir()] == [
+        ("mine.yaml", 0)
+    ]
+    export(Path("run"), Path("shared"), "fp32")
+    card = Path("shared/README.md").read_text()
+    assert "acme" not in card and "witness" not in card and re.search(r"notes.jsonl *\| *0.25 ", card)
+
+
+@pytest.mark.parametrize("make", [Path.touch, lambda path: write_jsonl(path / "a", ["a"])], ids=["file", "folder"])
+def test_of_two_writers_to_one_name_the_later_is_refused(make):
+    with pytest.raises(UserError, match="out already exists"), atomic_output(Path("out")) as later:
+        make(later)
+        with atomic_output(Path("out")) as quicker:
+            make(quicker)
+    assert os.listdir() == ["out"]
+
+
+def test_a_term_leaves_nothing_of_an_export(finished):
+    def stopped_half_way():
+        with mock.patch("codsworth.tools.export.write_card", lambda *_: os.kill(os.getpid(), signal.SIGTERM)):
+            command(["export", finished, "--output", "out"])
+
+    assert run(stopped_half_way).codes == [128 + signal.SIGTERM] and not os.listdir()
+
+
+@pytest.mark.llama
+def test_llama_cpp_builds_the_prompt_that_transformers_does():
+    from transformers import AutoTokenizer
+
+    rows = [{"prompt": f"Say {n}.", "text": f"{n}."} for n in range(30)]
+    keys = [f"data.source={write_jsonl('chat.jsonl', rows)}", "data.prompt_field=prompt", "data.vocab_size=280"]
+    call("train", *SMALL, *keys, "train.steps=1", "run.dir=run").ok()
+    call("export", "run", "--output", "model.gguf").ok()
+    theirs = AutoTokenizer.from_pretrained("run/checkpoints/latest")
+    parameters = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "add", "description": "Adds é", "parameters": parameters}}]
+    made = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Say 7."}]
+    answered = [*messages, {"role": "assistant", "content": "", "tool_calls": [made]}, {"role": "tool", "content": "3"}]
+    port = free_port()
+
+    def ask(route, **body):
+        with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", route, json.dumps(body))
+            return (response := connection.getresponse()).status != 503 and json.load(response)
+
+    options = ["--host", "127.0.0.1", "--port", str(port), "--jinja", "--offline", "-t", "1"]
+    with subprocess.Popen(["llama-server", "-m", "model.gguf", *options], stderr=subprocess.DEVNULL) as server:
+        try:
+            until(lambda: ask("/tokenize", content="a"))
+            for given in ({"messages": messages}, {"messages": answered, "tools": tools}):
+                expected = theirs.apply_chat_template(given["messages"], given.get("tools"), add_generation_prompt=True)
+                prompt = ask("/apply-template", **given)["prompt"]
+                assert prompt == theirs.decode(expected.input_ids)
+                assert ask("/tokenize", content=prompt, add_special=True)["tokens"] == expected.input_ids
+        finally:
+            server.kill()

@@ -56,7 +56,7 @@ def test_resuming_twice_gives_the_same_bits(small, ranks):
         *small,
         "model.dropout=0.1",
         "data.source=short.jsonl",
-        "data.val_source=short.jsonl",
+        f"data.val_source={write_jsonl('held.jsonl', stories(3))}",
         "data.dir=store",
         "data.tokenizer=bytes",
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import column, run, weights_of
+from harness import column, run, weights_of, write_jsonl
 from transformers import Qwen3ForCausalLM
 
 from codsworth import TokenStore
@@ -44,7 +44,8 @@ def test_ten_steps_are_those_of_a_plain_loop(small, ranks):
         file.write(
             "The otter found a kite, and sold it to my neighbour, who hid it behind the blue door of the bakery."
         )
-    common = [*small, "data.source=text.txt", "data.val_source=text.txt", "data.dir=store", "data.tokenizer=bytes"]
+    write_jsonl("held.jsonl", ["Zoë sold a map."])
+    common = [*small, "data.source=text.txt", "data.val_source=held.jsonl", "data.dir=store", "data.tokenizer=bytes"]
     common += [f"train.seq_len={SEQ_LEN}", f"train.global_batch={BATCH}", "model.tied=false", "optim=adamw"]
     run([*common, "train.steps=1", "run.dir=start"]).ok()
 

@@ -33,7 +33,9 @@ STAGES = "train.stages=[{from_step:3,global_batch:6,weights:[1,2]},{from_share:0
 def mixed(small, store, tmp_path_factory):
     """A command line with plain text, and chat data that has no weight yet."""
     folder = tmp_path_factory.mktemp("chat")
-    turns = [[{"role": "user", "content": "A story?"}, {"role": "assistant", "content": s}] for s in stories(60, 1)]
+    turns = [[{"role": "user", "content": "?"}, {"role": "assistant", "content": s[6:]}] for s in stories(60, 1)]
+    for n, (_, answer) in enumerate(turns):
+        answer["content"] = answer["content"][: 3 + n % 7]  # so that it fits the first stage
     source = write_jsonl(folder / "chats.jsonl", [{"messages": messages} for messages in turns])
     chat = f"{{name:chat,source:{source},dir:{folder}/store,text_field:messages,val_fraction:0.1,weight:0}}"
     return [*small, f"data.mixture=[{{name:web,dir:{store}}},{chat}]", "model.dropout=0.1", "model.init_scale=1"]
