@@ -1,6 +1,7 @@
 """How the work on data grows: CPU seconds and peak memory at a usual size and at ten times that."""
 
 import gzip
+import json
 import os
 import random
 import subprocess
@@ -44,7 +45,7 @@ def padded_start(scale: int) -> list[str]:
             np.tile(np.array([ord("a"), 256], "<u2"), chunk).tofile(shard)
             (2 * np.arange(first + 1, first + chunk + 1, dtype="<i8")).tofile(offsets)
     manifest = read_json(store / "store.json")
-    del manifest["files"]["train.bytes"]
+    del manifest["files"]["train.bytes"], manifest["files"]["train.hashes"]
     checksums = {name: sha256(store / name) for name in manifest["files"]}
     manifest["files"] = {name: {"size": (store / name).stat().st_size, "sha256": checksums[name]} for name in checksums}
     manifest["splits"]["train"] = {"documents": documents, "tokens": 2 * documents, "bytes": documents}
@@ -75,12 +76,55 @@ def capped(scale: int) -> list[str]:
     return [*PREPARE, "data.source=corpus.txt.gz", "data.tokenizer=bytes", "data.max_tokens=1000"]
 
 
+def small_files(scale: int) -> list[str]:
+    for number in range(10_000 * scale):
+        (folder := Path("corpus", str(number % 100))).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.txt").write_text(f"The otter found {number} kites.")
+    return [*PREPARE, "data.source=corpus", "data.tokenizer=bytes"]
+
+
+def small_files_again(scale: int) -> list[str]:
+    cost(*(command := small_files(scale)))
+    return command
+
+
+def resumed_mixture(scale: int) -> list[str]:
+    names = [f"{corpus}.jsonl" for corpus in range(20 * scale)]
+    for name in names:
+        Path(name).write_text("".join(f'{{"text": "Kite {number} of {name}."}}\n' for number in range(100)))
+    mixture = "data.mixture=[" + ",".join(f"{{source:{name}}}" for name in names) + "]"
+    command = [*CODSWORTH, "train", mixture, "data.tokenizer=bytes", "model.layers=1", "eval.every=0", "run.dir=run"]
+    cost(*command, "train.stop_at=1")
+    return [*command, "train.stop_at=2"]
+
+
+def conversations(scale: int, as_text: bool = False) -> list[str]:
+    draw = random.Random(0)
+    words = [draw.randbytes(3).hex() for _ in range(1000)]
+    with open("corpus.jsonl", "w") as file:
+        for _ in range(10_000 * scale):
+            question, answer = (" ".join(draw.choices(words, k=40)) for _ in range(2))
+            print(
+                json.dumps({"text": f"{question} {answer}"} if as_text else {"q": question, "text": answer}), file=file
+            )
+    return [*PREPARE, "data.source=corpus.jsonl", *([] if as_text else ["data.prompt_field=q"])]
+
+
+def conversations_as_text(scale: int) -> list[str]:
+    return conversations(scale, as_text=True)
+
+
 ROWS: dict[str, Callable[[int], list[str]]] = {
     "Start with padded packing, 5M documents": padded_start,
     "Parquet of 900 kB documents, 20 MB, 8 to a page": parquet,
     "The same in one page": parquet_in_one_page,
     "BPE from 0.2 MB of text without spaces": unspaced,
     "1,000 tokens of a 30 MB .txt.gz": capped,
+    "10,000 small files": small_files,
+    "Opening their finished store": small_files_again,
+    "Resuming a mixture of 20 corpora": resumed_mixture,
+    "10,000 conversations": conversations,
+    "The same words as text": conversations_as_text,
 }
 
 if __name__ == "__main__":
