@@ -13,7 +13,8 @@ from typing import NamedTuple
 from codsworth import __version__
 from codsworth.distributed import signals
 from codsworth.distributed.launch import detect
-from codsworth.errors import UserError, refuse_url, suggest
+from codsworth.errors import UserError, suggest
+from codsworth.files import refuse_url
 from codsworth.process import Parser, import_function, report, reporting
 
 JOBS = ("train", "prepare", "eval", "ladder")  # These run for hours, under Slurm too.

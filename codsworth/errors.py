@@ -2,7 +2,6 @@
 
 import difflib
 import errno
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -33,12 +32,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean {close[0]}?"
     return f"Choose from: {', '.join(names)}." if len(names) <= 16 else "See --help."
-
-
-def refuse_url(text: str, key: str = "") -> None:
-    """As a path, s3://bucket would be a local folder called s3:. The message leaves out what may be a password."""
-    if url := re.match(r"(?:--[\w-]+=|-\w)?([a-zA-Z][\w+.:-]*://)", text):
-        raise UserError(f"{key}{url[1]}... is a URL. Use a path on this machine, and copy the files to or from there.")
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

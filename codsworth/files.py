@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,12 @@ from typing import Any, BinaryIO
 from codsworth.errors import UserError
 
 Json = dict[str, Any]  # a JSON object
+
+
+def refuse_url(text: str, key: str = "") -> None:
+    """As a path, s3://bucket would be a local folder called s3:. The message leaves out what may be a password."""
+    if url := re.match(r"(?:--[\w-]+=|-\w)?([a-zA-Z][\w+.:-]*://)", text):
+        raise UserError(f"{key}{url[1]}... is a URL. Use a path on this machine, and copy the files to or from there.")
 
 
 def aside(path: Path) -> Path:

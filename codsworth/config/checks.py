@@ -10,7 +10,8 @@ from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, sc
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
-from codsworth.errors import UserError, refuse_url
+from codsworth.errors import UserError
+from codsworth.files import refuse_url
 
 
 def build(values: Tree, typed: Collection[str] = KEYS) -> Config:

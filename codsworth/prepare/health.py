@@ -99,8 +99,6 @@ def _counted(counts: Counter[str], kind: str) -> str:
 def file_warnings(found: Mapping[str, Found], digests: Mapping[str, str]) -> Iterator[str]:
     # The built-in corpora, which alone are `plain`, are not the user's to mend.
     train = {one.name: one.size for one in found["train"].inputs if not one.plain}
-    if broken := [name for name in found["train"].skipped if os.path.islink(name) and not os.path.exists(name)]:
-        yield f"These links lead nowhere, and were skipped: {some(broken)}. Fetch what they point to."
     copies = [name for name in train if (plain := unpacked_name(name)) != name and plain in train]
     # Tiny files, such as a package's __init__.py, are often alike, and weigh nothing.
     first_with = dict[str, str]()

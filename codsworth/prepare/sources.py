@@ -78,6 +78,9 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
 
 def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
     formats = {path: kind for path, wanted in listed.items() if wanted and (kind := format_of(path.name, data))}
+    for path in () if data.skip_bad else listed:  # as git-annex and the hub's cache leave what was not fetched
+        if not listed[path] and not path.exists() and format_of(path.name, data) and not _HIDDEN.fullmatch(path.name):
+            raise UserError(f"{path} is a link that leads nowhere. Fetch what it points to, or set data.skip_bad=true.")
     holds_records = {path.parent for path, kind in formats.items() if kind != "text"}
     side_files = SIDE_FILES if "bin" in formats.values() else ()
     # Dolma keeps a table beside each file of ids, under the same name.

@@ -100,6 +100,8 @@ def _settings_at(checkpoint: Path, parent: Config, config: Config, has_its_data:
         peaks = migrate.auto_settings(checkpoint, state, parent)
         for key, lr in fine_tuning_lrs(config.optim).items():
             peak = peaks.get(key, getattr(parent.optim, key))
+            if peak != "auto" and key in ("head_lr", "embed_lr"):  # A narrow model would never learn a new token.
+                lr = max(lr, peak / 10)
             settings[f"optim.{key}"] = lr if peak == "auto" else min(lr, GENTLE * peak)
         settings["train.stages"] = stages if has_its_data else []
     elif has_its_data and config.train.stages != parent.train.stages:

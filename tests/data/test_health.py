@@ -7,11 +7,13 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 from harness import command, metrics, read, run, stories, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from codsworth import TokenStore
 from codsworth.data.store import read_origin
+from codsworth.errors import UserError
 
 BYTES = ["prepare", "data.tokenizer=bytes"]
 
@@ -30,14 +32,16 @@ def test_the_report_names_splits_markers_copies_and_unknown_tokens(prepare):
     }.items():
         write_jsonl(f"corpus/{name}.jsonl", texts)
     Path("corpus/train-4.jsonl").symlink_to("nowhere")
-    output = prepare("data.source=corpus", "data.tokenizer=tokenizer.json", "data.dir=store")
+    with pytest.raises(UserError, match=r"train-4\.jsonl is a link that leads nowhere"):
+        prepare("data.source=corpus")
+    output = prepare("data.source=corpus", "data.tokenizer=tokenizer.json", "data.dir=store", "data.skip_bad=true")
     again = run(["inspect", "store"]).ok().output
     for words in (
         "left out the test split (corpus/test.jsonl)",
         "data.val_source=corpus/val.jsonl",
         "<|endoftext|> stands 2 times",
         "were read too: corpus/train-3.jsonl",
-        "lead nowhere, and were skipped: corpus/train-4.jsonl",
+        "by name or extension: corpus/train-4.jsonl",
         "are the unknown token",
     ):
         assert words in output and words in again
