@@ -98,8 +98,8 @@ class Request:
         label = None
         if self.swept is not None and (self.shares_run_dir or not config.run.dir):
             label = _label(config, overrides, self.swept)
-        is_branch = command == "train" and config.init.checkpoint
-        if not config.foreign and (is_branch or (config.model.is_pretrained and command in ("train", "plan", "bench"))):
+        goes_on = config.init.checkpoint or config.model.is_pretrained
+        if goes_on and command in ("train", "plan", "bench") and not config.foreign:
             config = import_function("training.inherit:inherit")(loaded, self.saved, begun_by(config, label))
         warnings = loaded.warnings + unused_key_warnings(config, loaded.typed, self.commands)
         if unknown := describe_foreign(config):

@@ -16,9 +16,13 @@ from codsworth.errors import UserError, causes, first_line
 def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: object) -> Any:
     """Call the node's target with these arguments and the node's other keys. This runs the user's code."""
     try:
-        arguments = OmegaConf.to_container(OmegaConf.create(escaped(node, key.startswith("callbacks."))), resolve=True)
+        arguments: Any = OmegaConf.to_container(
+            OmegaConf.create(escaped(node, key.startswith("callbacks."))), resolve=True
+        )
     except OmegaConfBaseException as error:
         raise UserError(f"{key} cannot be made: {first_line(error)}. Set that variable for each launch.") from None
+    # Text goes past Hydra, which would resolve any ${...} in it once more.
+    texts = {name: arguments.pop(name) for name, x in list(arguments.items()) if isinstance(x, str) and name[0] != "_"}
     try:
         # Bound first and called here, so that an error inside their code keeps its own traceback.
         target = hydra.utils.instantiate(OmegaConf.create(escaped(arguments)), _partial_=True, _convert_="all")
@@ -28,7 +32,7 @@ def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: obje
             f"{key}._target_={node['_target_']} cannot be loaded: {first_line(cause)}. "
             "Check the name, and install its package or put it on PYTHONPATH."
         ) from error
-    kwargs = {name: value for name, value in kwargs.items() if name not in node}
+    kwargs = {name: value for name, value in kwargs.items() if name not in node} | texts
     try:
         inspect.signature(target).bind(*args, **kwargs)
     except (TypeError, ValueError) as error:

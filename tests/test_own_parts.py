@@ -170,7 +170,7 @@ class Notifier:
 
 def test_a_callbacks_secret_is_never_stored_and_may_be_rotated(small, monkeypatch):
     monkeypatch.setitem(sys.modules, "notify", sys.modules[__name__])
-    node = "{_target_:notify.Notifier,token:'${seed}-${oc.env:TOKEN}',retries:'${oc.decode:${oc.env:RETRIES,3}}'}"
+    node = "{_target_:notify.Notifier,token:'${seed}-${ oc.env:TOKEN}',retries:'${oc.decode:${oc.env:RETRIES,3}}'}"
     recipe = [*small, f"+callbacks={{notify:{node}}}", "run.dir=run"]
     run(recipe).refused("callbacks.notify cannot be made", "TOKEN")
     for secret, argv in (

@@ -76,7 +76,9 @@ def own_modules(config: Config) -> dict[str, Path]:
             continue
         for name, (path, root) in files.items():
             package = name.partition(".")[0]
-            if root in roots and (package == target or not (is_installed or package in ("__main__", PACKAGE.name))):
+            if root in roots and (
+                package == target or not (is_installed or package in ("__main__", "__mp_main__", PACKAGE.name))
+            ):
                 own[str(path.relative_to(root))] = path
     return dict(sorted(own.items()))
 

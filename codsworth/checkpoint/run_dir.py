@@ -17,7 +17,7 @@ from codsworth.config.schema import Config
 from codsworth.config.yaml_files import LADDER
 from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
-from codsworth.data.store import MANIFEST
+from codsworth.data.store import MANIFEST, Store
 from codsworth.errors import UserError
 from codsworth.files import Json, read_json, read_versioned
 
@@ -168,3 +168,15 @@ def run_of(checkpoint: str | Path) -> RunDir | None:
         if (run := RunDir(Path(path).expanduser().resolve().parent.parent)).exists():
             return run
     return None
+
+
+def trained_on(run: RunDir | None) -> list[Store]:
+    """The training splits of a run and of its ancestors, as far as they can still be found."""
+    stores: dict[RunDir, list[Store]] = {}
+    while run and run not in stores:
+        stores[run] = []
+        with suppress(UserError):
+            stores[run] = run.corpus().train
+        parent = run.provenance()["parent"]
+        run = parent and run_of(run.parent_checkpoint() or parent["checkpoint"])
+    return list(itertools.chain(*stores.values()))

@@ -13,7 +13,7 @@ from loguru import logger
 
 from codsworth.checkpoint import checkpoints, migrate
 from codsworth.checkpoint.locate import run_path
-from codsworth.checkpoint.run_dir import RunDir, run_of
+from codsworth.checkpoint.run_dir import RunDir, run_of, trained_on
 from codsworth.config.checks import corpora
 from codsworth.config.keys import changed
 from codsworth.config.schema import Config, OptimConfig
@@ -47,7 +47,8 @@ class Start:
 def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
     """Prepared if need be, and refused if the run has begun on other data. Every rank must call this."""
     located = world.on_main(with_parent_located, cfg)
-    corpus = open_corpus(located, world, known=world.on_main(recorded_stores, located))
+    earlier = world.on_main(lambda: trained_on(run_dir if run_dir.has_steps() else _parent_run(cfg)))
+    corpus = open_corpus(located, world, known=world.on_main(recorded_stores, cfg), earlier=earlier)
     world.on_main(run_dir.check_data, cfg, corpus.fingerprint)
     return corpus
 
@@ -65,8 +66,7 @@ def recorded_stores(cfg: Config) -> list[Path]:
                 return run.corpus().folders
         ladders = (folder for folder in (run.path, run.path.parent) if (folder / LADDER).exists())
         rungs = (RunDir(rung) for ladder in ladders for rung in sorted(ladder.glob("size-*")))
-        parent = run_of(cfg.init.checkpoint) if cfg.init.checkpoint else None
-        earlier = next(filter(RunDir.has_steps, [run, *rungs]), parent)
+        earlier = next(filter(RunDir.has_steps, [run, *rungs]), None) or _parent_run(cfg)
         if earlier and len(folders := earlier.corpus().folders) == len(mixture):
             from codsworth.prepare.origin import check_same
 
@@ -76,6 +76,10 @@ def recorded_stores(cfg: Config) -> list[Path]:
                 check_same(folder, data)
             return folders
     return []
+
+
+def _parent_run(cfg: Config) -> RunDir | None:
+    return run_of(find_parent(cfg)) if cfg.init.checkpoint else None
 
 
 def find_start(cfg: Config, run_dir: RunDir, corpus: Corpus) -> Start:

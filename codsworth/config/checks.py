@@ -141,8 +141,8 @@ READ = {
     "prepare": "model.name init.checkpoint",
     "fetch": "model.name",
     "eval": "model.trust_remote_code train.seq_len train.precision train.memory_limit",
-    "bench": "data.tokenizer data.vocab_size data.dir",
-    "plan": "data.tokenizer data.vocab_size data.dir optim.name optim.factory log.layer_norms",
+    "bench": "init.checkpoint data.tokenizer data.vocab_size data.dir",
+    "plan": "init.checkpoint data.tokenizer data.vocab_size data.dir optim.name optim.factory log.layer_norms",
 }
 
 

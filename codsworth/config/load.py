@@ -47,6 +47,7 @@ MAIN = "pkg://hydra.conf"
 MAX_RUNS = 1000  # of a sweep; also the most that a Slurm job array takes by default
 # In a checkout, people put their own experiments beside these.
 SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m", "staged", "124m-chat")
+_FROM_ENV = re.compile(r"\$\{\s*oc\.env\s*:")
 
 
 class Loaded(NamedTuple):
@@ -108,7 +109,7 @@ def escaped(node: Any, but_for_env: bool = False) -> Any:
         return {name: escaped(item, but_for_env) for name, item in node.items()}
     if isinstance(node, list | tuple):
         return [escaped(item, but_for_env) for item in node]
-    if but_for_env and "${oc.env:" in str(node):
+    if but_for_env and _FROM_ENV.search(str(node)):
         return node
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
 
@@ -176,8 +177,8 @@ def resolved(cfg: DictConfig) -> Tree:
     try:
         # A callback's argument from the environment may be a secret. It stays a reference until the callback is made.
         for path, text in scalars(raw.get("callbacks"), "callbacks"):
-            if isinstance(text, str) and "${oc.env:" in text:
-                reference = re.sub(r"(?<!\\)(?=\$\{oc\.(env|decode):)", r"\\", text)
+            if isinstance(text, str) and _FROM_ENV.search(text):
+                reference = re.sub(r"(?<!\\)(?=\$\{\s*oc\.(env|decode)\s*:)", r"\\", text)
                 OmegaConf.update(cfg, ".".join(map(str, ["callbacks", *path])), reference)
         return flatten(OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True, enum_to_str=True))
     except (OmegaConfBaseException, RecursionError) as error:

@@ -32,6 +32,7 @@ class Corpus:
     train: list[Store]
     val: list[Store]
     template: Template | None = None  # for a run without chat data: the one that it inherits or asks for
+    earlier: Sequence[Store] = ()  # what the model has been trained on before
 
     @staticmethod
     def open(folders: list[Path], weights: Sequence[float], copies: list[Path] | None = None) -> "Corpus":
@@ -51,8 +52,9 @@ class Corpus:
         """For each validation split, the documents that some training split has too. No score counts them."""
         hashes = [np.concatenate([np.zeros(0, np.int64), *store.hashes()]) for store in self.val]
         held_out = np.unique(np.concatenate(hashes))
+        trained = {store.fingerprint: store for store in (*self.train, *self.earlier)}
         is_seen = np.zeros(len(held_out), bool)
-        for chunk in chain.from_iterable(store.hashes() for store in self.train) if len(held_out) else ():
+        for chunk in chain.from_iterable(map(Store.hashes, trained.values())) if len(held_out) else ():
             places = held_out.searchsorted(chunk) % len(held_out)
             is_seen[places[held_out[places] == chunk]] = True
         shared = set(held_out[is_seen].tolist())
@@ -69,7 +71,12 @@ class Corpus:
 
 
 def open_corpus(
-    cfg: Config, world: World, stage: bool = True, training: bool = True, known: Sequence[Path] = ()
+    cfg: Config,
+    world: World,
+    stage: bool = True,
+    training: bool = True,
+    known: Sequence[Path] = (),
+    earlier: Sequence[Store] = (),
 ) -> Corpus:
     """Prepares what is missing. Every rank must call this.
 
@@ -88,7 +95,7 @@ def open_corpus(
         folders = ensure_stores(cfg, owner, world)
     stage_dir = data.stage_dir if stage else None
     copies = [_copy_to_node(folder, Path(stage_dir), world) for folder in folders] if stage_dir else None
-    corpus = replace(Corpus.open(folders, weights(data), copies), template=template)
+    corpus = replace(Corpus.open(folders, weights(data), copies), template=template, earlier=earlier)
     world.on_main(_check_tokenizers, corpus, owner, training)
     if data.checksums:  # The ranks split the files that they all read: a node's, if it has a copy of its own.
         peers = [one.rank for one in world.roster if not copies or one.node_rank == world.node_rank]

@@ -27,6 +27,8 @@ _CONTEXT_NAMES = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_le
 WINDOW_NAMES = ("sliding_window", "window_size", "attention_chunk_size")
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_top_k", "moe_k", "moe_topk")
 _RECOMPUTED = re.compile(r"(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$")  # mere buffers
+_MTP_COUNT = re.compile(r"(?=.*num).*(mtp|nextn)")
+_BESIDE_THE_TEXT = re.compile(r"mtp|nextn|vis(ion|ual)|audio|modal|project|pooler|head")
 _COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
 
 
@@ -109,7 +111,7 @@ def read_settings(config: ModelConfig, context: int) -> "PreTrainedConfig":
         settings = AutoConfig.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     text = settings.get_text_config()
     for name, count in vars(text).items():  # No causal LM builds the layers for multi-token prediction.
-        if type(count) is int and "num" in name and re.search("mtp|nextn", name):
+        if type(count) is int and _MTP_COUNT.match(name):
             setattr(text, name, 0)
     rope = _rope(text)
     if new_base := config.rope_theta != ModelConfig.rope_theta:
@@ -150,13 +152,21 @@ def check_is_plain(folder: Path) -> None:
 
 
 def check_unused(model: nn.Module, folder: Path, unused: Iterable[str]) -> None:
-    """A stored tensor that the model has no place for. Within a layer it would change the maths, and so is refused."""
+    """A stored tensor that the model has no place for. Only an extra head or tower changes nothing, and is dropped."""
     names = sorted(name for name in unused if not _RECOMPUTED.search(name))
     prefix = f"{getattr(model, 'base_model_prefix', '')}."  # which a file's names may lack
     layers = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
     layers |= {block[0] for name in layers if (block := re.match(r".*?\.\d+(?=\.)", name))}
     inside = tuple(f"{name}.".removeprefix(prefix) for name in layers)
-    if misplaced := [name for name in names if name.removeprefix(prefix).startswith(inside)]:
+    has_mtp = any(count and _MTP_COUNT.match(key) for key, count in read_json(folder / "config.json").items())
+
+    def is_extra(name: str) -> bool:
+        is_head = (
+            _BESIDE_THE_TEXT.search(name) or (has_mtp and ".layers." in name) or name.startswith(("score.", "cls."))
+        )
+        return bool(is_head) and not name.removeprefix(prefix).startswith(inside)
+
+    if misplaced := [name for name in names if not is_extra(name)]:
         raise UserError(
             f"{folder} holds {some(misplaced, 1)}, which its architecture has no place for. If it is quantized, name "
             "its original or a dequantized copy. If it has an adapter, merge that. Otherwise mend its config.json."

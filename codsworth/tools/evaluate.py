@@ -13,7 +13,7 @@ from loguru import logger
 from codsworth import hub
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.metrics import EVALUATIONS, append_metrics, iter_metrics
-from codsworth.checkpoint.run_dir import RunDir, run_of
+from codsworth.checkpoint.run_dir import RunDir, run_of, trained_on
 from codsworth.cluster import requeue
 from codsworth.config.keys import changed
 from codsworth.config.schema import Config, DataConfig, EvalConfig
@@ -176,7 +176,8 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
     if summary := scores.get(VALIDATION, {}):
         percent = math.floor(1000 * summary["coverage"]) / 10
         print(f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text (see eval.max_tokens).")
-        print(f"`codsworth compare` knows this text as @{summary['val_text']}.")
+        if summary["val_text"]:
+            print(f"`codsworth compare` knows this text as @{summary['val_text']}.")
         if data.source and not data.val_source:
             print(f"That is the held-out part of {data.source}. To score the whole text, give it as data.val_source.")
     print()
@@ -190,6 +191,7 @@ class Text(NamedTuple):
     seq_len: int | None  # None is the model's own context
     max_tokens: int | Literal["all"]
     weights: tuple[float, ...]  # of the corpora
+    seen: int  # documents that are scored, as the user asks, although the model has trained on them
 
     def identity(self) -> list[object]:
         """All that a score depends on, apart from the model."""
@@ -211,13 +213,16 @@ def validation_text(name: str, config: Config, world: World) -> Text | None:
     if data.val_source and not data.source:  # A store has both splits, and only the second is read.
         data = replace(data, source=data.val_source)
     if run and not (data.source or data.dir or data.mixture):
-        corpus = run.corpus()
+        corpus = replace(run.corpus(), earlier=trained_on(run))
+        seen = 0
         data = run.config().data
         weights = stage_at(run.config(), trained.get("step", 1)).weights
     else:
         corpus = open_corpus(changed(replace(config, data=data), model={"name": name}), world, training=False)
         weights = tuple(corpus.weights)
-    return Text(corpus, data, seq_len, max_tokens, weights)
+        if seen := world.on_main(lambda: sum(map(len, replace(corpus, train=trained_on(run)).seen))):
+            logger.warning(f"{name} has trained on {seen:,} of these documents, so `compare` will not show this score.")
+    return Text(corpus, data, seq_len, max_tokens, weights, seen)
 
 
 def score_model(
@@ -241,5 +246,7 @@ def score_model(
         scores["val"] = validation.run(module, mode, world)
         perplexity = math.exp(min(scores["val"]["val_loss"], 700))  # A float holds no more.
         scores["val"] |= {"perplexity": perplexity, "coverage": validation.coverage}
+        if text.seen:
+            scores["val"]["val_text"] = None
     with mode.autocast():
         return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval.scheduler)

@@ -101,7 +101,7 @@ def _jobs(command: str, configs: list[Config], ranks: int = 1) -> Jobs:
         for config in configs:
             model_to_score(config.eval)
         return {command: configs}
-    unprepared = {repr((c.data, c.model.name)): c for c in configs if not _is_prepared(with_parent_located(c))}
+    unprepared = {repr((c.data, c.model.name)): c for c in configs if not _is_prepared(c)}
     if command == "prepare":
         return {command: configs}
     unfinished = []
@@ -240,4 +240,4 @@ def _announce(command: str, job: Any, config: Config) -> None:
 
 
 def _is_prepared(config: Config) -> bool:
-    return bool(recorded_stores(config) or prepared_folders(config))
+    return bool(recorded_stores(config) or prepared_folders(with_parent_located(config)))

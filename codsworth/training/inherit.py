@@ -48,11 +48,15 @@ def inherit(loaded: Loaded, saved: Config | None, begun: Config | None) -> Confi
         checkpoint = find_parent(config)
         run = run_of(checkpoint)
         parent = run.config() if run else Config()
+        if not (run or any(value(config, key) for key in _SOURCES)):
+            raise UserError(f"{checkpoint} lies outside its run, so its data is unknown. Set data.source or data.dir.")
         if saved and differing_keys([saved, parent]):  # It is another run's config, and leaves nothing open.
             break
         # A key is open while it has its default, or the value that the parent began with.
         unset = {key for key in keys if value(loaded.config, key) in (value(Config(), key), value(parent, key))}
-        settings = _settings_at(checkpoint, parent, config, has_its_data=unset >= _SOURCES)
+        named = {key: value(loaded.config, key) for key in _SOURCES if value(loaded.config, key)}
+        has_its_data = all(x == value(parent, key) for key, x in named.items())
+        settings = _settings_at(checkpoint, parent, config, has_its_data)
         taken = {key: settings[key] for key in unset & settings.keys()}
         for key in ("model.factory", "optim.factory"):
             if taken.get(key) and not (value(loaded.config, key) or config.model.trust_remote_code):
@@ -61,8 +65,8 @@ def inherit(loaded: Loaded, saved: Config | None, begun: Config | None) -> Confi
                     "model.trust_remote_code=true."
                 )
         config = taking(taken)
-    if run and config.init.state == "all" and config.optim.lr == parent.optim.lr:
-        _check_no_jump(checkpoint, parent, config)
+    if config.init.state == "all" and any(value(config, key) == value(parent, key) for key in _LRS):
+        _check_no_jump(checkpoint, parent if run else None, config)
     return config
 
 
@@ -111,13 +115,12 @@ def _settings_at(checkpoint: Path, parent: Config, config: Config, has_its_data:
     return settings
 
 
-def _check_no_jump(checkpoint: Path, parent: Config, config: Config) -> None:
+def _check_no_jump(checkpoint: Path, parent: Config | None, config: Config) -> None:
     state = checkpoints.peek_state(checkpoint)
-    step = state["step"]
-    if state["decayed"] and step < config.train.steps:
-        rise = lr_multiplier(config, step + 1) / lr_multiplier(parent, step)
-        if rise > STEEPEST_RISE:
+    if state["decayed"] and state["step"] < config.train.steps:
+        now = lr_multiplier(config, state["step"] + 1)
+        if now > STEEPEST_RISE * lr_multiplier(parent, state["step"]) if parent else now == 1:
             raise UserError(
-                f"The learning rate had decayed by {checkpoint}, and would jump {rise:.0f}-fold. Branch from a "
-                "checkpoint before the decay, use init.state=weights, or set optim.lr."
+                f"The learning rate had decayed by {checkpoint}, and would jump back up. Branch from a checkpoint "
+                f"before the decay, use init.state=weights, or set each of {', '.join(_LRS)}."
             )

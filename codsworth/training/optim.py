@@ -53,7 +53,7 @@ def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
     narrow = min(1, width / 128)
     # Muon's update has the same spectral norm at any width. Adam's grows with it, so its learning rates must shrink.
     hidden_lr = 0.017 * pace * depth ** (-1 / 4) * narrow ** (1 / 2) if muon else 0.014 * width**-0.5
-    return {
+    from_scratch = {
         "lr": hidden_lr * batch ** (1 / 8),
         "head_lr": 1.4 / width * pace * batch ** (1 / 4),
         "embed_lr": 0.3 * width**-0.5 * pace,
@@ -61,6 +61,7 @@ def auto_settings(cfg: Config, width: int, layers: int) -> dict[str, Any]:
         "momentum": 1 - 0.11 * pace,
         "weight_decay": 0.04 * length ** (1 / 4) if muon else 0.1,
     }
+    return from_scratch | (fine_tuning_lrs(cfg.optim) if cfg.init.checkpoint and cfg.init.state == "weights" else {})
 
 
 def fine_tuning_lrs(optim: OptimConfig) -> dict[str, float]:

@@ -3,7 +3,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import ROOT, call, column, read, same_weights
+from harness import ROOT, call, column, read, same_weights, stories, write_jsonl
 
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.data.dataset import TrainData
@@ -124,3 +124,21 @@ def test_a_branch_from_a_released_run_reads_its_parents_store_and_not_a_new_one(
 
 def test_more_batches_than_can_be_packed_are_not_skipped(small):
     call(*small, "data.packing=whole", "init.skip_batches=1e12").refused("init.skip_batches is over its limit")
+
+
+def test_a_checkpoint_that_was_copied_from_its_run_needs_its_data_named(finished, store):
+    shutil.copytree(finished / "checkpoints/latest", "copy")
+    call("train", "init.checkpoint=copy").refused("its data is unknown")
+    call("train", "init.checkpoint=copy", f"data.dir={store}", *QUICK, "run.dir=branch").ok()
+    assert config_of("branch").model.width == 32
+    assert "28,864 parameters" in call("plan", f"init.checkpoint={finished}").ok().output
+
+
+def test_no_score_that_is_ranked_counts_what_a_parent_has_trained_on(small):
+    write_jsonl("a.jsonl", [{"body": text} for text in stories(100)])
+    keys = ["data.source=a.jsonl", "data.text_field=body", "data.tokenizer=bytes", "train.steps=2"]
+    call(*small[:-1], *keys, "run.dir=parent").ok()
+    more = ["data.source=a.jsonl", "data.val_fraction=0.5", "run.dir=branch"]
+    assert "are trained on too, and so are not scored" in call("train", "init.checkpoint=parent", *QUICK, *more).output
+    assert "has trained on" in call("eval", "eval.model=branch", "data.val_source=a.jsonl", keys[1]).ok().output
+    assert "@" not in call("compare", "branch").ok().output

@@ -219,7 +219,7 @@ def with_tensors(folder, tensors, **settings):
 
 @pytest.mark.parametrize("may_shard", [False, True])
 @pytest.mark.parametrize(
-    "name", ["model.layers.0.mlp.up_proj.weight_scale", "model.layers.1.self_attn.q_norm.weight", "lm_head.bias"]
+    "name", ["model.layers.0.mlp.up_proj.weight_scale", "model.layers.2.mlp.up_proj.weight", "lm_head.bias"]
 )
 def test_a_tensor_that_would_change_the_maths_is_never_ignored(name, may_shard):
     with_tensors(saved("llama"), {name: torch.ones(1)})
