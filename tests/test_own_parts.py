@@ -178,6 +178,6 @@ def test_a_callbacks_secret_is_never_stored_and_may_be_rotated(small, monkeypatc
         ("hunter3", [*recipe, "train.stop_at=4"]),
         ("hunter4${x}", ["train", "--config", "run/config.yaml", "run.dir=run"]),
     ):
-        monkeypatch.setenv("TOKEN", secret)
-        assert "hunter" not in run(argv).ok().output and Path("given").read_text() == repr((f"0-{secret}", 3))
-    assert not [name for name, content in contents("run").items() if b"hunter" in content]
+        monkeypatch.setenv("TOKEN", secret := secret.upper())  # so that it is not in this file, which code/ keeps
+        assert secret not in run(argv).ok().output and Path("given").read_text() == repr((f"0-{secret}", 3))
+    assert not [name for name, content in contents("run").items() if b"hunter".upper() in content]

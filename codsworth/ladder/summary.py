@@ -127,8 +127,8 @@ def compare_ladders(one: LadderDir, other: LadderDir) -> tuple[list[Column], lis
     """A table, and the sentences that go under it. The predicted size is the first ladder's."""
     first = _finished_results(one)
     second = _finished_results(other)
-    runs = [run for ladder in (one, other) for run in ladder.begun().values() if run.is_finished()]
-    if first["validation"] != second["validation"] and len({Result(run).val_text() for run in runs}) != 1:
+    ours, theirs = ({Result(run).val_text() for run in ladder.begun().values()} - {None} for ladder in (one, other))
+    if first["validation"] != second["validation"] and not (ours and ours == theirs):
         raise UserError(
             f"{one.path} and {other.path} were scored on different validation text, so a gain would mean nothing. "
             "Give both the same data.val_source, and with different tokenizers eval.max_tokens=all."
