@@ -19,6 +19,7 @@ from codsworth.config.checks import build, unused_key_warnings
 from codsworth.config.keys import KEYS, Tree, changed, describe_foreign, flatten, nest, owner, recipe_keys
 from codsworth.config.load import Loaded
 from codsworth.config.schema import Config, TrainConfig
+from codsworth.config.stages import check_stages
 from codsworth.distributed.launch import detect, slurm_job
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, write_json
@@ -101,6 +102,8 @@ class Request:
         goes_on = config.init.checkpoint or config.model.is_pretrained
         if goes_on and command in ("train", "plan", "bench") and not config.foreign:
             config = import_function("training.inherit:inherit")(loaded, self.saved, begun_by(config, label))
+        if config.init.checkpoint:
+            check_stages(config)
         warnings = loaded.warnings + unused_key_warnings(config, loaded.typed, self.commands)
         if unknown := describe_foreign(config):
             if command != "eval":

@@ -62,7 +62,8 @@ def check(config: Config) -> None:
         raise UserError("init.state=all and init.continue_data need a checkpoint to branch from. Set init.checkpoint.")
     if train.memory_limit:
         parse_size(train.memory_limit, "train.memory_limit")
-    check_stages(config)
+    if not init.checkpoint:  # A branch's are checked once it has inherited its mixture.
+        check_stages(config)
 
     # Only that a target is named. Importing it would run its code, which is for training to do.
     nodes = {f"callbacks.{name}": node for name, node in (config.callbacks or {}).items()}

@@ -84,6 +84,9 @@ def test_a_branch_with_all_state_is_its_parents_run_again_with_the_stages_to_com
     keys = ["init.state=all", "train.steps=8", "train.threads=1", "run.dir=branch"]
     call("train", "init.checkpoint=parent/checkpoints/step_00000003", *keys).ok()
     assert same_weights("branch", "parent")
+    keys = ["train", "init.checkpoint=parent", *QUICK, "train.stop_at=1"]
+    call(*keys, "train.stages=[{from_step:2,weights:[1,1]}]").ok()
+    call(*keys, "train.stages=[{from_step:2,weights:[1,1,1]}]").refused("data.mixture has 2 corpora")
 
 
 def test_a_finished_run_is_extended_from_before_its_decay(small):

@@ -173,7 +173,7 @@ def test_tensorboard_has_each_step_once_after_a_kill(small):
         file.write(b"\x09" + bytes(14))  # half an event
     run(lambda: train("log.tensorboard=true"), env={"KILL_AT": 0}).ok()
     assert read("run/provenance.json")["launches"][-1]["after_step"] < 7
-    names = {name for record in metrics("run") for name in record} - {"step", "batch_hash"}
+    names = {name for record in metrics("run") for name in record} - {"step", "batch_hash", "val_text"}
     for reader in (left_open, EventAccumulator("run/tensorboard", purge_orphaned_data=False)):
         for name in names:
             assert values(reader, name) == [(r["step"], np.float32(r[name])) for r in metrics("run") if name in r]

@@ -126,8 +126,8 @@ def test_a_branch_that_changes_the_weights_and_the_base_equals_that_stage(mixed)
 
     # In 4 steps the branch takes 19 rows of web, and its parent has seen them all.
     branch += ["train.steps=4", "train.stop_at=3"]
-    assert "repeats about 60" in run([*branch, "run.dir=again"]).ok().output
-    assert "repeats" not in run([*branch, "init.continue_data=true", "run.dir=on"]).ok().output
+    assert "repeats about 60" in run([*branch, "init.continue_data=false", "run.dir=again"]).ok().output
+    assert "repeats" not in run([*branch, "run.dir=on"]).ok().output
     assert column("on", "batch_hash") == column("planned", "batch_hash")[4:]
 
 
@@ -169,7 +169,7 @@ def test_a_sharded_run_learns_the_same_and_replays(mixed):
     run([*recipe, "run.dir=two", "train.micro_batch=2", "train.shard=true"], ranks=2).ok()
     assert_same_run("one", "two")
     assert column("two", "val_loss/chat")[-1] == pytest.approx(column("one", "val_loss/chat")[-1], abs=1e-4)
-    assert "identical: steps 1 to 8" in run(["verify", "two"]).ok().output
+    assert "identical: steps 3 to 8" in run(["verify", "two"]).ok().output
 
 
 @pytest.mark.slow
@@ -219,6 +219,7 @@ def test_plan_and_bench_count_every_stage():
 @pytest.mark.slow
 def test_the_shipped_experiment_goes_through_its_stages_to_a_chat_model():
     keys = ["data.max_tokens=1e5", "data.tokenizer=bytes", "train.steps=10", "eval.max_tokens=500", "model.layers=1"]
+    keys.append("eval.every=6")  # No conversation fits the first stages' context.
     assert run(["train", "+experiment=staged", *keys, "run.dir=run"]).ok().output.count("Next stage") == 4
-    assert column("run", "val_loss/chat")[-1] < column("run", "val_loss/chat")[0]
+    assert column("run", "val_loss/chat")[-1] < column("run", "val_loss/chat")[5]
     run(["sample", "run", "--chat", "What does os.getcwd do?", "--max-tokens=8"]).ok()
