@@ -204,9 +204,9 @@ def open_chat(tokenizer: Tokenizer, name: str) -> Chat:
 
 
 def turn_end_id(tokenizer: Tokenizer) -> int | None:
-    """None without a template that works. One may have come with the model, and nothing been trained with it."""
+    """None if its template does not work. That may have come with the model, and nothing been trained with it."""
     with suppress(Refused, UserError):
-        return Chat(tokenizer).turn_end_id if tokenizer.template else None
+        return Chat(tokenizer).turn_end_id
     return None
 
 

@@ -52,7 +52,7 @@ class Checkpointer:
         self.in_background = self._plans.fits_background_save()
         self._shards = ShardWriter(self._loaded, self._world) if self._plans.shard > 1 else None
         self._inherited_files = inherited_files(str(cfg.model.name)) if cfg.model.is_pretrained else {}
-        self._turn_end_id = turn_end_id(data.corpus.tokenizer)
+        self._turn_end_id = turn_end_id(data.corpus.tokenizer) if data.corpus.tokenizer.template else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saved_at = time.monotonic()
         if not self.in_background:
@@ -155,7 +155,8 @@ class Checkpointer:
                 tokenizer.save(folder)
             for name, content in self._inherited_files.items():
                 (folder / name).write_bytes(content)
-            equip_for_chat(folder, tokenizer, self._turn_end_id)
+            if tokenizer.template:
+                equip_for_chat(folder, tokenizer, self._turn_end_id)
             for name, own in tensors.items():
                 if own or name == checkpoints.OPTIMIZER:  # Its file marks a checkpoint as whole, even with no tensors.
                     write_tensors(folder, name, own)
