@@ -146,7 +146,9 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     check = Check(torch.cuda.device_count(), options.output.resolve(), {"torch": torch.__version__}, options.only)
     with scratch():
-        measure(*CODSWORTH, "prepare", "data.dir=store", *["data.max_tokens=200000"] * options.cpu)
+        measure(
+            *CODSWORTH, "prepare", "data.dir=store", *["data.max_tokens=200000", "data.val_fraction=0.2"] * options.cpu
+        )
         with ThreadPoolExecutor(4 if check.cards else 2) as side_by_side:  # None of these is timed.
             side_by_side.submit(check.run, "tests", lambda: check.tests("not memory and not sharded"))
             side_by_side.submit(check.run, "sharded_tests", lambda: check.tests("sharded"))
