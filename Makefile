@@ -89,7 +89,7 @@ docs: .venv/.runtime
 	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
 	cat requirements*.txt | grep == | grep -v ^torch== >.venv-oldest/pins.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/pins.txt \
-	  torch==2.11.0 transformers psutil hydra-core loguru pydantic pytest cloudpickle accelerate
+	  torch==2.11.0 transformers psutil hydra-core loguru pydantic pytest cloudpickle accelerate torchao
 	touch $@
 
 # These are laid over that environment and not put in it, so that it stays as bare as a GPU image.

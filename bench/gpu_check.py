@@ -21,11 +21,13 @@ from bench.common import CODSWORTH, ROOT, bench, measure, scratch, torchrun
 
 Figures = dict[str, Any]
 NEEDED = {"torch": "torch", "transformers": "transformers", "hydra": "hydra-core", "loguru": "loguru"}
-NEEDED |= {name: name for name in ("psutil", "filelock", "pytest", "cloudpickle", "accelerate")}
+NEEDED |= {name: name for name in ("psutil", "pydantic", "pytest", "cloudpickle", "accelerate")}
 EXPERIMENT = ["+experiment=350m", "data=stdlib"]
 SMALL = ["model=tiny", "model.layers=2", "model.vocab_size=2048", "train.seq_len=128", "train.global_batch=4"]
 # The largest errors that rounding explains: in the loss, and relative to the norm of any one parameter's gradient.
 LOSS_ERROR, GRADIENT_ERROR = 0.02, 0.1
+FP8_LOSS_ERROR = 0.03  # of the validation loss
+PRECISIONS = ("bf16", "fp8")
 ALTERNATIVES = ("unchunked_loss", "fused_products", "flash_attention")  # in bench/alternatives.py
 
 
@@ -90,7 +92,7 @@ class Check:
         launcher = [*torchrun(self.cards), "-m", "codsworth"]
         return bench(*self.shape, *keys, "bench.warmup=2", "bench.steps=4", launcher=launcher)
 
-    def sharded(self) -> Figures:
+    def sharded(self, *keys: str) -> Figures:
         """One rank's part of a run on eight, at a size that only sharding lets it hold."""
         import torch
 
@@ -99,8 +101,39 @@ class Check:
             large = torch.cuda.get_device_properties(0).total_memory > 70 * 2**30
             shape = [*shape, f"model={'8b' if large else '1b'}", f"train.seq_len={4096 if large else 1024}"]
         launcher = [sys.executable, "-m", "bench.fake_ranks", 8]
-        figures = bench(*shape, "train.global_batch=64", "train.shard=true", launcher=launcher)
+        figures = bench(*shape, "train.global_batch=64", "train.shard=true", *keys, launcher=launcher)
         return figures | {"passed": figures["peak_bytes"] < 1.1 * figures["predicted_bytes"]}
+
+    def bitwise(self) -> Figures:
+        """Whether two runs end in the same bits, and what that costs."""
+        keys = [*self.shape, "train.bitwise=true", "train.compile=auto", *["train.global_batch=16"] * bool(self.cards)]
+        files = [self.train(f"bitwise-{name}", 3, *keys, "eval.max_tokens=4096")[0] for name in "ab"]
+        # Its micro-batch is small, and the ordinary one's is large, so both need the real batch for this.
+        rate = bench(*self.shape, "train.bitwise=true", "train.compile=auto", "bench.warmup=1", "bench.steps=1")
+        cost = self.results["speed"]["tokens_per_s"] / rate["tokens_per_s"]
+        return {"passed": files[0] == files[1], "time_over_ordinary": cost}
+
+    def fp8_speed(self, *keys: str) -> Figures:
+        figures = {name: bench(*self.shape, *keys, f"train.precision={name}", "bench.steps=3") for name in PRECISIONS}
+        return _fp8_over_bf16(figures)
+
+    def fp8_sharded(self) -> Figures:
+        return _fp8_over_bf16({name: self.sharded(f"train.precision={name}") for name in PRECISIONS})
+
+    def fp8_loss(self) -> Figures:
+        """After equal tokens, at a width at which a GPU takes fp8."""
+        shape = ["model.layers=4", "model.vocab_size=2048", "train.seq_len=512", "train.global_batch=16"]
+        keys = [*self.shape, *shape * bool(self.cards), "eval.max_tokens=65536"]
+        steps = 300 if self.cards else 10
+        losses = {name: self.train(name, steps, *keys, f"train.precision={name}")[1] for name in PRECISIONS}
+        return losses | {"passed": abs(losses["fp8"] / losses["bf16"] - 1) < FP8_LOSS_ERROR}
+
+    def train(self, folder: str, steps: int, *keys: str) -> tuple[dict[str, str], float]:
+        """The checksums of the run's last weights, and its validation loss."""
+        measure(*CODSWORTH, "train", *keys, "data.dir=store", f"run.dir={folder}", f"train.steps={steps}")
+        files = json.loads(Path(folder, "checkpoints/latest/state.json").read_text())["files"]
+        weights = {name: checksum for name, checksum in files.items() if name.startswith("model")}
+        return weights, json.loads(Path(folder, "summary.json").read_text())["val_loss"]
 
     def alternative(self, name: str) -> Figures:
         launcher = [sys.executable, "-m", "bench.alternatives", name]
@@ -118,14 +151,25 @@ class Check:
             figures = {"passed": False, "error": "the time limit came first"}
         except Exception:
             figures = {"passed": False, "error": traceback.format_exc()[-6000:]}
+        required = required or "error" not in figures  # An optional stage need not run, but must pass if it does.
         self.results[name] = figures | {"required": required, "seconds": round(time.monotonic() - began, 1)}
         shown = {
             key: value
             for key, value in figures.items()
             if isinstance(value, str | float | int) and key not in ("passed", "error")
         }
-        print(f"{name}: {'ok' if figures['passed'] else 'FAILED' if required else 'not measured'} {shown}", flush=True)
+        verdict = "ok" if figures["passed"] else "FAILED" if required else "not measured"
+        print(f"{name}: {verdict} {shown}", flush=True)
         (self.output / "gpu-check.json").write_text(json.dumps(dict(self.results), indent=2) + "\n")
+
+
+def _fp8_over_bf16(by_precision: dict[str, Figures]) -> Figures:
+    fp8 = by_precision["fp8"]
+    return by_precision | {
+        "passed": fp8["peak_bytes"] < 1.1 * fp8["predicted_bytes"],
+        "mfu": fp8["mfu"],
+        "over_bf16": fp8["tokens_per_s"] / by_precision["bf16"]["tokens_per_s"],
+    }
 
 
 def main() -> None:
@@ -162,6 +206,12 @@ def main() -> None:
         if check.cards > 1:
             check.run("all_cards", check.all_cards, required=False)
             check.run("all_cards_sharded", lambda: check.all_cards("train.shard=true"), required=False)
+        if check.cards or options.only:  # On a CPU these take long and say little, so they run only when named.
+            check.run("fp8_350m", check.fp8_speed, required=False)
+            check.run("fp8_1b", lambda: check.fp8_speed(*["model=1b"] * bool(check.cards)), required=False)
+            check.run("fp8_sharded", check.fp8_sharded, required=False)
+            check.run("fp8_loss", check.fp8_loss, required=False)
+            check.run("bitwise", check.bitwise, required=False)
         for name in ALTERNATIVES if check.cards else ALTERNATIVES[:2]:  # A CPU has no cuDNN.
             check.run(name, lambda name=name: check.alternative(name), required=False)
     stages = {name: one for name, one in check.results.items() if isinstance(one, dict)}

@@ -88,6 +88,14 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def revalidate(folder: Path) -> None:
+    """Call this before reading what another node has made. NFS remembers for a minute that a name was missing, unless
+    the folder that would hold it is opened."""
+    for one in reversed([folder, *folder.parents]):
+        with suppress(OSError):
+            os.scandir(one).close()
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

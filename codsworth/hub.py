@@ -76,10 +76,16 @@ def unavailable(what: str, error: BaseException) -> Unavailable:
             f"{what} could not be had: the hub answers {status}, so it {state}. Run the same command {when}; "
             "finished files are kept."
         )
+    if is_gated(error):
+        return Unavailable(f"{what} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN.")
     return Unavailable(
         f"{what} is not on this machine, and the hub did not provide it ({first_line(error)[:200]}). Check the name. "
         "If this node has no internet, run `codsworth fetch` with the same overrides on one that has."
     )
+
+
+def is_gated(error: BaseException) -> bool:
+    return any(type(cause).__name__ == "GatedRepoError" for cause in causes(error))
 
 
 def no_model_in(name: str) -> UserError:

@@ -8,8 +8,15 @@ if [[ -f .venv/bin/activate ]]; then source .venv/bin/activate; fi
 # container=(apptainer exec --nv --bind "$PWD" codsworth.sif)
 # container=(--container-image="$PWD/codsworth.sqsh" --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 
-# NCCL usually finds the fast network by itself. Check with `srun python -m codsworth doctor`.
-# export NCCL_SOCKET_IFNAME=ib0 NCCL_DEBUG=INFO
+# Without these two, pyxis gives an image that is not NVIDIA's no GPU. A job still sees only those that it was granted.
+export NVIDIA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES:-all}
+export NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}
+
+# InfiniBand locks memory, and a job inherits the login node's limit on that.
+ulimit -l hard
+
+# `srun python -m codsworth doctor` says which network NCCL uses. Without InfiniBand, name the fastest interface.
+# export NCCL_SOCKET_IFNAME=eth1 NCCL_DEBUG=INFO
 
 # Compiled kernels are thousands of small files, which belong on each node's own disk.
 export TORCHINDUCTOR_CACHE_DIR="${TORCHINDUCTOR_CACHE_DIR:-/tmp/codsworth-$(id -u)/inductor}"

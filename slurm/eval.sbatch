@@ -13,4 +13,4 @@
 #SBATCH --open-mode=append
 source slurm/job.sh
 
-job srun --kill-on-bad-exit "${python[@]}" -m codsworth eval "$@"
+job "${srun[@]}" "${python[@]}" -m codsworth eval "$@"

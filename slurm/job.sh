@@ -9,8 +9,8 @@ if [[ -z ${SLURM_RESTART_COUNT:-} || ! -d $code ]]; then
 fi
 export PYTHONPATH=$code${PYTHONPATH:+:$PYTHONPATH} PYTHONSAFEPATH=1
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120 # seconds that torchrun gives its ranks to save; torch 2.11 always gives 30
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # srun no longer inherits --cpus-per-task
-
+# srun does not always inherit --cpus-per-task. As a variable, it would also confine the srun inside mpirun.
+srun=(srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
 # Slurm's warning would kill a process that has no handler yet, so Python starts with it ignored.
 # The container comes first, straight after srun's own flags, because under pyxis it is more of them.
 python=("${container[@]}" bash -c 'trap "" USR1 USR2; exec python "$@"' -)
@@ -30,7 +30,7 @@ job() {
   fi
   # Ranks requeue their job once they have saved. This is for a preemption that killed them before they could.
   if ((status)) && [[ " $* " != *" cluster.requeue=false "* ]] &&
-    scontrol -o show job "$id" | grep -q 'JobState=RUNNING.* PreemptTime=[0-9]'; then
+    scontrol -o show job "$id" | grep -q -E 'JobState=(RUNNING|COMPLETING).* PreemptTime=[0-9]'; then
     scontrol requeue "$id"
   fi
   return "$status"

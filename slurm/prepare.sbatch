@@ -12,4 +12,4 @@
 #SBATCH --open-mode=append
 source slurm/job.sh
 
-job srun --kill-on-bad-exit "${python[@]}" -m codsworth prepare "$@"
+job "${srun[@]}" "${python[@]}" -m codsworth prepare "$@"

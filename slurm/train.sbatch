@@ -22,6 +22,6 @@ while grep -qs ":$(printf %04X "$port") " /proc/net/tcp /proc/net/tcp6; do port=
 # This is torchrun, made to hand Slurm's warning on to its ranks. Each node's own shell fills in its number.
 torchrun='trap "" USR1 USR2; exec python -m codsworth.cluster.torchrun --node-rank="$SLURM_NODEID" "$@"'
 
-job srun --kill-on-bad-exit --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "${container[@]}" bash -c "$torchrun" - \
+job "${srun[@]}" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 "${container[@]}" bash -c "$torchrun" - \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" \
   --master-addr="$head" --master-port="$port" -m codsworth train "$@"

@@ -12,7 +12,6 @@ from codsworth.checkpoint.metrics import Record, iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import to_dict
 from codsworth.errors import first_line, require
-from codsworth.files import read_json, write_json
 
 # Quiet, with nothing of the user's machine, and with no wait that lacks a limit in seconds.
 SETTINGS = {"silent": True, "console": "off", "disable_git": True, "x_disable_meta": True}
@@ -24,8 +23,6 @@ class Wandb:
 
     def __init__(self, folder: RunDir) -> None:
         self._folder = folder
-        self._file = folder / "wandb/delivered.json"
-        self._last = {"step": 0, "fields": 0}  # of the last record logged; in the file once it is surely delivered
 
     def on_start(self, run: Run) -> None:
         with self._forgiving():
@@ -38,6 +35,9 @@ class Wandb:
                 settings = self._wandb.setup().settings
                 if not (settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)):
                     raise ValueError("there is no API key; run `wandb login` or set WANDB_API_KEY")
+            # Offline runs with one id replace each other when they are synced. So only the newest is left to be found.
+            for earlier in list(self._folder.path.glob("wandb/offline-run-*")):
+                os.renames(earlier, self._folder / f"wandb/replaced/{earlier.name.removeprefix('offline-')}")
             self._run = self._wandb.init(
                 id=self._folder.provenance()["id"],
                 name=self._folder.path.resolve().name,
@@ -51,20 +51,16 @@ class Wandb:
             )
             # wandb drops a point whose own step is lower than before, as it is after a resume. Ours is just a value.
             self._run.define_metric("*", step_metric="step")
-            self._last |= read_json(self._file, {})
-            delivered = self._last["step"], self._last["fields"]
-            if self._run.resumed and (on_server := self._run.summary.get("step", 0)) > delivered[0]:
-                delivered = on_server + 1, 0
-            # A killed launch may have died with records in its buffer, and a redone evaluation adds to the last.
+            # An offline run gets all steps again. The server's last step may since have gained its evaluation.
+            on_server = self._run.summary.get("step", 0) if self._run.resumed else 0
             for record in iter_metrics(self._folder.metrics):
-                if (record["step"], len(record)) > delivered:
+                if record["step"] >= on_server:
                     self.on_step(run, record)
 
     def on_step(self, run: Run, record: Record) -> None:
         if self._run:
             with self._forgiving():
                 self._run.log({name: x for name, x in record.items() if isinstance(x, int | float)})
-                self._last = {"step": record["step"], "fields": len(record)}
 
     def close(self) -> None:
         if self._run:
@@ -73,7 +69,6 @@ class Wandb:
                     samples = self._wandb.Table(["text"], [[text] for text in summary["samples"]])
                     self._run.log({"step": summary["step"], "samples": samples})
                 self._run.finish()
-                write_json(self._file, self._last)
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

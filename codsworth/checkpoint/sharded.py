@@ -94,6 +94,6 @@ class ShardWriter:
         if writer // group.size() != self._world.rank // group.size():  # The writer's own group has all the rows.
             return tensor
         rows = padded(local(tensor), shard_height(tensor))
-        whole = rows.new_empty(group.size() if mine else 0, *rows.shape)
-        dist.gather(rows, list(whole) if mine else None, writer, group)
-        return whole.flatten(0, 1)[: len(tensor)].cpu()
+        whole = rows.new_empty(group.size(), *rows.shape)
+        dist.all_gather(list(whole), rows, group)  # For its first plain gather, NCCL would take gigabytes of buffers.
+        return whole.flatten(0, 1)[: len(tensor)].cpu() if mine else tensor

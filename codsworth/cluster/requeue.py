@@ -3,8 +3,9 @@
 import re
 import signal
 import subprocess
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from loguru import logger
@@ -23,8 +24,33 @@ def wants_requeue(job: dict[str, str], received: Collection[int]) -> bool:
     if job.get("JobState") == "TIMEOUT" or job.get("Reason") == "TimeLimit":
         return True
     if job.get("JobState") != "RUNNING":
-        return False
+        return is_cancelled_by_preemption(job)
     return job.get("PreemptTime", "None") != "None" or set(received) <= signals.WARNINGS
+
+
+def is_cancelled_by_preemption(job: dict[str, str]) -> bool:
+    """As under PreemptMode=CANCEL, once any grace time is over. A job that Slurm has requeued has no PreemptTime."""
+    return job.get("JobState") in ("COMPLETING", "PREEMPTED") and job.get("PreemptTime", "None") != "None"
+
+
+@contextmanager
+def before_the_kill() -> Iterator[None]:
+    """Requeue such a job at once, since it may be killed before its step and its save are done."""
+    ended = threading.Event()
+
+    def watch(job_id: str) -> None:
+        while not ended.wait(1):
+            with suppress(OSError, subprocess.SubprocessError):
+                if signal.SIGTERM in signals.received and is_cancelled_by_preemption(_show(job_id)):
+                    _scontrol("requeue", job_id)
+                    return
+
+    if job := slurm_job():
+        threading.Thread(target=watch, args=job[:1], daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def after_signal(world: World, settings: ClusterConfig, stop: signals.Interrupted) -> bool:

@@ -135,7 +135,7 @@ class TrainConfig:
     seq_len: int = recipe(128, "Sequence length", ge=1, le=16_777_216)
     global_batch: int = recipe(16, "Sequences per step, over all ranks", ge=1, le=1_048_576)
     stages: tuple[Node, ...] = recipe((), "Mid-run changes: [{from_step:11,global_batch:8,seq_len:256}]")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe("auto", "fp32, bf16 or fp16; auto is the fastest")
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = recipe("auto", "fp32, bf16, fp16; or fp8, never auto")
     bitwise: bool = recipe(False, "Bit-identical weights at any world size")
     skip_spikes: float | None = recipe(None, "Skip steps with this multiple of the usual gradient norm", gt=1)
     average: float = recipe(0.0, "Final fraction of steps whose weights are averaged", ge=0, le=1)

@@ -20,7 +20,7 @@ from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed import signals
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
-from codsworth.files import aside, digest
+from codsworth.files import aside, digest, revalidate
 
 
 @dataclass
@@ -93,6 +93,8 @@ def open_corpus(
         from codsworth.prepare.build import ensure_stores  # A run on finished stores needs nothing of prepare/.
 
         folders = ensure_stores(cfg, owner, world)
+    for folder in folders:
+        revalidate(folder)
     stage_dir = data.stage_dir if stage else None
     copies = [_copy_to_node(folder, Path(stage_dir), world) for folder in folders] if stage_dir else None
     corpus = replace(Corpus.open(folders, weights(data), copies), template=template, earlier=earlier)

@@ -68,13 +68,16 @@ def _unusable_gpu(host: str) -> str | None:
     granted = gpus_granted()
     if granted is False:
         return None
-    if (granted and torch.version.cuda) or _has_nvidia_gpu():
+    has_amd = (DEVICE_FILES / "kfd").exists()  # A laptop's integrated graphics has that too, and is no reason to stop.
+    is_meant = (granted and (torch.version.cuda or torch.version.hip or has_amd)) or (has_amd and torch.version.hip)
+    if is_meant or _has_nvidia_gpu():
         return (
-            f"{host} has GPUs, but torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use them. "
-            f"Check the driver with nvidia-smi, and install a CUDA build of torch that matches it. {OR_THE_CPU}"
+            f"{host} has GPUs, but torch {torch.__version__} cannot use them. Check the driver with nvidia-smi or "
+            f"rocm-smi, and install a CUDA build of torch, or a ROCm one, to match. {OR_THE_CPU}"
         )
-    if granted:
-        logger.warning("This job was granted GPUs, but this torch has no CUDA and uses the CPU. Install a CUDA build.")
+    if granted or has_amd:
+        whose = "This job was granted GPUs" if granted else f"{host} has an AMD GPU"
+        logger.warning(f"{whose}, but this torch uses the CPU. Install a CUDA build, or for AMD a ROCm build.")
     return None
 
 

@@ -28,7 +28,8 @@ class Launch:
     local_world_size: int | None = None  # likewise
     node: str | None = None  # equal for the ranks of one node; None where the hostname must do
     id: str = ""  # differs from one launch to the next, where the launcher tells them apart
-    address: str | None = None  # rank 0's
+    address: str | None = None  # where the ranks meet
+    listens: bool | None = None  # Whether this rank is the one to wait there. By default that is rank 0.
     port: int | None = None
     agent_store: bool = False  # torchrun's agent already serves a TCPStore on that port
     cpus: int | None = None  # granted to this Slurm task
@@ -43,10 +44,11 @@ class Launch:
 def detect(env: Env = os.environ) -> Launch:
     try:
         launch = _innermost(env)
-        address = env.get("MASTER_ADDR") or launch.address
-        if not address and launch.id and launch.is_local:
-            address = LOOPBACK
-        return replace(launch, address=address, port=_int(env, "MASTER_PORT"), cpus=_int(env, "SLURM_CPUS_PER_TASK"))
+        if env.get("MASTER_ADDR"):
+            launch = replace(launch, address=env["MASTER_ADDR"], listens=None)
+        elif not launch.address and launch.id and launch.is_local:
+            launch.address = LOOPBACK
+        return replace(launch, port=_int(env, "MASTER_PORT"), cpus=_int(env, "SLURM_CPUS_PER_TASK"))
     except (KeyError, ValueError) as error:
         raise UserError(
             f"The launcher's variables are incomplete ({error}). Set RANK and WORLD_SIZE, or neither."
@@ -90,6 +92,8 @@ def _innermost(env: Env) -> Launch:
             node=env.get("SLURM_NODEID"),
             id=f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}.{env.get('SLURM_RESTART_COUNT')}",
             address=first_host(env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")),
+            # Slurm may number the tasks by the network's topology, so rank 0 need not be on the first node.
+            listens=env["SLURM_NODEID"] == env.get("SLURM_LOCALID") == "0" if "SLURM_NODEID" in env else None,
         )
     return Launch()
 

@@ -15,7 +15,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -26,13 +26,15 @@ from codsworth.distributed.devices import RankInfo
 from codsworth.distributed.heartbeat import name_ranks, within
 from codsworth.distributed.launch import LOOPBACK, Launch
 from codsworth.errors import CodsworthError, UserError
-from codsworth.files import digest, write_json
+from codsworth.files import digest, revalidate, write_json
 
 TERM_GRACE_SECONDS = 20  # After a TERM the others may still arrive: only together can the ranks requeue their job.
 _count = itertools.count()  # A sweep has a rendezvous for each run.
 
 
 class Rendezvous:
+    board: dist.TCPStore | None = None  # the short-lived store
+
     def __init__(self, launch: Launch, file: Path | None, timeout: float) -> None:
         self.launch = launch
         self.timeout = timeout
@@ -46,8 +48,12 @@ class Rendezvous:
     def join(self, own: RankInfo) -> tuple[dist.TCPStore, list[RankInfo]]:
         """The store, and every rank's info in rank order."""
         ranks = range(self.launch.world_size)
+        listens = self.launch.rank == 0 if self.launch.listens is None else self.launch.listens
         with ExitStack() as announcement:
-            store = self._find_store(own) if self.launch.rank else self._serve_store(announcement)
+            if listens and not (self.file or self.launch.agent_store):
+                self.board = self._listen(self.ports)
+                self.board.set(self.token, "")
+            store = self._find_store(own) if self.launch.rank else self._serve_store(own, announcement)
             store.set(f"info/{self.launch.rank}", json.dumps(asdict(own)))
             store.append("arrived", f" {self.launch.rank}")  # type: ignore[attr-defined]
             missing = set(ranks)
@@ -81,17 +87,21 @@ class Rendezvous:
             store.wait([f"moved/{rank}" for rank in range(1, self.launch.world_size)])
         return store
 
-    def _serve_store(self, announcement: ExitStack) -> dist.TCPStore:
+    def _serve_store(self, own: RankInfo, announcement: ExitStack) -> dist.TCPStore:
         store = self._listen([0])
         store.set(self.token, "")
         where = {"hosts": list(interfaces()), "port": store.port}
         if self.file:
             announcement.callback(self.file.unlink, missing_ok=True)
             write_json(self.file, where)
+        elif self.launch.agent_store:
+            dist.TCPStore(self.master, self.ports[0]).set(self.token, json.dumps(where))
         else:
-            board = dist.TCPStore(self.master, self.ports[0]) if self.launch.agent_store else self._listen(self.ports)
-            board.set(self.token, json.dumps(where))
-            announcement.callback(board.delete_key, self.token)  # This also keeps it alive until then.
+            for _ in self._attempts():
+                with suppress(ConnectionError):
+                    board = self.board or self._connect([self.master], self.ports, replace(own))
+                    board.set(self.token, json.dumps(where))
+                    break
         return store
 
     def _listen(self, ports: list[int], address: str = "") -> dist.TCPStore:
@@ -107,6 +117,7 @@ class Rendezvous:
         for _ in self._attempts():
             with suppress(OSError, ValueError, KeyError, dist.DistError):
                 if self.file:
+                    revalidate(self.file.parent)
                     where = json.loads(self.file.read_bytes())
                 else:
                     where = json.loads(self._connect([self.master], self.ports, own).get(self.token))

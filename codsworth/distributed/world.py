@@ -54,11 +54,11 @@ class World:
         self._control: dist.ProcessGroup | None = None
 
     def init_process_groups(self) -> None:
-        # Left alone, gloo binds to whatever the hostname resolves to, often 127.0.1.1.
+        # Left alone, gloo binds to whatever the hostname resolves to, often 127.0.1.1, and NCCL to the first interface
+        # that it finds, which may lead nowhere. Over InfiniBand, NCCL uses this one only to set up.
         if interface := interfaces().get(self.roster[self.rank].address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if self.ranks_on_host == self.world_size:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self.store.set_timeout(dist.default_pg_timeout)
         if not dist.is_initialized():
             dist.init_process_group(
@@ -154,7 +154,8 @@ def connect(
         raise UserError(f"Rank {launch.rank} is outside a world of {launch.world_size}. Give both, and count from 0.")
     if port:
         launch = replace(launch, port=port, address=launch.address or LOOPBACK, agent_store=False)
-    launch = replace(launch, address=address or launch.address)
+    if address:
+        launch = replace(launch, address=address, listens=None)
     path = None
     if rendezvous == "file" or (rendezvous == "auto" and (file or not launch.address)):
         path = Path(file or ".rendezvous")

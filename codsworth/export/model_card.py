@@ -11,17 +11,22 @@ import yaml
 from huggingface_hub import try_to_load_from_cache
 
 from codsworth.checkpoint.checkpoints import MEAN_OF
-from codsworth.checkpoint.run_dir import run_of
+from codsworth.checkpoint.run_dir import run_of, trained_on
 from codsworth.config.checks import corpora
 from codsworth.config.keys import flatten, nest, recipe_keys, to_dict
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages
+from codsworth.data.store import read_origin
 from codsworth.export.saved_model import SavedModel
 from codsworth.files import write_text
 from codsworth.model.identity import MODEL_FILE
 from codsworth.report.plot import draw
 from codsworth.report.results import Result
 from codsworth.report.table_formats import as_markdown, escape_markdown, number_column
+
+TERMS = {  # by a part of a source's name
+    "climbmix": "It has trained on NVIDIA's ClimbMix, which is licensed CC BY-NC 4.0: for non-commercial use only."
+}
 
 
 def write_card(model: SavedModel, folder: Path, dtype: str) -> None:
@@ -68,6 +73,9 @@ A causal language model, trained with Codsworth. Its weights are {whose} step {s
         shares = np.average([np.divide(one.weights, sum(one.weights)) for one in so_far], 0, tokens)
         mixture = [["Corpus", *(_shareable(one, "source") for one in sources)], number_column("Share", shares, ".3g")]
         commit = f", at commit `{origin['git']['commit'][:12]}`" if origin["git"] else ""
+        made_from = {read_origin(store.path)["settings"].get("source") for store in trained_on(run)}
+        made_from |= {one.source for one in corpora(result.config.data)}
+        terms = "".join(f"\n{TERMS[name]}\n" for name in TERMS if name in str(made_from).lower())
         card += f"""
 ## Scores
 
@@ -76,7 +84,7 @@ A causal language model, trained with Codsworth. Its weights are {whose} step {s
 
 {as_markdown(mixture)}
 The fingerprint of the tokens is `{origin["data"]["fingerprint"][:12]}`.
-
+{terms}
 ## Recipe
 
 Trained with codsworth {origin["versions"]["codsworth"]}, torch {origin["versions"].get("torch")}{commit}.

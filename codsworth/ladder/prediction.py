@@ -42,7 +42,7 @@ def plan_ladder(ladder: Config, corpus: Corpus) -> Results:
     def describe(size: int, config: Config) -> Row:
         model = config.model
         in_matmuls = size_of(model) + padded_vocab(model, corpus.tokenizer.size) * model.width
-        attention = 12 * model.layers * model.width  # FLOPs are counted as for MFU.
+        attention = 12 * model.layers * model.heads * model.head_dim  # FLOPs are counted as for MFU.
         return {
             "size": size,
             "effective_size": effective_size(config, ratio),

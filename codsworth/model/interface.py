@@ -67,7 +67,9 @@ class LanguageModel(nn.Module):
     def flops_per_token(self, context: int) -> int:
         """Forward and backward. Attention is counted in full, not halved for being causal, as MFU usually is."""
         multiplied = sum(parameter.numel() for parameter, role in self.roles().items() if role in ("hidden", "head"))
-        return 6 * multiplied + 12 * len(self.get_blocks()) * hidden_size(self) * context
+        # Heads times head size, which is what an output projection takes in. It need not be the width.
+        widths = [getattr(one, "in_features", 0) for name, one in self.named_modules() if name.endswith(".o_proj")]
+        return 6 * multiplied + 12 * (sum(widths) or len(self.get_blocks()) * hidden_size(self)) * context
 
 
 def parameter_count(module: nn.Module) -> int:

@@ -67,7 +67,7 @@ def check_finite(loaded: LoadedModel, weights: Tensors, step: int) -> None:
     """Only the parameters, since a buffer may hold -inf as a mask."""
     names = dict(loaded.module.named_parameters()).keys() & weights.keys()
     # numpy, because torch would start a second pool of threads from the writer's.
-    if not all(np.isfinite(weights[name].numpy().sum(dtype="f8")) for name in names):
+    if not all(np.isfinite(weights[name].cpu().numpy().sum(dtype="f8")) for name in names):
         raise CodsworthError(f"The weights are not finite after step {step}, so they were not saved. Lower optim.lr.")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from codsworth.files import write_json
 from codsworth.model.shards import is_sharded, local, shard_group, shard_height
 
-SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 2 * 10**9
 
 Tensors = dict[str, Tensor]
 StateDict = Mapping[str, Any]  # tensors and plain values, by name

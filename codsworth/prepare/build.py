@@ -23,7 +23,7 @@ from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed.lock import Busy, locked
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
-from codsworth.files import digest, sha256, write_json, write_text
+from codsworth.files import digest, revalidate, sha256, write_json, write_text
 from codsworth.prepare import health, messages, origin, parts, remote, shards, vocabulary
 from codsworth.prepare.pool import run_jobs, stop_if_signalled
 from codsworth.prepare.sources import Found
@@ -80,6 +80,7 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
     Its name is "taken" if that job has meanwhile made it with another template or other marks.
     """
     work = folder / WORK
+    revalidate(folder)
     if not is_finished(folder):
         others = [path.name for path in folder.glob("[!.]*") if path.name != "lock"]
         if others and not work.exists() and not is_finished(folder):  # Another job may have finished just now.
@@ -106,6 +107,7 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
 def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     work = folder / WORK
     planned, found = world.on_main(_begin, data, folder)
+    revalidate(work)
     tokenizer = load_tokenizer(folder).with_marks(data)
     # The tokenizer's tables are built and its template is compiled here, once, and not in every worker.
     tokenizer.weight(np.array([tokenizer.end_id]))

@@ -13,7 +13,7 @@ from codsworth.data.lineage import check_tokenizer, has_template
 from codsworth.data.store import MANIFEST, Origin, Store, is_finished, read_origin
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
-from codsworth.files import digest, sha256
+from codsworth.files import Json, digest, sha256
 from codsworth.prepare import sources
 from codsworth.prepare.sources import Found, Missing
 
@@ -86,15 +86,21 @@ def _path_by_input(name: str, data: DataConfig) -> Path:
     def path(origin: object) -> Path:
         return Path("data", f"{name}-{digest(origin)[:8]}")
 
+    earlier = []  # stores with these settings, newest first
+    for manifest in sorted(Path("data").glob(f"{name}-*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
+        made_from: Json = {key: x for key, x in read_origin(manifest.parent).items() if key in ("version", "inputs")}
+        if manifest.parent == path(made_from | {"settings": settings_of(data)}):
+            is_from_hub = all(file[0].startswith("hf://") for files in made_from["inputs"].values() for file in files)
+            if is_from_hub and made_from.get("version") == VERSION:
+                return manifest.parent  # It pins its revision, whatever becomes of HF_HOME.
+            earlier.append(manifest.parent)
     try:
         return path(describe(data, find_inputs(data)))
-    except Missing:  # Text is often deleted once it is tokenized. Take the newest store that had these settings.
-        for manifest in sorted(Path("data").glob(f"{name}-*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
-            made_from = {key: x for key, x in read_origin(manifest.parent).items() if key in ("version", "inputs")}
-            if manifest.parent == path(made_from | {"settings": settings_of(data)}):
-                logger.warning(f"Nothing is left of data.source={data.source}, so its newest store is used.")
-                return manifest.parent
-        raise
+    except Missing:  # Text is often deleted once it is tokenized.
+        if not earlier:
+            raise
+    logger.warning(f"Nothing is left of data.source={data.source}, so its newest store is used.")
+    return earlier[0]
 
 
 def check_fresh(folder: Path, data: DataConfig) -> None:

@@ -15,7 +15,7 @@ from loguru import logger
 from codsworth.distributed import signals
 from codsworth.distributed.world import World
 from codsworth.errors import CodsworthError
-from codsworth.files import read_json, write_json
+from codsworth.files import read_json, revalidate, write_json
 
 T = TypeVar("T")
 REPORT_SECONDS = 5.0
@@ -69,6 +69,7 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
         for worker in set(active_children()) - others:
             worker.kill()  # A job may take hours, and an unfinished one leaves no trace.
         pool.shutdown(cancel_futures=True)
+    revalidate(work)
     return world.on_main(lambda: [read_json(work / f"{name}.json") for name in jobs])
 
 

@@ -20,7 +20,7 @@ from codsworth.files import Json, digest, read_json, write_json
 
 _URL = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 PATHS_PER_REQUEST = 200
-BYTES_PER_TOKEN_AT_MOST = 16  # in a file, with its other columns; decides how much a capped fetch downloads
+BYTES_PER_TOKEN_AT_MOST = 8  # of text; decides how much a capped fetch downloads
 
 
 def files(source: str, data: DataConfig) -> list[tuple[str, int]]:
@@ -52,7 +52,7 @@ def _data_files(name: str, config: str | None, split: str, revision: str | None)
             f"The dataset {name}", partial(datasets.load_dataset_builder, name, config, revision=revision)
         )
     except hub.Unavailable as error:
-        if hub.busy_answer(error)[0]:
+        if hub.busy_answer(error)[0] or hub.is_gated(error):
             raise
         cause = first_line(error.__cause__ or error)
         raise UserError(f"The dataset {name} does not load: {cause}. Check it and data.hub_config.") from None
@@ -91,14 +91,21 @@ def _filesystem(process: int) -> "client.HfFileSystem":
     return client.HfFileSystem(skip_instance_cache=True)
 
 
-def download(found: list[tuple[str, int]], max_tokens: int | None = None) -> None:
+def download(found: list[tuple[str, int]], max_tokens: int | None = None, field: str = "text") -> None:
     """Into the hub's cache, which keeps whatever an interrupted call finished."""
     total = 0
     for name, size in found:
         if max_tokens and total >= max_tokens * BYTES_PER_TOKEN_AT_MOST:
             return
-        total += size
         if not local_path(name):
             stream(name, size).close()  # fails fast without a network
             repo, revision, path = _parts(name)
             hub.request(name, partial(client.hf_hub_download, repo, path, revision=revision, repo_type="dataset"))
+        if max_tokens:
+            total += (name.endswith(".parquet") and _column_bytes(name, field)) or size // 2  # with its other fields
+
+
+def _column_bytes(name: str, field: str) -> int:
+    table = require("pyarrow.parquet", "data", "A Parquet file").read_metadata(local_path(name)).to_dict()
+    columns = (column for group in table["row_groups"] for column in group["columns"])
+    return sum(column["total_uncompressed_size"] for column in columns if column["path_in_schema"] == field)

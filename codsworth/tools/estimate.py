@@ -13,10 +13,11 @@ from codsworth.data.lineage import expected_tokenizer_size
 from codsworth.errors import UserError, first_line, suggest
 from codsworth.model.creation import construct, describe_model
 from codsworth.model.interface import parameter_count
+from codsworth.training.fp8 import convert_to_fp8
 from codsworth.training.optim import build_optimizer
 from codsworth.training.setup import check_config, in_longest_stage
 from codsworth.tuning import memory
-from codsworth.tuning.hardware import GPUS, ComputeMode, Gpu, choose_precision
+from codsworth.tuning.hardware import GPUS, ComputeMode, Gpu, choose_precision, no_fp8
 from codsworth.tuning.tuner import Cluster, tune_memory
 
 CUDA_CONTEXT = 700 * memory.MIB
@@ -35,6 +36,8 @@ def estimate(config: Config) -> None:
     precision = choose_precision(train, [gpu.precision])
     if precision == "bf16" != gpu.precision:
         raise UserError(f"The {name} has no bf16 units. Remove train.precision, which then is {gpu.precision}.")
+    if precision == "fp8" and not gpu.has_fp8:
+        raise no_fp8(name)
     compiled = not train.bitwise if train.compile == "auto" else train.compile
     mode = ComputeMode(torch.device("cpu"), precision, compiled, gpu=True)
     tokenizer_size = expected_tokenizer_size(config)
@@ -43,6 +46,8 @@ def estimate(config: Config) -> None:
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             model = (loaded := construct(longest.model, tokenizer_size, longest.train.seq_len)).model
+            if precision == "fp8":
+                convert_to_fp8(model, mode)
             free = memory.usable_on_gpu(size - CUDA_CONTEXT) - sum(weight.nbytes for weight in model.parameters())
             cluster = Cluster(
                 gpus, min(gpus, GPUS_IN_A_NODE), lambda: memory.Budget(free, f"the {name}"), lambda one: [one]
@@ -80,4 +85,4 @@ def _find_gpu(text: str) -> tuple[str, Gpu]:
         raise UserError(
             f"plan.card={text} is neither a known GPU nor a size such as 24GiB. {suggest(text.upper(), GPUS)}"
         )
-    return text, Gpu("", parse_size(text, "plan.card") / 2**30, UNKNOWN_PEAK)
+    return text, Gpu("", parse_size(text, "plan.card") / 2**30, UNKNOWN_PEAK, has_fp8=True)

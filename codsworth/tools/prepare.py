@@ -33,7 +33,7 @@ def fetch(config: Config) -> None:
             if source and source.startswith("hf://"):
                 files = remote.files(source, data)
                 logger.info(f"Corpus {source}: {len(files)} files, {sum(size for _, size in files) / 1e9:,.2f} GB")
-                remote.download(files, data.max_tokens)
+                remote.download(files, data.max_tokens, data.text_field)
     logger.info("Everything that this config needs is now on disk.")
 
 

@@ -197,6 +197,7 @@ def _slurm_parameters(
     flags = {name: value for name, value in flags.items() if value is not None and value is not False}
     return {
         "job_name": flags.pop("job-name", None),
+        "wckey": None,  # submitit's own is refused where a site lists the allowed ones.
         "array_parallelism": cluster.parallel,
         "stderr_to_stdout": True,
         "setup": ["trap : TERM", *setup],

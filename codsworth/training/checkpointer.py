@@ -123,7 +123,7 @@ class Checkpointer:
                 if not copy:  # A rank then holds one file's worth at a time.
                     self.wait()
         if self._world.is_main:
-            tensors = {name: _on_host(own, copy) for name, own in tensors.items()}
+            tensors = {name: _snapshot(own, copy) for name, own in tensors.items()}
             self._writing = self._writer.submit(self._write, path, partial, state, tensors, prune)
         elif self._shards:
             self._writing = self._writer.submit(self._shards.finish)
@@ -170,12 +170,15 @@ class Checkpointer:
         logger.info(f"Saved {path}.")
 
 
-def _on_host(tensors: Tensors, copy: bool) -> Tensors:
-    """safetensors refuses two tensors that share their memory, so the second is always copied."""
+def _snapshot(tensors: Tensors, copy: bool) -> Tensors:
+    """Without a `copy` on the host they stay on their device, and reach the host a file at a time.
+
+    safetensors refuses two tensors that share their memory, so the second is always copied.
+    """
     moved = {}
     seen = set()
     for name, tensor in tensors.items():
         address = tensor.untyped_storage().data_ptr()
-        moved[name] = tensor.detach().to("cpu", copy=copy or address in seen).contiguous()
+        moved[name] = tensor.detach().to("cpu" if copy else tensor.device, copy=copy or address in seen).contiguous()
         seen.add(address)
     return moved

@@ -19,8 +19,8 @@ from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, init_distributed
-from codsworth.errors import Diverged, explaining_disk_errors
-from codsworth.files import Json, write_json
+from codsworth.errors import Diverged, explaining_disk_errors, one_line
+from codsworth.files import Json, revalidate, write_json
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import parameter_count
 from codsworth.report.plot import can_draw, draw
@@ -44,8 +44,11 @@ def running(cfg: Config, run_dir: RunDir) -> Iterator[World]:
         world.on_main(run_dir.check_recipe, cfg)
         if not world.on_main(run_dir.is_finished):  # Nothing in a finished run's folder is touched.
             world.on_main(lambda: held.enter_context(locked(run_dir.path, world)))
+            revalidate(run_dir.path)
             held.enter_context(log_to_file(run_dir / f"logs/rank{world.rank}.log"))
             held.enter_context(explaining_disk_errors(run_dir.path))
+            if world.is_main and cfg.cluster.requeue:
+                held.enter_context(requeue.before_the_kill())
             logger.info(f"Run folder: {run_dir.path}")
         try:
             yield world
@@ -157,6 +160,7 @@ def replanning_on_oom(cfg: Config, run_dir: RunDir, trainer: Trainer) -> Iterato
         if not memory.is_out_of_memory(error):
             raise
         error.__traceback__ = None  # Its frames hold the activations.
+        logger.error(one_line(error))
         failure = trainer.plans.shrink(run_dir.plan, trainer.step)
         if isinstance(failure, OutOfMemory):
             requeue.requeue(cfg.cluster, run_dir.path, trainer.step)

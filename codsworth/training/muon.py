@@ -17,7 +17,6 @@ ITERATIONS = 5
 A, B, C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, which trades exact convergence for a steep start
 COLD_START = 0.14  # A momentum that warms up begins this fraction lower.
 MOST_MATRICES, MOST_ELEMENTS = 8, 1 << 23  # in one stack
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older torch
 Stack = list[Tensor]  # parameters of one shape, which are orthogonalised in one batched matmul
 
 
@@ -63,7 +62,7 @@ def _factor(gram: Tensor) -> Tensor:
 class Transfer(NamedTuple):
     stacks: list[Stack]
     updates: Iterable[Tensor]  # one for each stack, once the work is done
-    work: dist.Work
+    works: list[dist.Work]
 
 
 class Muon(torch.optim.Optimizer):
@@ -153,17 +152,16 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_add_(weights, update.float().reshape(len(stack), *weights[0].shape).unbind(), alpha=-size)
 
     def _send(self, stacks: list[Stack]) -> Transfer:
-        updates = stacks[0][0].new_empty(self.world_size, max(map(_elements, stacks)), dtype=self.dtype)
-        if self.rank < len(stacks):  # The last round may have fewer stacks than ranks.
-            own = stacks[self.rank]
-            updates[self.rank, : _elements(own)] = self._update(own).flatten()
-        work = _all_gather(updates.view(-1), updates[self.rank], async_op=True)
-        return Transfer(stacks, updates, work)
+        """An all-gather would pad every rank's part to the largest, also for ranks that own no stack."""
+        updates = [stack[0].new_empty(len(stack) * stack[0].numel(), dtype=self.dtype) for stack in stacks]
+        if self.rank < len(stacks):
+            updates[self.rank].copy_(self._update(stacks[self.rank]).flatten())
+        return Transfer(stacks, updates, [dist.broadcast(x, owner, async_op=True) for owner, x in enumerate(updates)])
 
     def _receive(self, transfer: Transfer) -> None:
-        transfer.work.wait()  # On a GPU this holds up the stream, and not the host.
-        for stack, update in zip(transfer.stacks, transfer.updates):
-            self._apply(stack, update[: _elements(stack)])
+        for stack, update, work in zip(*transfer):
+            work.wait()  # On a GPU this holds up the stream, and not the host.
+            self._apply(stack, update)
 
     def _momentum_buffer(self, matrix: Tensor) -> Tensor:
         if not self.state[matrix]:
@@ -181,15 +179,11 @@ class Muon(torch.optim.Optimizer):
                 if self.world_size > 1:
                     dist.broadcast(mean, index % self.world_size)
                 if self.rank == 0:
-                    yield matrix, {"momentum": mean if self.owns(matrix) else mean.cpu()}
+                    yield matrix, {"momentum": mean}
 
     def memory(self) -> tuple[int, ...]:
         """The fields of OptimizerMemory."""
         sizes = [sum(matrix.nbytes for matrix in stack) for stack in self.stacks]
         fullest = max(sum(sizes[rank :: self.world_size]) for rank in range(self.world_size))
-        rounds_under_way = min(2, -(-len(sizes) // self.world_size)) if self.world_size > 1 else 1
-        return fullest, sum(sizes), max(sizes) * (6 + rounds_under_way * self.world_size), sum(sizes), max(sizes)
-
-
-def _elements(stack: Stack) -> int:
-    return len(stack) * stack[0].numel()
+        under_way = min(2 * self.world_size, len(sizes)) if self.world_size > 1 else 1  # two rounds' stacks
+        return fullest, sum(sizes), max(sizes) * (6 + under_way), sum(sizes), max(sizes)

@@ -18,6 +18,7 @@ from codsworth.model.interface import parameter_count
 from codsworth.model.pretrained import read_settings
 from codsworth.model.storage import init_weights
 from codsworth.training.bitwise import BitwiseParallel
+from codsworth.training.fp8 import convert_to_fp8
 from codsworth.training.fp16 import Fp16Trainer
 from codsworth.training.optim import OPTIMIZERS, build_optimizer
 from codsworth.training.parallel import DataParallel
@@ -39,6 +40,8 @@ def build_trainer(cfg: Config, tokenizer_size: int, start: Start, world: World) 
         f"{parameter_count(loaded.model):,} parameters on {world.world_size} x {device_name(world.device)}: "
         f"{mode.precision}, {'compiled' if mode.compiled else 'eager'}, {torch.get_num_threads()} threads a rank."
     )
+    if mode.precision == "fp8":  # before the tuner, which measures what these layers keep
+        convert_to_fp8(loaded.model, mode)
     optimizer_memory = build_optimizer(loaded, cfg, mode.dtype, world).memory()
     budget = partial(memory.own_budget, world, cfg.train.memory_limit)
     cluster = Cluster(world.world_size, neighbours_on_a_node(world.roster), budget, world.gather)

@@ -49,10 +49,10 @@ class ShardedMuon(Muon):
         updates = like.new_empty(sum(sizes), dtype=self.dtype)
         for_all_replicas = pieces.repeat(self.world_size // shards)
         work = dist.all_to_all_single(updates, for_all_replicas, sizes, [own_size] * self.world_size, async_op=True)
-        return Transfer(stacks, [part.view(shape) for part, shape in zip(updates.split(sizes), shapes)], work)
+        return Transfer(stacks, [part.view(shape) for part, shape in zip(updates.split(sizes), shapes)], [work])
 
     def _receive(self, transfer: Transfer) -> None:
-        transfer.work.wait()
+        transfer.works[0].wait()
         for stack, update in zip(transfer.stacks, transfer.updates):
             self._apply(stack, update[:, : len(local(stack[0]))])
 

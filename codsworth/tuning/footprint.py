@@ -24,6 +24,7 @@ from codsworth.tuning.plan import Plan
 # Resident memory that parts of torch take when they are first used, after the budget was read.
 COMPILER = 256 * MIB
 LIBRARIES = 160 * MIB
+NCCL_PER_PEER = 450 * MIB  # at the first all-to-all, for each other GPU of a node; as reported for eight H100s
 IN_BACKWARD = 0.4  # of what an eager block keeps: the gradients in flight during its own backward pass
 HEAP_HOLES = 0.6  # for each byte of activations that are small enough for the heap; `python -m bench.memory eager`
 # Elements that bitwise mode converts at a time. A CPU's stay in its cache, and a GPU's make for few kernels.
@@ -72,13 +73,16 @@ class Footprint:
         if half and probe_len > 1:  # Autocast's copies of the weights, which a single token shows, and none adds to.
             casts = count_activations(module, replace(mode, compiled=False), 1, masked=False)
         self.casts = casts.blocks + casts.outside
+        # Compiled, an fp8 layer keeps an 8-bit copy of its whole weight for the backward pass, even when sharded.
+        in_fp8 = (one.weight for one in module.modules() if hasattr(one, "is_fp8"))
+        self.fp8_copies = sum(map(torch.numel, in_fp8)) if mode.compiled else 0  # type: ignore[arg-type]
 
         def per_sequence(size: int, constant: int) -> int:
             return max(size - constant, 0) * cfg.train.seq_len // (probe_len - bool(constant))
 
         # What each sequence of a micro-batch adds:
         self.residual = cfg.train.seq_len * width * 4  # all that a checkpointed block keeps
-        self.block = per_sequence(kept.blocks, casts.blocks) // max(self.layers, 1)
+        self.block = per_sequence(kept.blocks, casts.blocks + self.fp8_copies) // max(self.layers, 1)
         self.block_backward = int(IN_BACKWARD * per_sequence(kept.eager_blocks, casts.blocks)) // max(self.layers, 1)
         self.outside_blocks = per_sequence(kept.outside, casts.outside) + 2 * self.residual
 
@@ -88,12 +92,12 @@ class Footprint:
         # These travel at this fraction of their size in fp32: a block's weights, gradients, and Muon's updates.
         self.gather_ratio = mode.dtype.itemsize / 4
         self.reduce_ratio = 2 if cfg.train.bitwise else 0.5 if cfg.train.reduce_dtype == "bf16" else 1
-        self.update_ratio = 0.5 if mode.precision == "bf16" else 1
+        self.update_ratio = 0.5 if mode.dtype == torch.bfloat16 else 1
 
     def state(self, shard: int) -> dict[str, int]:
         """What is there throughout a step."""
         parts = {
-            "weights": self.weights * self.weight_copies // shard,
+            "weights": self.weights * self.weight_copies // shard + self.fp8_copies,
             "gradients": self.weights // shard,
             "optimizer state": self.optimizer.whole_state // shard if shard > 1 else self.optimizer.own_state,
         }
@@ -101,6 +105,8 @@ class Footprint:
             parts["weights"] += self.casts
             if self.reduce_ratio != 1:  # a copy in the type that is reduced
                 parts["gradients"] += int(self.weights * self.reduce_ratio)
+        elif self.mode.gpu and self.optimizer.muon:
+            parts["NCCL's buffers"] = NCCL_PER_PEER * min(self.world_size - 1, 7)
         if not self.mode.gpu and (self.mode.compiled or self.mode.precision != "fp32" or self.world_size > 1):
             parts["libraries"] = COMPILER if self.mode.compiled else LIBRARIES
         return parts
@@ -138,11 +144,9 @@ class Footprint:
         if not (on_cpu and self.chunked and (self.train.bitwise or self.world_size == 1)):
             needs.append(2 * self.head)  # the embedding's gradient, where that is not sparse
         if self.world_size > 1:
-            needs.append(self.weights)  # DDP rebuilds its buckets in the first step.
+            needs.append(self.weights)  # DDP rebuilds its buckets in the first step, and a save gathers Muon's state.
         if self.train.bitwise:
             needs.append(min(2 * self.weights, 8 * BITWISE_SLICE["cpu" if on_cpu else "cuda"]))
-        if on_cpu:
-            needs.append(self.optimizer.whole_state - self.optimizer.own_state)  # A save gathers it on rank 0.
         return max(needs)
 
     def _fsdp_buffers(self, shard: int) -> tuple[int, int, int]:
@@ -204,13 +208,13 @@ def count_activations(module: ModelWithLoss, mode: ComputeMode, length: int, mas
         outside.append(collect())
         fraction = 1.0
         if mode.compiled and kept and kept[0]:
-            fraction = min(1.0, _kept_when_compiled(blocks[0], *first_call[0], mode, collect) / kept[0])
+            fraction = _kept_when_compiled(blocks[0], *first_call[0], mode, collect) / kept[0] or 1.0
     return Activations(int(sum(kept) * fraction), sum(kept), sum(outside))
 
 
 def _kept_when_compiled(
     block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], mode: ComputeMode, collect: Callable[[], int]
-) -> float:
+) -> int:
     """The compiler keeps less, since it redoes cheap operations in the backward pass.
 
     This backend decides that as the real one does, and then generates no code, so it takes seconds and not minutes.
@@ -221,7 +225,7 @@ def _kept_when_compiled(
         return collect()
     except Exception as error:
         logger.debug(f"Planning for eager blocks, because one cannot be traced: {first_line(error)}")
-        return float("inf")
+        return 0
     finally:
         torch.compiler.reset()
 

@@ -19,12 +19,12 @@ from torch import Tensor
 from codsworth.config.schema import Config, TrainConfig
 from codsworth.config.stages import stages
 from codsworth.distributed.world import World
-from codsworth.errors import first_line
+from codsworth.errors import UserError, first_line
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import hidden_size
 from codsworth.model.kernels import document_mask
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}  # of autocast
 CPU_COMPILE_FLOPS = 3e14  # about an hour on two cores; a shorter run doesn't win back its compilation
 NARROWEST_FOR_CPU_BF16 = 128  # Below this width, casting costs more than the faster matmuls save.
 
@@ -77,6 +77,8 @@ def choose_mode(cfg: Config, loaded: LoadedModel, began_in: str | None, world: W
     fastest = world.gather("fp32" if too_narrow else fastest_precision(device))
     precision = choose_precision(train, fastest, began_in)
 
+    if precision == "fp8" and not has_fp8(device):
+        raise no_fp8(device_name(device))
     compiled = train.compile
     if compiled == "auto":
         flops = sum(loaded.model.flops_per_token(stage.seq_len) * stage.tokens for stage in stages(cfg))
@@ -84,8 +86,8 @@ def choose_mode(cfg: Config, loaded: LoadedModel, began_in: str | None, world: W
     if compiled and (problem := next(filter(None, world.gather(compiler_problem(device))), None)):
         logger.warning(f"Running in eager mode, because torch.compile does not work here: {problem[:200]}.")
         compiled = False
-    varlen = device.type == "cuda" and precision == "bf16" and bool(loaded.identity) and not cfg.model.dropout
-    return ComputeMode(device, precision, compiled, gpu=device.type != "cpu", varlen=varlen)
+    varlen = device.type == "cuda" and DTYPES[precision] == torch.bfloat16 and loaded.identity and not cfg.model.dropout
+    return ComputeMode(device, precision, compiled, gpu=device.type != "cpu", varlen=bool(varlen))
 
 
 def choose_precision(train: TrainConfig, fastest: list[str], began_in: str | None = None) -> str:
@@ -99,6 +101,15 @@ def choose_precision(train: TrainConfig, fastest: list[str], began_in: str | Non
     return "fp16" if "fp16" in fastest else "bf16"
 
 
+def has_fp8(device: torch.device) -> bool:
+    """It came with Ada and Hopper. A CPU emulates it."""
+    return torch.cuda.get_device_capability(device) >= (8, 9) if device.type == "cuda" else device.type == "cpu"
+
+
+def no_fp8(name: str) -> UserError:
+    return UserError(f"The {name} has no fp8 units, which came with the H100 and L40. Set train.precision=auto.")
+
+
 def compiler_problem(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(64, device=device))
@@ -110,23 +121,24 @@ def compiler_problem(device: torch.device) -> str | None:
 class Gpu(NamedTuple):
     pattern: str  # matches the name that the driver reports
     memory_gib: float
-    peak_flops: float  # dense, in its fastest precision with fp32 accumulation, from NVIDIA's data sheets
+    peak_flops: float  # dense, in `precision` with fp32 accumulation, from NVIDIA's data sheets
     precision: str = "bf16"
+    has_fp8: bool = False
 
 
 GPUS = {
-    "B200": Gpu(r"NVIDIA B200", 178.3, 2250e12),
-    "H100": Gpu(r"H100 (80GB HBM3|SXM)", 79.1, 989e12),
-    "H200": Gpu(r"H200$", 139.7, 989e12),
+    "B200": Gpu(r"NVIDIA B200", 178.3, 2250e12, has_fp8=True),
+    "H100": Gpu(r"H100 (80GB HBM3|SXM)", 79.1, 989e12, has_fp8=True),
+    "H200": Gpu(r"H200$", 139.7, 989e12, has_fp8=True),
     "A100-40": Gpu(r"A100.*40GB", 39.4, 312e12),
     "A100-80": Gpu(r"A100.*80GB", 79.1, 312e12),
-    "L40S": Gpu(r"L40S", 44.3, 362e12),
+    "L40S": Gpu(r"L40S", 44.3, 362e12, has_fp8=True),
     "V100": Gpu(r"V100-SXM.*32GB", 31.7, 125e12, "fp16"),
     "V100-16": Gpu(r"V100-SXM.*16GB", 15.7, 125e12, "fp16"),
     "T4": Gpu(r"Tesla T4$", 14.5, 65e12, "fp16"),
     "RTX3090": Gpu(r"RTX 3090$", 23.5, 71e12),
-    "RTX4090": Gpu(r"RTX 4090$", 23.5, 165e12),
-    "RTX5090": Gpu(r"RTX 5090$", 31.3, 209.5e12),
+    "RTX4090": Gpu(r"RTX 4090$", 23.5, 165e12, has_fp8=True),
+    "RTX5090": Gpu(r"RTX 5090$", 31.3, 209.5e12, has_fp8=True),
 }
 
 

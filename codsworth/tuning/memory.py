@@ -84,6 +84,8 @@ def rounded(room: int) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if "NCCL" in str(error):  # Its "Cannot allocate memory" means the limit on locked memory, which no plan changes.
+        return "out of memory" in str(error)
     # Under a process limit, torch's CPU allocator raises a plain RuntimeError.
     signs = ("DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory", "out of memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
@@ -91,7 +93,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def steady_allocator() -> None:
     """Make memory use follow the live tensors, so that it can be predicted. Call it before making any."""
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:  # The name below wins over both.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare large CPU tensors most of their page faults.
     # glibc's own threshold for returning memory drifts up to 32 MiB, and below it the heap fills with holes.
     if hasattr(_LIBC, "mallopt"):

@@ -6,3 +6,4 @@ kv_heads: 12
 head_dim: 64
 ffn: 2048
 tied: true
+init: plain

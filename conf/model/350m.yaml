@@ -6,3 +6,4 @@ kv_heads: 4
 head_dim: 128
 ffn: 3072
 tied: false
+init: plain

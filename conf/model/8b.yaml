@@ -6,3 +6,4 @@ kv_heads: 8
 head_dim: 128
 ffn: 12288
 tied: false
+init: plain

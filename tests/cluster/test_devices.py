@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -118,3 +119,30 @@ def test_mps_is_used_only_when_asked_for_and_has_a_budget(monkeypatch):
 def test_an_unknown_device_is_refused():
     with pytest.raises(UserError, match="must be 'auto', 'cpu' or 'mps'"), connect(device="cuda"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("hip", "env", "is_refused"),
+    [("7.1", {}, True), (None, {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}, True), (None, {}, False)],
+    ids=["a ROCm build", "granted", "a laptop's graphics"],
+)
+def test_an_amd_gpu_that_torch_cannot_use_is_never_passed_over_in_silence(monkeypatch, warned, hip, env, is_refused):
+    no_usable_gpu(monkeypatch, None, env)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
+    Path("kfd").touch()
+    with pytest.raises(UserError, match="ROCm") if is_refused else nullcontext(), connect():
+        assert "ROCm" in warned[0]
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"])
+def test_the_users_allocator_settings_stand(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: "backend:cudaMallocAsync"})
+    memory.steady_allocator()
+    assert [value for key, value in os.environ.items() if "PYTORCH" in key] == ["backend:cudaMallocAsync"]
+
+
+def test_a_limit_on_locked_memory_is_no_reason_for_a_smaller_plan():
+    locked = "NCCL error: unhandled system error\nCall to ibv_reg_mr failed with error Cannot allocate memory"
+    assert not memory.is_out_of_memory(torch.distributed.DistBackendError(locked))
+    assert memory.is_out_of_memory(torch.distributed.DistBackendError("NCCL error\nCuda failure 2 'out of memory'"))

@@ -168,6 +168,19 @@ def test_warned_preempted_and_killed_it_ends_with_the_same_bits(slurm, small, ho
     assert logs().count("Stopped on a signal") >= (1 if how == "mpirun" else 2)
 
 
+def test_a_preemption_that_cancels_with_no_grace_time_is_requeued_even_if_the_save_is_too_slow(slurm, small):
+    Path("codsworth/slow.py").write_text("import time\nclass Save:\n    def on_save(self, *_): time.sleep(60)\n")
+    recipe = [*small[1:], "train.steps=100000", "run.dir=run", "+callbacks.slow._target_=codsworth.slow.Save"]
+    job = sbatch(*TWO_NODES, "--partition=spot", "slurm/train.sbatch", *recipe)
+    wait_for(job, lambda: is_training(1))
+    sbatch("--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+    wait_for(job, lambda: is_training(2) or field(job, "JobState") == "PREEMPTED")
+    assert launches() == 2 and read("run/provenance.json")["launches"][1]["after_step"]
+    spawn("scancel", job).ok()  # That it was once preempted must not bring it back now.
+    ends(job, "CANCELLED")
+    assert field(job, "Restarts") == "1"
+
+
 @pytest.mark.parametrize("how", ["sbatch", "submit"])
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, small, how):
     recipe = [*small[1:], "train.steps=100000", "run.dir=run"]
@@ -257,6 +270,24 @@ def test_two_hosts_need_no_interface_and_notice_a_cut_link(hosts, small, finishe
         done = job.wait(20)
         assert done.codes == [1] and f"No heartbeat from rank {1 - rank}" in done.output
     assert column("run", "batch_hash")[:8] == column(finished, "batch_hash")
+
+
+def test_under_srun_rank_0_need_not_be_on_the_first_node(hosts, small, finished):
+    def start(node):
+        step = {"JOB_ID": 7, "STEP_ID": 0, "NTASKS": 2, "STEP_NODELIST": "10.77.0.[1-2]", "LOCALID": 0}
+        variables = [f"SLURM_{name}={x}" for name, x in (step | {"NODEID": node, "PROCID": 1 - node}).items()]
+        argv = ["ip", "netns", "exec", hosts[node], "env", *variables, *CODSWORTH, *small, "run.dir=run"]
+        return Job(lambda: os.execvp("ip", [*argv, "dist.timeout=30"]))
+
+    for job in [start(0), start(1)]:
+        job.wait().ok()
+    assert_same_run("run", finished)
+
+
+def test_mpiruns_remote_ranks_get_all_of_their_nodes_cpus(slurm):
+    Path("codsworth/__main__.py").write_text("import os; print('CPUs', os.environ['SLURM_CPUS_ON_NODE'], 'here')")
+    ends(sbatch("--nodes=2", "--ntasks-per-node=2", "--gpus-per-node=2", "slurm/train-mpi.sbatch"))
+    assert re.findall(r"CPUs (\d+) here", logs()) == ["8"] * 4
 
 
 def test_a_full_disk_and_a_read_only_folder_lose_nothing(small, finished):

@@ -37,6 +37,7 @@ def test_any_sbatch_flag_is_passed_on_and_wins():
     for flag in ("--exclude=n3,n4", "--exclusive", "--mail-type=END", "--job-name=mine"):
         assert f"#SBATCH {flag}\n" in prepare and f"#SBATCH {flag}\n" in train
     assert "--gres=gpu:a100:4" in train and "--gpus" not in train and "--gres" not in prepare
+    assert "wckey" not in train and "#SBATCH --wckey=lab\n" in scripts(NEW_DATA, "+cluster.sbatch.wckey=lab")[1]
     assert train.count("--job-name") == 1 and "--requeue" not in train
     run(["submit", NEW_DATA, "cluster.sbatch={x:n3}", "cluster.dry_run=true"]).refused("cluster.sbatch.x", "long name")
 

@@ -146,3 +146,11 @@ def test_a_null_key_can_be_deleted_and_a_sub_key_added_again():
     assert compose(["~train.stop_at", "~run.tag"]) == compose(["train.stop_at=5", "~train.stop_at"]) == compose([])
     keys = ["+model.factory._target_=a.B", "+model.factory.width=8", "+model.factory.width=16"]
     assert compose(keys).model.factory == {"_target_": "a.B", "width": 16}
+
+
+def test_only_the_small_models_start_with_an_induction_head():
+    inits = {name: compose([f"model={name}"]).model.init for name in ("tiny", "30m", "124m", "350m", "1b", "3b", "8b")}
+    assert [name for name in inits if inits[name] != "plain"] == ["tiny", "30m"]
+    assert {compose([f"+experiment={name}"]).model.init for name in ("124m", "124m-chat", "350m")} == {"plain"}
+    data = compose(["+experiment=350m", "data=climbmix"]).data
+    assert "climbmix" in data.source and data.hub_config is None and data.max_tokens == 10**10

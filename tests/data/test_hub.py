@@ -92,6 +92,50 @@ def test_after_fetch_no_network_is_needed_and_streaming_gives_the_same_store(hub
     assert TokenStore("fetched").fingerprint == TokenStore("streamed").fingerprint
 
 
+@pytest.mark.slow
+def test_a_store_is_found_without_the_hubs_cache_and_after_the_dataset_has_moved_on(hub, monkeypatch):
+    codsworth(hub, "prepare").ok()
+    monkeypatch.setitem(globals(), "COMMIT", "decade" + "0" * 34)
+    for port, home in ((free_port(), "cleared"), (hub, "cleared again")):
+        assert "Already prepared" in codsworth(port, "prepare", home=home).ok().output
+    assert "Preparing" in codsworth(hub, "prepare", f"data.hub_revision={COMMIT}").ok().output
+
+
+def test_a_capped_fetch_goes_by_the_text_in_compressed_files():
+    import pyarrow.parquet
+
+    from codsworth.prepare import remote
+
+    texts = stories(2000)
+    files = []
+    for number in range(4):
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), name := f"{number}.parquet", compression="zstd")
+        files.append((name, Path(name).stat().st_size))
+    remote.download(left := iter(files), max_tokens=len("".join(texts)) // 5)
+    assert len(list(left)) == 1  # It took two, and stopped at the third.
+
+
+@pytest.mark.parametrize("what", ["data.source=hf://owner/stories", "eval.model=owner/model"])
+@pytest.mark.slow
+def test_a_gated_repository_asks_for_a_login(hub, monkeypatch, what):
+    answer = Hub.do_GET
+
+    def gated(self):
+        if self.path.startswith("/api/models/") and "/tree/" not in self.path:
+            self.path = "/api/datasets/owner/stories"
+        if "/resolve/" not in self.path:
+            return answer(self)
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    Path("hub/config.json").write_text("{}")
+    for method in ("do_GET", "do_HEAD"):
+        monkeypatch.setattr(Hub, method, gated)
+    codsworth(hub, "fetch", what).refused("is gated", "hf auth login")
+
+
 def test_what_is_missing_offline_names_fetch():
     codsworth(free_port(), "train").refused("codsworth fetch")
 

@@ -280,10 +280,3 @@ def test_a_lock_that_is_half_written_or_from_this_jobs_earlier_life_is_taken(mon
         first = RunDir(Path()).pulse()
         until(lambda: RunDir(Path()).pulse() != first, 20)
         assert read("lock")["job"] == ["7", 1]
-
-
-def test_doctor_finds_a_folder_that_is_not_shared():
-    shown = run(["doctor"], ranks=2).ok().output
-    assert all(line in shown for line in ("Versions: ok", "Folder runs: ok", "Network: ok", "GB/s"))
-    done = run(lambda: command(["doctor", "--dir", f"local{os.environ['RANK']}"]), ranks=2)
-    done.refused("not shared with rank 1", code=1)

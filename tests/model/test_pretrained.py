@@ -80,6 +80,11 @@ def test_a_model_trains_on_its_authors_loss_and_is_saved_under_their_names(kind)
     torch.testing.assert_close(load_file("out/model.safetensors"), load_file("base/model.safetensors"))
 
 
+def test_attentions_flops_go_by_the_heads_and_not_the_width():
+    model = create_model(ModelConfig(name=saved("qwen3", LLAMA_LIKE | {"head_dim": 16})), 257, 16).model
+    assert model.flops_per_token(1) - model.flops_per_token(0) == 12 * 2 * 4 * 16  # PaLM's 12 L H Q T
+
+
 def test_only_the_chosen_experts_count_as_flops():
     def flops(kind, settings):
         return create_model(ModelConfig(name=saved(kind, settings)), 257, 16).model.flops_per_token(16)

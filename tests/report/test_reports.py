@@ -245,8 +245,9 @@ def records(path):
 def test_wandb_gets_one_run_with_every_step(small):
     for stop in (3, "null"):
         run([*small, "run.dir=run", "wandb.mode=offline", f"train.stop_at={stop}"], env={"FULL": 1}).ok()
-    written = [record for file in sorted(Path("run/wandb").glob("offline-run-*/*.wandb")) for record in records(file)]
-    assert len({record.run.run_id for record in written if record.HasField("run")}) == 1
+    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")  # On a sync, a second with its id would replace it.
+    written = records(file)
+    assert {record.run.run_id for record in written if record.HasField("run")} == {read("run/provenance.json")["id"]}
     rows = [
         {".".join(i.nested_key) or i.key: json.loads(i.value_json) for i in r.history.item}
         for r in written

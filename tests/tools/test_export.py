@@ -56,6 +56,16 @@ def test_a_folder_has_the_model_and_its_card_and_no_more(finished, store):
         export(finished, Path("shared"), "fp32")
 
 
+def test_a_card_names_climbmixs_licence_for_its_store_and_for_a_branch_too(small, finished):
+    write_jsonl("climbmix/shard_00000.jsonl", stories(60))
+    call("prepare", "data.source=climbmix", "data.tokenizer=bytes", "data.dir=tokens").ok()
+    call(*small, "data.dir=tokens", "run.dir=parent").ok()
+    call(*small, "init.checkpoint=parent", "run.dir=branch").ok()
+    for index, run in enumerate((Path("parent"), Path("branch"), finished)):
+        export(run, Path(f"shared{index}"), "fp32")
+        assert ("non-commercial" in Path(f"shared{index}/README.md").read_text()) == (run != finished)
+
+
 def test_a_card_does_not_claim_a_later_steps_scores(finished):
     export(finished / "checkpoints/step_00000002", Path("early"), "fp32")
     assert "had not been scored" in Path("early/README.md").read_text()

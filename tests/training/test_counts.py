@@ -33,9 +33,12 @@ class Log(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.events = []
+        self.sent = 0  # bytes, apart from the gradients
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         self.events.append("wait" if WAITS & set(operation.tags) else operation.__name__.split(".")[0])
+        if operation.namespace == "c10d" and self.events[-1] != "allreduce_":
+            self.sent += sum(tensor.nbytes for tensor in torch.utils._pytree.tree_leaves(args[0]))
         return operation(*args, **(kwargs or {}))
 
 
@@ -105,12 +108,26 @@ def test_a_step_waits_once_and_talks_once_while_the_device_updates(ranks, extra)
     assert counts["wait"] == counts["control"] == 1 and events[-1] == "control"
     assert events.index("_fused_adamw_") > events.index("wait")
     assert counts["allreduce_"] == 1  # This model fills one of DDP's buckets, which the last micro-batch alone sends.
-    assert stacks > 16 and counts["_allgather_base_"] == -(-stacks // ranks) and not counts["broadcast_"]
+    assert counts["broadcast_"] == stacks > 16
+
+
+@pytest.mark.parametrize("ranks", [3, 8, 256])
+def test_muon_sends_each_update_once_with_no_padding_as_the_plan_says(ranks):
+    def sent():
+        log = Log()
+        trainer, batches = as_on_a_gpu(ranks, "model.layers=24")
+        trainer.train_step(1, batches[0], 0.1)
+        with log:
+            trainer.train_step(2, batches[1], 0.1)
+        return log.sent, trainer.optimizer.memory().muon // 2  # in bf16
+
+    updates, planned = run(sent).ok().values[0]
+    assert updates == planned
 
 
 def test_muon_computes_a_round_while_the_last_one_travels():
     events, _ = run(lambda: events_of_a_step(8, "model.layers=24")).ok().values[0]
-    sent = [index for index, event in enumerate(events) if event == "_allgather_base_"]
+    sent = [index for index, event in enumerate(events) if event == "broadcast_"][::8]  # each round's first
     first_use = events.index("_foreach_add_", sent[0])
     assert len(sent) == 3 and sent[1] < first_use < sent[2] and "baddbmm" in events[sent[0] : sent[1]]
 
@@ -153,6 +170,18 @@ def test_training_and_validation_each_compile_once_for_a_width_and_nothing_else_
     run([*small, "run.dir=eager", *extra]).ok()
     assert_same_run("compiled", "eager")
     assert column("compiled", "val_loss")[-1] == pytest.approx(column("eager", "val_loss")[-1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("ranks", "extra"), [(1, []), (2, []), (2, ["train.shard=true"])])
+@pytest.mark.slow
+def test_fp8_has_one_graph_for_all_blocks_and_validation_has_another(small, finished, ranks, extra):
+    def counted():
+        graphs = counting_graphs()
+        command([*small, "train.compile=true", "train.precision=fp8", "run.dir=run", *extra])
+        return [(graph.count("matmul_with_hp_or_float8_args]"), graph.count("_nn.linear")) for graph in graphs]
+
+    assert run(counted, ranks).ok().values[0] == [(7, 0), (0, 7)]
+    assert_same_run("run", finished, tolerance=0.03)
 
 
 @pytest.mark.slow

@@ -1,12 +1,17 @@
 """For a machine with a GPU. With --on-cpu, those that can run there show that the tests themselves are sound."""
 
+import os
 from dataclasses import replace
 
 import pytest
 import torch
-from harness import SMALL, assert_same_run, column, command, read, run, same_weights
+from harness import SMALL, assert_same_run, column, command, free_port, read, run, same_weights
+from one_rank import Several
 
 from codsworth import connect
+from codsworth.distributed import devices
+from codsworth.training import fp8
+from codsworth.tuning import hardware
 
 pytestmark = pytest.mark.gpu
 CARDS = torch.cuda.device_count()
@@ -56,29 +61,84 @@ def test_fp16_follows_fp32(small, plain):
     assert_same_run(plain, "run", tolerance=0.02)
 
 
+def test_fp8_follows_fp32_and_resumes(small, plain):
+    pytest.importorskip("torchao")
+    if CARDS and not hardware.has_fp8(torch.device("cuda")):
+        pytest.skip("needs a GPU with fp8")
+
+    def with_every_layer():
+        fp8.SMALLEST_ON_GPU = 0
+        keys = ["train.precision=fp8", "run.dir=run", f"train.compile={bool(CARDS)}"]
+        for stop in (3, "null"):
+            command([*small, *keys, f"train.stop_at={stop}"])
+
+    run(with_every_layer).ok()
+    assert_same_run(plain, "run", tolerance=0.05)
+
+
+def test_a_save_that_training_waits_for_equals_one_in_the_background(small):
+    """The first is written from the device, a file at a time."""
+    keys = ["train.bitwise=true", "checkpoint.every=4"]
+    run([*small, *keys, "run.dir=background"]).ok()
+    run([*small, *keys, "run.dir=waiting", "train.stop_at=4"]).ok()
+    one, other = (read(f"{name}/checkpoints/step_00000004/state.json")["files"] for name in ("background", "waiting"))
+    assert one == other
+
+
+@pytest.mark.parametrize(
+    ("extra", "collectives"),
+    [
+        ([], {"all_reduce", "broadcast"}),  # DDP, and Muon's exchange
+        (["train.bitwise=true"], {"all_reduce", "broadcast"}),
+        (["train.shard=true"], {"all_to_all", "all_gather"}),  # Muon's exchange, and the save
+    ],
+    ids=["ddp", "bitwise", "sharded"],
+)
+def test_the_collectives_go_through_a_real_group_of_one_rank(small, plain, extra, collectives):
+    def as_one_of_several():
+        with connect(rank=0, world_size=Several(1), port=free_port()) as world, torch.profiler.profile() as profile:
+            for stop in (3, "null"):
+                command([*small, *extra, "run.dir=run", "train.compile=false", f"train.stop_at={stop}"])
+        return world.backend, {event.name for event in profile.events()}
+
+    backend, events = run(as_one_of_several).ok().values[0]
+    assert backend == ("nccl" if CARDS else "gloo") and {f"{backend}:{name}" for name in collectives} <= events
+    assert ("FSDP::pre_forward" in events) == ("train.shard=true" in extra)
+    assert_same_run(plain, "run", tolerance=1e-3)
+
+
 def test_a_bitwise_resume_is_exact(small):
     for folder, stop in (("whole", "null"), ("broken", 3), ("broken", "null")):
         run([*small, HALF, "train.bitwise=true", f"run.dir={folder}", f"train.stop_at={stop}"]).ok()
     assert same_weights("whole", "broken")
 
 
-@needs_two_ranks
+def share_a_card():
+    """NCCL allows two ranks on one card from 2.30 on. Before that, they talk over gloo."""
+    if CARDS == 1:
+        describe = devices.describe_rank
+        devices.describe_rank = lambda launch, *more: replace(describe(launch, *more), gpus=[str(launch.rank)])
+        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+        if torch.cuda.nccl.version() < (2, 30):
+            torch.distributed.get_default_backend_for_device = lambda device: "gloo"
+
+
 def test_two_ranks_agree_with_one(small, plain):
-    run([*small, "train.compile=false", "run.dir=run"], ranks=2).ok()
+    def on_two_ranks():
+        share_a_card()
+        with connect():
+            command([*small, "train.compile=false", "run.dir=run"])
+            command([*small, "train.bitwise=true", "run.dir=2"])
+
+    run(on_two_ranks, ranks=2).ok()
     assert_same_run(plain, "run", tolerance=1e-3)
-    for ranks in (1, 2):
-        run([*small, "train.bitwise=true", f"run.dir={ranks}"], ranks).ok()
+    run([*small, "train.bitwise=true", "run.dir=1"]).ok()
     assert same_weights("1", "2")
 
 
 def test_a_sharded_run_agrees_with_one_rank_and_resumes(small, plain):
     def on_two_ranks():
-        if CARDS == 1:  # NCCL refuses two ranks on one card, and gloo does not.
-            from codsworth.distributed import devices as hardware
-
-            describe = hardware.describe_rank
-            hardware.describe_rank = lambda launch, *more: replace(describe(launch, *more), gpus=[str(launch.rank)])
-            torch.distributed.get_default_backend_for_device = lambda device: "gloo"
+        share_a_card()
         with connect():
             sharded = [*small, "train.shard=true", "train.micro_batch=4"]
             for stop in (3, "null"):
