@@ -1,5 +1,6 @@
 """What people see: rank 0 on the console, a log file for each rank, and tables."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,9 @@ def log_to_console(rank: int) -> None:
         level = "" if record["level"].name == "INFO" else "<level>{level}</level> "
         return "<dim>{time:HH:mm:ss}</dim> " + level + "{message}\n"
 
+    # Where torchao is installed, transformers imports it too, and it complains of kernels that we do not use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).disabled = True
     logger.remove()
     # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
     logger.add(

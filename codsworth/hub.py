@@ -85,7 +85,8 @@ def unavailable(what: str, error: BaseException) -> Unavailable:
 
 
 def is_gated(error: BaseException) -> bool:
-    return any(type(cause).__name__ == "GatedRepoError" for cause in causes(error))
+    """By the text, since datasets drops the hub client's own error."""
+    return any(re.search("gated (repo|dataset)", str(cause)) for cause in causes(error))
 
 
 def no_model_in(name: str) -> UserError:

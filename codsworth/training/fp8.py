@@ -4,7 +4,6 @@ Each tensor gets one scale, from its own largest value, just before its matmul. 
 and activations become e4m3, and gradients e5m2, which has the wider range.
 """
 
-import logging
 from functools import cache
 from typing import Any
 
@@ -30,11 +29,7 @@ def convert_to_fp8(model: LanguageModel, mode: ComputeMode) -> None:
             f"multiples of 16, and on a GPU with {SMALLEST_ON_GPU:,} weights or more. Use train.precision=bf16."
         )
     logger.info(f"fp8 covers {len(chosen)} of the blocks' {len(linear)} linear layers.")
-    logging.disable(logging.WARNING)  # On import, torchao complains of kernels that we do not use.
-    try:
-        float8 = require("torchao.float8", "fp8", "train.precision=fp8")
-    finally:
-        logging.disable(logging.NOTSET)
+    float8 = require("torchao.float8", "fp8", "train.precision=fp8")
     # A weight's gradient sums over the tokens, and CUDA wants their count to be a multiple of 16 too.
     config = float8.Float8LinearConfig(pad_inner_dim=True, emulate=not mode.gpu)
     for block in model.get_blocks():

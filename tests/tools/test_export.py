@@ -61,9 +61,9 @@ def test_a_card_names_climbmixs_licence_for_its_store_and_for_a_branch_too(small
     call("prepare", "data.source=climbmix", "data.tokenizer=bytes", "data.dir=tokens").ok()
     call(*small, "data.dir=tokens", "run.dir=parent").ok()
     call(*small, "init.checkpoint=parent", "run.dir=branch").ok()
-    for index, run in enumerate((Path("parent"), Path("branch"), finished)):
-        export(run, Path(f"shared{index}"), "fp32")
-        assert ("non-commercial" in Path(f"shared{index}/README.md").read_text()) == (run != finished)
+    for index, folder in enumerate((Path("parent"), Path("branch"), finished)):
+        export(folder, Path(f"shared{index}"), "fp32")
+        assert ("non-commercial" in Path(f"shared{index}/README.md").read_text()) == (folder != finished)
 
 
 def test_a_card_does_not_claim_a_later_steps_scores(finished):

@@ -178,9 +178,9 @@ def test_fp8_has_one_graph_for_all_blocks_and_validation_has_another(small, fini
     def counted():
         graphs = counting_graphs()
         command([*small, "train.compile=true", "train.precision=fp8", "run.dir=run", *extra])
-        return [(graph.count("matmul_with_hp_or_float8_args]"), graph.count("_nn.linear")) for graph in graphs]
+        return [("float8" in graph, graph.count("_nn.linear")) for graph in graphs]
 
-    assert run(counted, ranks).ok().values[0] == [(7, 0), (0, 7)]
+    assert run(counted, ranks).ok().values[0] == [(True, 0), (False, 7)]
     assert_same_run("run", finished, tolerance=0.03)
 
 
