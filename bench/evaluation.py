@@ -14,8 +14,9 @@ from bench.common import ratio, stdlib_texts
 from codsworth import connect
 from codsworth.config.schema import EvalConfig
 from codsworth.data.tokenizer import load_tokenizer
+from codsworth.evaluation.items import Item
 from codsworth.evaluation.scoring import Scorer
-from codsworth.evaluation.tasks import TASKS, Item, load_tasks
+from codsworth.evaluation.tasks import TASKS, Task, load_tasks
 from codsworth.model import storage
 from codsworth.model.loss import ModelWithLoss
 
@@ -33,10 +34,9 @@ if __name__ == "__main__":
         tasks = load_tasks(EvalConfig(tasks=tuple(TASKS), data_dir=sys.argv[1], limit=25))
     else:
         words = [text.split() for text in stdlib_texts() if len(text) > 5000][:40]
-        tasks = {
-            "made": [Item(" ".join(w[:40]), [" ".join(w[n : n + 10]) for n in (40, 50, 60, 70)], 0) for w in words]
-        }
-    pairs = [(item.context, f" {choice}") for items in tasks.values() for item in items for choice in item.choices]
+        made = [Item(" ".join(w[:40]), [" ".join(w[n : n + 10]) for n in (40, 50, 60, 70)], 0) for w in words]
+        tasks = {"made": Task(made, [[]] * len(made))}
+    pairs = [(item.context, f" {choice}") for task in tasks.values() for item in task.items for choice in item.choices]
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     loaded, peer = storage.load(MODEL, False), HFLM(MODEL, device="cpu")
     scorer = Scorer(loaded, ModelWithLoss(loaded.model), load_tokenizer(MODEL), 1024)
@@ -47,5 +47,5 @@ if __name__ == "__main__":
 
     best = min((1, 4, 16), key=theirs)
     with connect(device="cpu") as world:
-        own, other = zip(*((seconds(lambda: scorer.run(tasks, world, False)), theirs(best)) for _ in range(3)))
+        own, other = zip(*((seconds(lambda: scorer.run(tasks, world, EvalConfig())), theirs(best)) for _ in range(3)))
     print(f"{len(pairs)} choices, our speed / lm-eval's at its best batch size of {best}: {ratio(other, own)}")

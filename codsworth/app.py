@@ -26,7 +26,7 @@ from codsworth.api import Request
 from codsworth.checkpoint.locate import RUNS, is_named_by_us, run_path
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config import load
-from codsworth.config.keys import KEYS, SECTIONS, changed, flatten, nest, to_dict
+from codsworth.config.keys import KEYS, SECTIONS, changed, flatten, nest, to_dict, value
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import CONF
 from codsworth.console import log_to_console
@@ -36,6 +36,8 @@ from codsworth.errors import Diverged, UserError
 from codsworth.files import read_json
 from codsworth.ladder.rungs import with_size
 from codsworth.process import Parser, import_function, report, reporting
+
+OUTPUTS = {"train": ["eval.items"], "eval": ["eval.items", "eval.output"], "bench": ["bench.output"]}  # by command
 
 
 def run_hydra_app(line: "CommandLine") -> None:
@@ -156,7 +158,11 @@ class CommandLine:
         return [(request.settle(loaded, overrides), cfg) for loaded, overrides, cfg in runs]
 
     def configs(self) -> list[Config]:
-        return [config for config, _ in self.compose()]
+        configs = [config for config, _ in self.compose()]
+        outputs = [value(config, key) for config in configs for key in OUTPUTS.get(self.request.commands[-1], ())]
+        if shared := next((output for output in outputs if output and outputs.count(output) > 1), None):
+            raise UserError(f"Several runs of this sweep would write {shared}. Put ${{hydra:job.num}} in its name.")
+        return configs
 
 
 def parse_command_line(name: str, argv: Sequence[str], description: str = "", sections: str = "") -> CommandLine:

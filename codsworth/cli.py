@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from codsworth import __version__
 from codsworth.distributed import signals
@@ -152,9 +152,6 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
         return name, [{"line": line}]
     configs = line.configs()
     name_of_job = line.request.commands[-1]
-    outputs = [getattr(config, name_of_job).output for config in configs if name_of_job in ("eval", "bench")]
-    if shared := next((output for output in outputs if output and outputs.count(output) > 1), None):
-        raise UserError(f"Several runs of this sweep would write {shared}. Put ${{hydra:job.num}} in its name.")
     if name == "submit":
         return name, [{"command": name_of_job, "configs": configs}]
     return name, [{"config": config} for config in configs]
@@ -164,6 +161,9 @@ def _parser(name: str, description: str) -> Parser:
     parser = Parser(f"codsworth {name}", description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     default = "(default: %(default)s)"
+    listed: Any = {"action": "extend", "type": lambda text: text.split(","), "default": []}
+    if name in ("report", "compare"):
+        add("--label", dest="labels", action="append", default=[], metavar="OLD=NEW", help="rename a run or a metric")
     match name:
         case "sample":
             add("checkpoint", help="a checkpoint, run folder or hub name")
@@ -181,10 +181,13 @@ def _parser(name: str, description: str) -> Parser:
             add("runs", nargs="+", type=Path, metavar="RUN")
             add("-o", "--output", type=_path, default=Path("report.png"), help=f"a .png, .svg or .pdf file {default}")
             add("--x", default="step", help=f"step, tokens, flops, seconds, parameters, or a swept key {default}")
-            add("--y", action="append", metavar="METRIC", help="draw only these; repeat it, or write a,b or 'piqa/*'")
+            add("--y", **listed, metavar="METRIC", help="draw only these; repeat it, or write a,b or 'piqa/*'")
         case "compare":
-            add("runs", nargs="+", type=Path, metavar="RUN")
+            add("runs", nargs="+", type=Path, metavar="RUN", help="or a JSON file of eval.output's or lm-eval's")
             add("-o", "--output", type=_path, help="also write the table to a .csv, .json, .md or .tex file")
+            add("--baseline", metavar="RUN|KEY=VALUE", help="say of each other row whether it is really better")
+            add("--metric", help="what to rank and judge by (default: val_bpb)")
+            add("--columns", **listed, metavar="NAME", help="show only these, as in val_bpb,'*/acc',verdict")
         case "average":
             add("checkpoints", nargs="+", type=_path, metavar="CHECKPOINT", help="a run folder stands for its newest")
             add("-o", "--output", type=_path, required=True, help="the folder to make")

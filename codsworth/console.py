@@ -2,13 +2,16 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
+from codsworth.distributed.launch import detect
 from codsworth.errors import CodsworthError
 
 
@@ -50,6 +53,42 @@ def log_to_file(path: Path) -> Iterator[None]:
             raise
         finally:
             logger.remove(sink)
+
+
+@cache
+def _terminal() -> Any:
+    """One for all bars, so that they stack."""
+    from rich.console import Console
+
+    return Console(stderr=True)
+
+
+def progress_bar(transient: bool = False) -> Any:
+    from rich import progress
+
+    columns = progress.BarColumn(None), progress.TextColumn("{task.description}", markup=False)
+    return progress.Progress(*columns, console=_terminal(), refresh_per_second=2, transient=transient)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to tell how much is done: to rank 0's bar on a terminal, or else to a line now and then."""
+    bar = progress_bar(transient=True) if sys.stderr.isatty() and detect().rank == 0 else None
+    said = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal said
+        line = f"{title}: {done / total:.0%}"
+        if bar:
+            bar.update(bar.task_ids[0], completed=done, description=line)
+        elif time.monotonic() - said > 30:
+            said = time.monotonic()
+            logger.info(line)
+
+    with bar or nullcontext():
+        if bar:
+            bar.add_task(title, total=total)
+        yield advance
 
 
 def table(rows: Iterable[Sequence[Any]]) -> str:

@@ -207,8 +207,8 @@ def torchrun(ranks, *argv):
     return spawn(sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", *argv)
 
 
-def edited_copy(*edits):
-    """A way to run commands from a copy of the source with one edit (file, old, new), or several."""
+def edited_source(*edits):
+    """A copy of the source with one edit (file, old, new), or several."""
     copy = Path(tempfile.mkdtemp(dir=".")).resolve()
     for name in ("codsworth", "conf"):
         shutil.copytree(ROOT / name, copy / name)
@@ -216,6 +216,12 @@ def edited_copy(*edits):
         path = copy / "codsworth" / file
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
+    return copy
+
+
+def edited_copy(*edits):
+    """A way to run commands from such a copy."""
+    copy = edited_source(*edits)
 
     def from_the_copy(argv):
         for name in [name for name in sys.modules if name.startswith("codsworth")]:

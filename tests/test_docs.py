@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, edited_copy, metrics, spawn, stories
+from harness import ROOT, edited_copy, edited_source, metrics, spawn, stories
 from safetensors.torch import load_file
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,15 +18,33 @@ def blocks(page, language):
     return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
+def edits_in(page):
+    edits = []
+    for hunk in blocks(page, "diff").split("--- ")[1:]:
+        file, *lines = hunk.strip("\n").splitlines()
+        old, new = ("".join(f"{line[1:]}\n" for line in lines if line[0] in kept) for kept in (" -", " +"))
+        whole = (ROOT / "codsworth" / file).read_text()
+        edits.append((file, old, new) if old else (file, whole, whole + new))
+    return edits
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda p: p.name)
 def test_the_examples_run(page):
     shutil.copy(ROOT / "train.py", ".")
     Path("corpus").mkdir()
     Path("corpus/stories.txt").write_text("\n".join(stories(2000)))
+    Path("held-out.txt").write_text("\n".join(stories(10, seed=1)))
     environment = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    if page.name == "ablation.md":
+        environment["PYTHONPATH"] = str(edited_source(*edits_in(page)))
     spawn("bash", "-euxc", blocks(page, "sh"), env=environment).ok()
     spawn(sys.executable, "-c", blocks(page, "python"), env=environment).ok()
+    if page.name == "ablation.md":
+        rows = {line.split(" & ")[0]: line for line in Path("gate.tex").read_text().splitlines()}
+        assert rows["Model"].startswith("Model & Bits per byte") and rows["GPT-2"].count("$") == 2
+        assert "\\pm" in rows["SwiGLU"] and re.search("better|worse|undecided", rows["ReGLU"])
+        assert Path("gate.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,12 +57,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_manuals_edits_to_the_code_work(small):
-    edits = []
-    for hunk in blocks(ROOT / "docs/extending.md", "diff").split("--- ")[1:]:
-        file, *lines = hunk.strip("\n").splitlines()
-        old, new = ("".join(f"{line[1:]}\n" for line in lines if line[0] in kept) for kept in (" ", " +"))
-        whole = (ROOT / "codsworth" / file).read_text()
-        edits.append((file, old, new) if old else (file, whole, whole + new))
+    edits = edits_in(ROOT / "docs/extending.md")
     keys = ["model.gate=true", "model.z_loss=0.01", "schedule.name=sqrt", "optim.name=sgd", "optim.lr=0.3"]
     edited_copy(*edits)(*small, *keys, "run.dir=run").ok()
     first, *_, last = metrics("run")

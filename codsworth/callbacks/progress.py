@@ -9,6 +9,7 @@ from loguru import logger
 
 from codsworth.callbacks.interface import Run
 from codsworth.checkpoint.metrics import Record, describe_scores
+from codsworth.console import progress_bar
 
 
 class Progress:
@@ -18,10 +19,7 @@ class Progress:
         self._first = run.step + 1
         self._began = time.monotonic()
         if sys.stderr.isatty():
-            from rich import console, progress
-
-            columns = progress.BarColumn(None), progress.TextColumn("{task.description}")
-            self._bar = progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=2)
+            self._bar = progress_bar()
             self._task = self._bar.add_task("starting", total=run.config.train.steps, completed=run.step)
             self._bar.start()
 

@@ -28,7 +28,7 @@ _OWN_FIELDS = re.compile(
 )
 BEFORE = "before/"  # starts the names of the scores from before a run's first step, which that step's record holds
 _VALIDATION_SCORES = ("val_loss", "val_bpb")
-_TASK_SCORES = ("acc", "acc_norm", "perplexity")
+_TASK_SCORES = ("acc", "acc_norm", "perplexity", "score", "score_dclm")  # The last two are CORE's.
 
 
 def iter_metrics(path: Path, warn: bool = False) -> Iterator[Record]:
@@ -55,13 +55,13 @@ def read_history(run: Path) -> Iterator[Record]:
         later.setdefault(entry["step"], []).extend(tasks)
     for record in iter_metrics(run / METRICS, warn=True):
         if "val_loss" in record:
-            record = _with_shots_in_names(record)
+            record = with_shots_in_names(record)
         for task, summary in later.get(record["step"], ()):
             if task == "val":  # A score of another text than the run's own gets a name of its own.
                 if (text := summary.get("val_text")) and text != record.get("val_text"):
                     record |= {f"{name}/@{text}": summary.get(name) for name in _VALIDATION_SCORES}
                 continue
-            added = _with_shots_in_names({f"{task}/{name}": value for name, value in summary.items()})
+            added = with_shots_in_names({f"{task}/{name}": value for name, value in summary.items()})
             count = next((name for name in added if name.endswith("/n")), "")
             items = added.get(count)
             items_before = record.get(count)
@@ -71,7 +71,7 @@ def read_history(run: Path) -> Iterator[Record]:
         yield record
 
 
-def _with_shots_in_names(record: Record) -> Record:
+def with_shots_in_names(record: Record) -> Record:
     """piqa/acc becomes piqa-5shot/acc, so that it is never ranked or drawn together with the zero-shot score."""
     renamed = {}
     for name, value in record.items():
@@ -124,7 +124,7 @@ def is_score(name: str, record: Container[str]) -> bool:
 
 
 def is_item_count(name: str, record: Container[str]) -> bool:
-    return name.endswith("/n") and f"{name.removesuffix('/n')}/acc" in record
+    return name.endswith("/n") and any(name[:-1] + score in record for score in _TASK_SCORES)
 
 
 def is_custom(name: str, record: Container[str]) -> bool:

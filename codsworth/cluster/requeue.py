@@ -34,19 +34,18 @@ def is_cancelled_by_preemption(job: dict[str, str]) -> bool:
 
 
 @contextmanager
-def before_the_kill() -> Iterator[None]:
+def before_the_kill(job_id: str) -> Iterator[None]:
     """Requeue such a job at once, since it may be killed before its step and its save are done."""
     ended = threading.Event()
 
-    def watch(job_id: str) -> None:
+    def watch() -> None:
         while not ended.wait(1):
             with suppress(OSError, subprocess.SubprocessError):
                 if signal.SIGTERM in signals.received and is_cancelled_by_preemption(_show(job_id)):
                     _scontrol("requeue", job_id)
                     return
 
-    if job := slurm_job():
-        threading.Thread(target=watch, args=job[:1], daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:

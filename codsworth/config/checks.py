@@ -213,7 +213,9 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
     if config.wandb.mode == "disabled":
         yield "wandb.project wandb.entity", "wandb.mode is disabled"
     if command == "train" and set(config.eval.tasks) <= {"val"}:
-        yield "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every", "eval.tasks names no task"
+        yield "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every eval.items", "eval.tasks has no task"
+    if config.eval.tasks and all(name.partition("/")[0] == "core" and "." not in name for name in config.eval.tasks):
+        yield "eval.shots", "each of CORE's tasks has its own"
     if command == "eval":
         if config.eval.tasks and "val" not in config.eval.tasks:
             yield "data eval.max_tokens eval.seq_len train.seq_len", "eval.tasks does not include val"

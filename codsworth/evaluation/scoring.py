@@ -1,45 +1,64 @@
-"""The log-likelihood of each choice, as lm-eval defines it, at a fraction of the work.
+"""The log-likelihood of each choice of each item, for tasks of every form.
 
-An item's choices lie side by side in one sequence, after one copy of their context, and a mask keeps them from seeing
-each other. The head runs only where there is something to predict.
+An item's choices lie side by side in one sequence, after one copy of what they begin with, and a mask keeps them from
+seeing each other. The head runs only where there is something to predict.
 """
 
 import itertools
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 from loguru import logger
 
+from codsworth.config.schema import EvalConfig
+from codsworth.console import progress
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.distributed import signals
-from codsworth.distributed.dispatch import Result
 from codsworth.distributed.world import World
-from codsworth.errors import CodsworthError
+from codsworth.errors import CodsworthError, UserError, some
+from codsworth.evaluation import core
 from codsworth.evaluation.lockstep import in_lockstep
-from codsworth.evaluation.tasks import Item, Tasks, summarize
+from codsworth.evaluation.rules import Choice, common_length, encode, judge, summarize
+from codsworth.evaluation.tasks import CORE, Task, Tasks
+from codsworth.files import Json, replacing
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import device_of
 from codsworth.model.loss import ModelWithLoss
 from codsworth.model.pretrained import Pretrained, obstacle_to_masking
 from codsworth.model.shards import is_sharded
 
-Scored = tuple[int, int, float, bool]  # an item, a choice, its log-likelihood, and whether it is the greedy one
+CHUNK = 32  # A rank tokenizes this many characters at a time, for each token of a batch.
+
 _warn_once = cache(logger.warning)  # Training scores the same tasks again and again.
 
 
 @dataclass
 class Request:
-    """One sequence of a batch: a context, and the choices that follow it."""
+    """One sequence of a batch."""
 
-    item: int
-    context: list[int]
-    choices: dict[int, list[int]]  # by their index in the item
+    shared: int  # tokens that its branches begin with
+    branches: list[tuple[Choice, Choice]]  # each choice, and that stretch of it which the model sees here
 
     def __len__(self) -> int:
-        return len(self.context) + sum(len(tokens) - 1 for tokens in self.choices.values())
+        return self.shared + sum(len(seen.ids) - self.shared - 1 for _, seen in self.branches)
+
+
+def check_context(tasks: Tasks, tokenizer: Tokenizer, context: int) -> None:
+    """By nanochat's rules a prompt may be cropped, but what is scored must fit, with one token before it."""
+    for name, task in tasks.items():
+        long = (item for item in task.items if item.form and len(max(item.texts(), key=len).encode()) > context - 3)
+        choices = (one for item in long for one in encode(item, item.context, item.texts(), tokenizer))
+        if (needed := 1 + max((one.scored for one in choices), default=0)) > context:
+            raise UserError(
+                f"An answer of {name} needs a context of {needed:,} tokens, and the model has {context:,}. Leave that "
+                "task out, or train with a longer train.seq_len."
+            )
 
 
 @dataclass
@@ -49,75 +68,101 @@ class Scorer:
     tokenizer: Tokenizer
     batch_tokens: int
 
-    def run(self, tasks: Tasks, world: World, scheduler: bool) -> dict[str, dict[str, float]]:
-        """Each task's summary. Every rank must call this, and rank 0 gives the tasks."""
-        scores = self.score(tasks, world, scheduler)
-        return world.broadcast({name: summarize(tasks[name], scores[name]) for name in scores})
+    def run(self, tasks: Tasks, world: World, settings: EvalConfig) -> dict[str, Json]:
+        """Each task's summary, and CORE if all of it is among them. Every rank must call this."""
+        results = {name: self.score(name, task, world, settings.scheduler) for name, task in tasks.items()}
+        return world.on_main(self._report, tasks, results, settings)
 
-    def score(self, tasks: Tasks, world: World, scheduler: bool) -> dict[str, list[list[tuple[float, bool]]]]:
-        """On rank 0: for each choice of each item, its log-likelihood and whether it is the greedy continuation."""
+    def score(self, name: str, task: Task, world: World, scheduler: bool = False) -> list[Json]:
+        """On rank 0, each item's result. The chunks don't depend on the ranks, and so neither do the scores."""
+        sizes = [len(max(task.prompt(index)[1], key=len)) for index in range(len(task.items))]
+        chunks = list(enumerate(_grouped(sizes, CHUNK * self.batch_tokens)))
 
-        def work(name: str, batch: list[Request]) -> list[Scored]:
-            return [] if signals.received else self._score(batch)
+        def work(_: str, chunk: tuple[int, list[int]]) -> dict[int, Json]:
+            advance(chunk[0])
+            return self._judge(task, chunk[1])
 
-        feed = ((name, self._batches(name, items)) for name, items in tasks.items())
-        if is_sharded(self.objective):  # Its ranks move in lockstep, so none is free for more work before another.
-            results = []
-            for name, batches in world.on_main(lambda: list(feed)):
+        with progress(name, len(chunks)) as advance:
+            if is_sharded(self.objective):  # Its ranks move in lockstep, so none is free for more before another.
                 with in_lockstep(self.objective, world):
-                    own = [work(name, batch) for batch in batches[world.rank :: world.world_size]]
-                results.append(Result(name, "done", list(itertools.chain(*world.gather(own)))))
-        else:
-            results = world.dispatch(work, feed, main_works=not scheduler)
+                    own = [work(name, chunk) for chunk in chunks[world.rank :: world.world_size]]
+                done = list(itertools.chain(*world.gather(own)))
+            else:
+                done = []
+                for result in world.dispatch(work, [(name, chunks)], main_works=not scheduler):
+                    if result.value is None:
+                        raise CodsworthError(f"The task {name} failed on {result.error}")
+                    done = result.value
         signals.stop_if_agreed(world, "Evaluation")
-        scores = {}
-        for result in results if world.is_main else ():
-            if result.value is None:
-                raise CodsworthError(f"The task {result.id} failed on {result.error}")
-            table = scores[result.id] = [[(0.0, True)] * len(item.choices) for item in tasks[result.id]]
-            # Sorted, so that a long choice's windows are summed in one order on any number of ranks.
-            for item, choice, score, greedy in sorted(itertools.chain(*result.value)):
-                total, all_greedy = table[item][choice]
-                table[item][choice] = total + score, all_greedy and greedy
-        return scores
+        return [result for _, result in sorted(pair for chunk in done for pair in chunk.items())]
 
-    def _batches(self, name: str, items: list[Item]) -> list[list[Request]]:
-        """Sequences of like length, longest first. They don't depend on the ranks, and so neither do the scores."""
-        batches: list[list[Request]] = []
-        for request in sorted(self._requests(name, items), key=len, reverse=True):
-            if not batches or (len(batches[-1]) + 1) * len(batches[-1][0]) > self.batch_tokens:
-                batches.append([])
-            batches[-1].append(request)
-        return batches
-
-    def _requests(self, name: str, items: list[Item]) -> Iterator[Request]:
-        window = self.loaded.context
-        sharing = self._shares_context()
-        encode = self.tokenizer.encode_prompts
-        contexts = encode([item.context.rstrip() for item in items])
-        if items[0].shots and (cut := sum(len(context) > window for context in contexts)):
+    def _report(self, tasks: Tasks, results: dict[str, list[Json]], settings: EvalConfig) -> dict[str, Json]:
+        summaries = {}
+        for name, task in tasks.items():
+            is_lambada = task.items[0].answer is None and not task.items[0].form
+            summaries[name] = summarize(results[name], is_lambada) | ({"shots": task.shots} if task.shots else {})
+        if sum(task.counts_for_core for task in tasks.values()) == len(core.SUITE):
+            summaries[CORE] = core.total(summaries)
+        if cropped := [name for name in tasks for result in results[name] if result["cropped"]]:
             _warn_once(
-                f"{cut:,} of the {len(items):,} prompts of {name} are longer than the model's context of {window:,}, "
-                f"and lose their first examples. A lower eval.shots than {items[0].shots} would fit better."
+                f"{len(cropped):,} prompts of {some(sorted(set(cropped)))} are longer than the model's context of "
+                f"{self.loaded.context:,}, and lose their first examples or words. A longer context, or where it "
+                "applies a lower eval.shots, would fit better."
             )
-        # Context and choice are tokenized together and then split, so that trailing spaces go with the choice.
-        joined = iter(encode([f"{item.context} {text}" for item in items for text in item.choices]))
-        for index, (item, context) in enumerate(zip(items, contexts)):
-            choices = {number: ids for number in range(len(item.choices)) if (ids := next(joined)[len(context) :])}
-            together = Request(index, context or [self.tokenizer.end_id], choices)
-            if sharing and choices and len(together) <= window:
-                yield together
-                continue
-            for number, ids in choices.items():
-                # The context is cut from the left. A choice longer than the window is scored a window at a time.
-                for start in range(0, len(ids), window):
-                    targets = ids[start : start + window]
-                    yield Request(
-                        index, (together.context + ids[:start])[len(targets) - window - 1 :], {number: targets}
-                    )
+        if settings.items and tasks:
+            with replacing(Path(settings.items).expanduser()) as file:
+                for name in tasks:
+                    for result in sorted(results[name], key=lambda result: result["line"]):
+                        file.write(json.dumps({"task": name} | result).encode() + b"\n")
+        return summaries
 
-    def _shares_context(self) -> bool:
-        """Only for a model that obeys the mask and the positions, and has no mask of its own for ours to replace."""
+    def _judge(self, task: Task, indices: list[int]) -> dict[int, Json]:
+        if signals.received:
+            return {}
+        # The tokens that one pass reaches. lm-eval lets the last target lie beyond the context, and nanochat does not.
+        room = self.loaded.context + (not task.items[0].form)
+        encoded = {index: encode(task.items[index], *task.prompt(index), self.tokenizer) for index in indices}
+        requests = list(self._requests(encoded.values(), room))
+        totals: dict[Choice, float] = defaultdict(float)
+        missed = set()
+        for batch in _grouped(list(map(len, requests)), self.batch_tokens):
+            for choice, log_likelihood, is_greedy in self._score([requests[index] for index in batch]):
+                totals[choice] += log_likelihood
+                if not is_greedy:
+                    missed.add(choice)
+        return {
+            index: judge(task.items[index], choices, [totals[one] for one in choices], choices[0] not in missed)
+            | {"cropped": any(len(one.ids) > room for one in choices)}
+            for index, choices in encoded.items()
+        }
+
+    def _requests(self, items: Iterable[list[Choice]], room: int) -> Iterator[Request]:
+        """A choice that comes twice is scored once, so that the two tie exactly."""
+        taken: set[Choice] = set()
+        for choices in items:
+            # A text is cropped from the left. One with more to score than fits is taken a window at a time.
+            by_crop = defaultdict(list)
+            for choice in (one for one in choices if one not in taken):
+                taken.add(choice)
+                for start in range(len(choice.ids) - choice.scored, len(choice.ids), room - 1):
+                    stop = min(start + room - 1, len(choice.ids))
+                    crop = max(0, stop - room)
+                    by_crop[crop].append((choice, Choice(choice.ids[crop:stop], stop - start)))
+            for branches in by_crop.values():
+                unscored = [seen.ids[: len(seen.ids) - seen.scored] for _, seen in branches]
+                request = Request(shared := common_length(unscored), [])
+                for choice, seen in branches:
+                    own = len(seen.ids) - shared - 1
+                    needs_mask = own and len(request) > shared
+                    if len(request) + own > self.loaded.context or (needs_mask and not self._follows_mask):
+                        yield request
+                        request = Request(shared, [])
+                    request.branches.append((choice, seen))
+                yield request
+
+    @cached_property
+    def _follows_mask(self) -> bool:
+        """Whether the model obeys the mask and the positions, and has no mask of its own for ours to replace."""
         model = self.loaded.model
         if not isinstance(model, Pretrained) or is_sharded(model):  # The trial is on one rank.
             return self.loaded.is_qwen3
@@ -125,32 +170,43 @@ class Scorer:
             return not obstacle_to_masking(model, self.loaded.context)
 
     @torch.no_grad()
-    def _score(self, batch: list[Request]) -> list[Scored]:
+    def _score(self, batch: list[Request]) -> Iterable[tuple[Choice, float, bool]]:
+        """For each branch: its choice, its log-likelihood, and whether it is the greedy continuation."""
         seq_len = max(map(len, batch))
         device = device_of(self.objective)
-        # A token's branch is 0 in the context, and otherwise tells its choice from the others.
+        # A token's branch is 0 where it is shared, and otherwise tells its choice from the others.
         inputs, positions, branches = np.zeros((3, len(batch), seq_len), np.int64)
         predicting: list[int] = []  # for each target, its place in the flattened batch
         targets: list[int] = []
-        choices = []  # an item, a choice, and where its targets begin
+        choices = []  # each with where its targets begin
         for index, request in enumerate(batch):
-            stop = shared = len(request.context)
-            inputs[index, :stop] = request.context
-            positions[index, :stop] = range(stop)
-            for branch, (number, ids) in enumerate(request.choices.items(), 1):
+            stop = shared = request.shared
+            positions[index, :shared] = range(shared)
+            for choice, (ids, scored) in request.branches:
                 start = stop
-                stop = stop + len(ids) - 1
-                inputs[index, start:stop] = ids[:-1]
-                branches[index, start:stop] = branch
-                positions[index, start:stop] = range(shared, shared + stop - start)
-                predicting += [index * seq_len + place for place in (shared - 1, *range(start, stop))]
-                choices.append((request.item, number, len(targets)))
-                targets += ids
+                stop = start + len(ids) - shared - 1
+                inputs[index, :shared] = ids[:shared]
+                inputs[index, start:stop] = ids[shared:-1]
+                branches[index, start:stop] = branches[index].max() + 1
+                positions[index, start:stop] = range(shared, len(ids) - 1)
+                predicting += [index * seq_len + place for place in (shared - 1, *range(start, stop))[-scored:]]
+                choices.append((choice, len(targets)))
+                targets += ids[-scored:]
         arrays = [inputs, predicting, targets]
         if branches.max() > 1:
             visible = (branches[:, None, :] == 0) | (branches[:, None, :] == branches[:, :, None])
             arrays += [positions, (visible & np.tri(seq_len, dtype=bool))[:, None]]  # (batch, 1, query, key)
         log_probs, greedy = self.objective.score(*(torch.as_tensor(array, device=device) for array in arrays))
-        items, numbers, starts = zip(*choices)
+        scored_choices, starts = zip(*choices)
         sums = np.add.reduceat(log_probs.cpu().double().numpy(), starts).tolist()
-        return list(zip(items, numbers, sums, np.logical_and.reduceat(greedy.cpu().numpy(), starts).tolist()))
+        return zip(scored_choices, sums, np.logical_and.reduceat(greedy.cpu().numpy(), starts).tolist())
+
+
+def _grouped(sizes: list[int], most: int) -> list[list[int]]:
+    """Their indices, largest first, in groups that come to `most` when padded, or else hold just one."""
+    groups: list[list[int]] = []
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        if not groups or (len(groups[-1]) + 1) * sizes[groups[-1][0]] > most:
+            groups.append([])
+        groups[-1].append(index)
+    return groups

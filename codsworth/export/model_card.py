@@ -93,7 +93,7 @@ Trained with codsworth {origin["versions"]["codsworth"]}, torch {origin["version
 {_recipe(result.config, state["auto"])}````
 """
         if result.metrics("score"):
-            draw([run], folder / "curves.png", "tokens", ["loss", "val_loss*"], label=folder.name)
+            draw([run], folder / "curves.png", "tokens", ["loss", "val_loss*"], [f"{run.path}={folder.name}"])
             card += "\n## Curves\n\n![The losses of the whole run](curves.png)\n"
     write_text(folder / "README.md", card)
 

@@ -15,9 +15,10 @@ from codsworth.files import write_json, write_text
 from codsworth.ladder.ladder_dir import PLOT, PREDICTED, RESULTS, TABLE, LadderDir, Results
 from codsworth.ladder.prediction import fit_rows
 from codsworth.ladder.rungs import ladder_recipe, predicted_run
-from codsworth.ladder.scaling_law import SIGMAS, noise_at
+from codsworth.ladder.scaling_law import noise_at
 from codsworth.report.plot import can_draw, figure_saved_to
 from codsworth.report.results import Result
+from codsworth.report.significance import margin
 from codsworth.report.table_formats import Column, as_markdown, as_plain, escape_markdown, number_column
 
 SPECS = dict.fromkeys(("size", "layers", "width", "global_batch", "warmup", "steps", "tokens"), ",")
@@ -118,7 +119,7 @@ def trend(sizes: list[int], gains: np.ndarray, noise: float, predict: int) -> Tr
     line, covariance = np.polyfit(log_sizes, gains, 1, w=1 / stds, cov="unscaled")
     reduced_chi2 = (((gains - np.polyval(line, log_sizes)) / stds) ** 2).sum() / max(len(sizes) - 2, 1)
     variances = [covariance[0, 0], *stds**2, at_target @ covariance @ at_target]
-    slope_margin, *margins = SIGMAS * np.sqrt(max(1, reduced_chi2) * np.array(variances))
+    slope_margin, *margins = margin(np.sqrt(max(1, reduced_chi2) * np.array(variances)))
     verdict = "cannot be told from noise" if abs(line[0]) <= slope_margin else "grows" if line[0] > 0 else "fades"
     return Trend(verdict, line[0] * np.log(2), slope_margin * np.log(2), margins)
 

@@ -21,6 +21,7 @@ from codsworth.config.keys import differing_keys, value
 from codsworth.console import printable
 from codsworth.errors import UserError, suggest
 from codsworth.report.results import TITLES, Curve, RunCurves, Settings, differing_settings, group_seeds, matches
+from codsworth.report.selection import parse_labels
 
 COSTS = {"step": "step", "tokens": "tokens", "flops": "FLOPs", "seconds": "seconds of training"}  # with their labels
 MARKS = {"restart": ":", "stage": "--"}
@@ -44,6 +45,7 @@ MAX_KEYS = 4  # in a label
 class Line:
     label: str
     runs: list[RunCurves] = field(default_factory=list)  # whose marks and spikes are shown; a sweep's line has none
+    points: list[RunCurves] = field(default_factory=list)  # those of a sweep's line
     curves: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
 
 
@@ -67,11 +69,11 @@ def figure_saved_to(output: Path) -> Iterator[Any]:
 
 
 def draw(
-    runs: Sequence[RunDir], output: Path, x: str = "step", metrics: Sequence[str] = (), label: str | None = None
+    runs: Sequence[RunDir], output: Path, x: str = "step", metrics: Sequence[str] = (), labels: Sequence[str] = ()
 ) -> None:
     """`x` is one of COSTS, or else what the runs' last values are drawn against.
 
-    `metrics` may hold wildcards. `label` names a lone run in place of its folder.
+    `metrics` may hold wildcards. `labels` are as for --label.
     """
     with figure_saved_to(output) as figure:
         is_swept = x not in COSTS
@@ -83,14 +85,17 @@ def draw(
         curves = [RunCurves(run, "step" if is_swept else x, metrics) for run in runs]
         names = _panel_names(curves, metrics, only_scores=is_swept)
         lines, ticks = over_key(curves, x) if is_swept else (over_training(curves), {})
-        lines[0].label = label or lines[0].label
-
+        renamed = parse_labels(labels, curves, [*names, x]) if labels else {}
+        for line in lines:
+            if len(own := {renamed.get(run) for run in line.runs or line.points}) == 1:
+                line.label = own.pop() or line.label
         columns = min(len(names), 3)
         rows = math.ceil(len(names) / 3)
         legend: dict[str, Any] = {}
         for index, name in enumerate(names, 1):
-            axes = figure.add_subplot(rows, columns, index, title=printable(TITLES.get(name, name)))
-            axes.set_xlabel(printable(COSTS.get(x, x)))
+            title = renamed.get(name, TITLES.get(name, name))
+            axes = figure.add_subplot(rows, columns, index, title=printable(title))
+            axes.set_xlabel(printable(renamed.get(x, COSTS.get(x, x))))
             legend |= _draw_panel(axes, name, lines)
             if is_swept:
                 _set_ticks(axes, ticks)
@@ -192,7 +197,7 @@ def over_key(runs: list[RunCurves], key: str) -> tuple[list[Line], dict[float, o
         seeds = Counter(at for at, _ in points).values()
         if max(seeds) > 1:
             label += f" ({' to '.join(map(str, sorted({min(seeds), max(seeds)})))} seeds)"
-        lines.append(line := Line(label.strip()))
+        lines.append(line := Line(label.strip(), points=[run for _, run in points]))
         for at, run in points:
             for name in run.curves:
                 if is_number(run.latest.get(name)):

@@ -51,6 +51,7 @@ class Result:
 
     def __init__(self, run: RunDir, until: float = math.inf) -> None:
         self.run = run
+        self.path = run.path
         self.config = run.config()
         self.latest: Record = {}
         self.kinds: dict[str, str | None] = {}  # by metric
@@ -79,7 +80,8 @@ class Result:
 
     def metrics(self, kind: str) -> dict[str, float | None]:
         """Those of one of KINDS. None stands for a value that was not finite."""
-        return {name: x for name, x in self.latest.items() if self.kinds[name] == kind and (x is None or is_number(x))}
+        named = ((name, x) for name, x in self.latest.items() if self.kinds.get(name, "score") == kind)
+        return {name: x for name, x in named if x is None or is_number(x)}
 
     def totals(self) -> dict[str, float | None]:
         """Up to the last evaluation, or so far if there has been none."""

@@ -54,7 +54,7 @@ def _records(columns: list[Column]) -> list[dict[str, object]]:
     """One number to a cell, and one column to a name."""
     split: dict[str, Sequence[object]] = {}
     for name, *cells in columns:
-        while name in split:  # A callback may call its metric `run`.
+        while name in split:  # Two columns may have one label.
             name = f"{name}_"
         split[str(name)] = [getattr(cell, "mean", cell) for cell in cells]
         stds = [getattr(cell, "std", None) for cell in cells]

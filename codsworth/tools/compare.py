@@ -3,7 +3,7 @@
 import difflib
 import heapq
 import itertools
-import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from loguru import logger
@@ -16,31 +16,43 @@ from codsworth.errors import UserError, some
 from codsworth.ladder.ladder_dir import LadderDir
 from codsworth.ladder.summary import compare_ladders
 from codsworth.report.plot import draw
-from codsworth.report.results import Result, group_seeds
-from codsworth.report.table_formats import Column, Mean, as_plain, write_table
+from codsworth.report.ranking import ranking
+from codsworth.report.results import Result
+from codsworth.report.score_files import ScoreFile
+from codsworth.report.table_formats import as_plain, write_table
 
 DIFF_LINES = 60
-# How people see the totals, and the metrics of each kind.
-SPECS = {"parameters": ",.0f", "tokens": ",.0f", "flops": ".2e", "hours": ".3g"}
-KIND_SPECS = {"score": ".4f", "count": ",.0f", "custom": ".6g"}
 
 
-def report(runs: list[Path], output: Path, x: str = "step", y: list[str] | None = None) -> None:
-    draw(_find_runs(runs), output, x, [name for names in y or () for name in names.split(",")])
+def report(runs: list[Path], output: Path, x: str = "step", y: Sequence[str] = (), labels: Sequence[str] = ()) -> None:
+    draw(_find_runs(runs), output, x, y, labels)
     print(f"Wrote {output}.")
 
 
-def compare(runs: list[Path], output: Path | None = None) -> None:
+def compare(
+    runs: list[Path],
+    output: Path | None = None,
+    metric: str | None = None,
+    baseline: str | None = None,
+    columns: Sequence[str] = (),
+    labels: Sequence[str] = (),
+) -> None:
     if len(runs) == 2 and all(LadderDir(path).exists() for path in runs):
-        columns, notes = compare_ladders(*map(LadderDir, runs))
+        if metric or baseline or columns or labels:
+            raise UserError("Two ladders are compared as they are, with the first as the baseline. Give only --output.")
+        table, notes = compare_ladders(*map(LadderDir, runs))
     else:
-        results = list(map(Result, _find_runs(runs)))
-        columns, notes = _ranking(results)
+        files = [path for path in runs if path.suffix.lower() == ".json" and path.is_file()]
+        folders = [path for path in runs if path not in files]
+        results = list(map(Result, _find_runs(folders)))
+        table, notes = ranking([*results, *map(ScoreFile, files)], metric, baseline, columns, labels)
         notes += _differences(*results) if len(results) == 2 else []
     if output:
-        write_table(output, columns)
+        if output.resolve() in map(Path.resolve, runs):
+            raise UserError(f"{output} is among the inputs. Choose another --output.")
+        write_table(output, table)
         notes.append(f"Wrote {output}.")
-    print("\n".join([as_plain(columns), "", *notes]).rstrip())
+    print("\n".join([as_plain(table), "", *notes]).rstrip())
 
 
 def _find_runs(paths: list[Path]) -> list[RunDir]:
@@ -50,10 +62,6 @@ def _find_runs(paths: list[Path]) -> list[RunDir]:
     for path in paths:
         nearby = sorted([path, *path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])  # A sweep may lie in a run's folder.
         runs += (inside := [RunDir.existing(found) for found in nearby if RunDir(found).exists()])
-        if path.suffix in (".json", ".jsonl") and path.is_file():
-            raise UserError(
-                f"{path} is no run. Name run folders, in which `codsworth eval eval.model=RUN` keeps scores."
-            )
         if not inside:
             others.append(str(path))
     if missing := [path for path in paths if not (runs and path.exists())]:
@@ -63,50 +71,6 @@ def _find_runs(paths: list[Path]) -> list[RunDir]:
     if others:
         logger.warning(f"Leaving out what holds no run: {some(others)}.")
     return runs
-
-
-def _ranking(results: list[Result]) -> tuple[list[Column], list[str]]:
-    """A table and its notes. Runs that differ only in their seed share a row, under the first one's name."""
-    groups = group_seeds(results, lambda result: result.scored_at)
-    # By bits per byte, which unlike the loss compares across tokenizers.
-    score = "val_bpb"
-    notes = []
-    if "val_text" in groups[0][0]:
-        common = (name for name in results[0].latest if all(name in result.latest for result in results))
-        score = next((name for name in common if name.startswith("val_bpb/@")), score)
-        notes.append(
-            "Each val_text is another text or sample, and is ranked apart. To rank all on one, score each run with "
-            "`codsworth eval eval.model=RUN data.val_source=TEXT eval.max_tokens=all`."
-            if score == "val_bpb"
-            else f"Ranked by {score}, since each val_text is another text or sample."
-        )
-    texts = list(dict.fromkeys(settings.get("val_text") for settings, _ in groups))
-    groups.sort(key=lambda group: Mean((result.latest.get(score) for result in group[1]), "").mean or math.inf)
-    if score == "val_bpb":
-        groups.sort(key=lambda group: texts.index(group[0].get("val_text")))
-    settings, rows = zip(*groups)
-
-    columns: list[Column] = [["run", *(str(row[0].run.path) for row in rows)]]
-    if any(tags := [" ".join({result.config.run.tag: 0 for result in row if result.config.run.tag}) for row in rows]):
-        columns.append(["tag", *tags])
-    columns += [[key, *(one[key] for one in settings)] for key in settings[0]]
-    scored_at = [row[0].scored_at for row in rows]
-    lengths = [row[0].config.train.steps for row in rows]
-    columns.append(["step", *scored_at])
-    if scored_at != lengths:
-        columns.append(["of", *lengths])
-    columns.append(["seeds", *map(len, rows)])
-    if any(diverged := [sum(result.run.has_diverged() for result in row) for row in rows]):
-        columns.append(["diverged", *diverged])
-    totals = {result: result.totals() for result in results}
-    for name, spec in SPECS.items():
-        columns.append([name, *(Mean((totals[result][name] for result in row), spec, with_std=False) for row in rows)])
-    for kind, spec in KIND_SPECS.items():
-        metrics = {result: result.metrics(kind) for result in results}
-        for name in dict.fromkeys(itertools.chain(*metrics.values())):
-            means = [Mean((metrics[result].get(name) for result in row), spec, kind != "count") for row in rows]
-            columns.append([name, *means])
-    return columns, notes
 
 
 def _fingerprint(result: Result) -> str:

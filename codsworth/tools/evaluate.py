@@ -24,7 +24,8 @@ from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed import signals
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import UserError
-from codsworth.evaluation.scoring import Scorer
+from codsworth.evaluation.core import SUITE
+from codsworth.evaluation.scoring import Scorer, check_context
 from codsworth.evaluation.tasks import TASKS, VALIDATION, Tasks, load_tasks
 from codsworth.evaluation.validation import Validation
 from codsworth.files import digest, write_json
@@ -76,7 +77,8 @@ def model_to_score(settings: EvalConfig) -> str:
 
 def _default_tasks(config: Config, has_run: bool) -> tuple[str, ...]:
     if folder := config.eval.data_dir:
-        return tuple([task for task in TASKS if Path(folder, f"{task}.jsonl").exists()] or TASKS)
+        files = {task: f"{task}.jsonl" for task in TASKS} | {name: task.file for name, task in SUITE.items()}
+        return tuple([task for task, file in files.items() if Path(folder, file).expanduser().exists()] or TASKS)
     return (VALIDATION,) if has_run or config.data.source or config.data.val_source or config.data.dir else tuple(TASKS)
 
 
@@ -99,7 +101,8 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
             key = world.broadcast(
                 digest([step, weights, text and text.identity(), repr(tasks), config.train.precision])
             )
-            if not cached.get(key):
+            wants_items = config.eval.items and world.on_main(checkpoints.newest, run.checkpoints) == path
+            if wants_items or not cached.get(key):
                 if not (loaded := _unless_deleted(path, partial(_load, str(path), config, world.is_main), world)):
                     continue
                 cached[key] = score_model(*loaded, text, tasks, config, world)
@@ -235,6 +238,7 @@ def score_model(
     # One block's activations, a mask, and any logits that cannot be chunked.
     floats = 32 * hidden_size(loaded.model) + 2 * loaded.context + (0 if module.chunked else 3 * loaded.vocab_size)
     tokens = max(1, min(most_tokens, memory.rounded(room) // (4 * floats)))
+    world.on_main(check_context, tasks, tokenizer, loaded.context)
     scores = {}
     if text:
         seq_len = text.seq_len or loaded.context
@@ -249,4 +253,4 @@ def score_model(
         if text.seen:
             scores["val"]["val_text"] = None
     with mode.autocast():
-        return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval.scheduler)
+        return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval)

@@ -22,8 +22,8 @@ from codsworth.prepare.build import prepared_folders
 def fetch(config: Config) -> None:
     for name in filter(None, (config.model.name, config.eval.model)):
         logger.info(f"Model {name}: {hub.model_folder(name, 'weights')}")
-    for name, items in load_tasks(config.eval).items():
-        logger.info(f"Task {name}: {len(items):,} items")
+    for name, task in load_tasks(config.eval).items():
+        logger.info(f"Task {name}: {len(task.items):,} items")
     for data in corpora(config.data):
         if data.tokenizer not in UNNAMED:
             logger.info(f"Tokenizer {data.tokenizer}: {load_tokenizer(data.tokenizer, data.end_token).size:,} ids")

@@ -12,7 +12,7 @@ from codsworth.data.corpus import Corpus
 from codsworth.data.tokenizer import load_tokenizer
 from codsworth.evaluation.lockstep import in_lockstep
 from codsworth.evaluation.sampling import Sampling, generate
-from codsworth.evaluation.scoring import Scorer
+from codsworth.evaluation.scoring import Scorer, check_context
 from codsworth.evaluation.tasks import Tasks
 from codsworth.evaluation.validation import Validation
 from codsworth.model.checks import evaluating
@@ -42,6 +42,8 @@ class Evaluator:
         self._tokenizer = load_tokenizer(str(cfg.model.name)) if cfg.model.is_pretrained else corpus.tokenizer
         if corpus.tokenizer.size > self._tokenizer.size:  # This run has added a chat template's tokens.
             self._tokenizer = corpus.tokenizer
+        if tasks:
+            self._world.on_main(check_context, tasks, self._tokenizer, self._loaded.context)
         self.last_scored = 0  # the step
 
     def on_start(self, start: Start, metrics: Path) -> dict[str, float]:
@@ -69,7 +71,7 @@ class Evaluator:
             tokens = self._plans.at(step).plan.micro_batch * stage_at(self._cfg, step).seq_len
             scorer = Scorer(self._loaded, self._module, self._tokenizer, tokens)
             with evaluating(self._module), self._mode.force_eager(), self._mode.autocast():
-                tasks = scorer.run(self._tasks, self._world, settings.scheduler)
+                tasks = scorer.run(self._tasks, self._world, settings)
             scores |= {f"{task}/{name}": score for task, summary in tasks.items() for name, score in summary.items()}
         self.last_scored = step
         return scores

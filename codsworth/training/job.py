@@ -17,6 +17,7 @@ from codsworth.config.stages import stages_from
 from codsworth.console import log_to_file, quoted
 from codsworth.data.dataset import TrainData
 from codsworth.distributed import signals
+from codsworth.distributed.launch import slurm_job
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World, init_distributed
 from codsworth.errors import Diverged, explaining_disk_errors, one_line
@@ -47,8 +48,8 @@ def running(cfg: Config, run_dir: RunDir) -> Iterator[World]:
             revalidate(run_dir.path)
             held.enter_context(log_to_file(run_dir / f"logs/rank{world.rank}.log"))
             held.enter_context(explaining_disk_errors(run_dir.path))
-            if world.is_main and cfg.cluster.requeue:
-                held.enter_context(requeue.before_the_kill())
+            if world.is_main and cfg.cluster.requeue and (job := slurm_job()):
+                held.enter_context(requeue.before_the_kill(job[0]))
             logger.info(f"Run folder: {run_dir.path}")
         try:
             yield world

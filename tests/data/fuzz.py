@@ -29,7 +29,8 @@ import pyarrow.parquet
 
 from codsworth.config.schema import DataConfig, EvalConfig
 from codsworth.errors import UserError
-from codsworth.evaluation.tasks import Item, load_tasks
+from codsworth.evaluation.items import Item
+from codsworth.evaluation.tasks import load_tasks
 from codsworth.prepare import records
 from codsworth.prepare.documents import documents
 from codsworth.prepare.sources import find
@@ -155,10 +156,10 @@ def try_readers(seed):
 def try_tasks(seed):
     draw = random.Random(seed)
     items = [Item(some_text(draw), [some_text(draw) for _ in range(3)], draw.randrange(3)) for _ in range(3)]
-    rows = [vars(item).copy() for item in items]
+    rows = [{name: getattr(item, name) for name in ("context", "choices", "answer")} for item in items]
     settings, file = EvalConfig(tasks=("mine.jsonl",)), Path("mine.jsonl")
     file.write_bytes(saved("\n".join(map(json.dumps, rows)), draw))
-    assert load_tasks(settings) == {"mine": items}, seed
+    assert load_tasks(settings)["mine"].items == items, seed
     odd = [None, True, 1.5, -1, 1e400, "", "x", "\ud800", [], [[]], [1], {}, 10**30]
     if draw.random() < 0.5:
         file.write_bytes(damaged(file.read_bytes(), draw))
@@ -166,7 +167,7 @@ def try_tasks(seed):
         rows[1][draw.choice(list(rows[1]))] = draw.choice(odd)
         file.write_text("\n".join(map(json.dumps, rows)))
     try:
-        loaded = load_tasks(settings)["mine"]
+        loaded = load_tasks(settings)["mine"].items
     except UserError as error:
         assert "mine.jsonl" in str(error), seed
         return True

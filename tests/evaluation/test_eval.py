@@ -9,8 +9,9 @@ from harness import Job, call, column, metrics, read, run, same_weights, stories
 from codsworth import connect
 from codsworth.config.schema import EvalConfig
 from codsworth.data.tokenizer import load_tokenizer
+from codsworth.evaluation.items import Item
 from codsworth.evaluation.scoring import Scorer
-from codsworth.evaluation.tasks import TASKS, Item, load_tasks
+from codsworth.evaluation.tasks import TASKS, Task, load_tasks
 from codsworth.model import storage
 from codsworth.model.loss import ModelWithLoss
 
@@ -50,9 +51,8 @@ def tasks():
 def scored(name, items):
     loaded = storage.load(str(name), False)
     with connect() as world:
-        return Scorer(loaded, ModelWithLoss(loaded.model, chunk=16), load_tokenizer(name), 100).score(
-            items, world, False
-        )
+        scorer = Scorer(loaded, ModelWithLoss(loaded.model, chunk=16), load_tokenizer(name), 100)
+        return {name: [one["log_likelihoods"] for one in scorer.score(name, items[name], world)] for name in items}
 
 
 @pytest.mark.slow
@@ -88,16 +88,18 @@ def test_lm_eval_agrees(finished, tasks, model, shots):
     ours, choices = read("scores.json"), scored(name, items)
     for task in TASKS:
         # Our model's context is too short to tell one prompt's beginning from another's.
-        assert [item.context for item in items[task]] == [one["arguments"][0][0] for one in theirs["samples"][task]]
+        prompts = [items[task].prompt(index)[1][0] for index in range(7)]
+        assert prompts == ["".join(one["arguments"][0]) for one in theirs["samples"][task]]
         expected = [float(response[0]) for sample in theirs["samples"][task] for response in sample["filtered_resps"]]
-        assert [score for item in choices[task] for score, _ in item] == pytest.approx(expected, abs=1e-3)
+        assert [score for item in choices[task] for score in item] == pytest.approx(expected, abs=1e-3)
         for metric in ours[task].keys() - {"n", "shots"}:
             assert ours[task][metric] == pytest.approx(theirs["results"][task][f"{metric},none"], rel=1e-3)
 
 
 def test_a_choice_longer_than_the_context_is_scored_in_full(finished):
-    short, long = scored(finished / "checkpoints/latest", {"t": [Item("", ["ab" * 10, "ab" * 50], 0)]})["t"][0]
-    assert math.isfinite(long[0]) and long[0] < 4 * short[0] < 0
+    task = Task([Item("", ["ab" * 10, "ab" * 50], 0)], [[]])
+    short, long = scored(finished / "checkpoints/latest", {"t": task})["t"][0]
+    assert math.isfinite(long) and long < 4 * short < 0
 
 
 def test_scores_are_the_same_on_any_ranks(finished, tasks):

@@ -18,7 +18,7 @@ def test_names_collide_neither_with_each_other_nor_with_validation():
     for name in files:
         write_jsonl(name, [item(name)])
     tasks = load_tasks(EvalConfig(tasks=("val", *files)))
-    assert {label: items[0].context for label, items in tasks.items()} == dict(
+    assert {label: task.items[0].context for label, task in tasks.items()} == dict(
         zip(["a-test", "b-test", "file-val", "quiz"], files)
     )
     write_jsonl("a-test.jsonl", [item()])
@@ -29,7 +29,7 @@ def test_names_collide_neither_with_each_other_nor_with_validation():
 @pytest.mark.parametrize("answer", [1, 1.0, "1", "dry"])
 def test_an_answer_is_an_index_or_a_choice(answer):
     write_jsonl("quiz.jsonl", [item(answer=answer)])
-    assert load_tasks(EvalConfig(tasks=("quiz.jsonl",)))["quiz"][0].answer == 1
+    assert load_tasks(EvalConfig(tasks=("quiz.jsonl",)))["quiz"].items[0].answer == 1
 
 
 @pytest.mark.parametrize("answer", [1.7, "0.5", True, None, -1, 2, float("inf"), "damp", [1]])
@@ -41,14 +41,14 @@ def test_any_other_answer_is_refused_with_its_line(answer):
 
 def test_an_item_is_never_its_own_example():
     write_jsonl("quiz.jsonl", [item(name) for name in "aabc"])
-    items = load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=2))["quiz"]
-    for one, name in zip(items, "aabc", strict=True):
-        *examples, question = one.context.split("\n\n")
+    task = load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=2))["quiz"]
+    for index, name in enumerate("aabc"):
+        *examples, question = task.prompt(index)[0].split("\n\n")
         assert question == name and len(examples) == 2 and f"{name} dry" not in examples
     with pytest.raises(UserError, match=re.escape("put more in quiz.train.jsonl")):
         load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=3))
     write_jsonl("quiz.train.jsonl", [item("z", 0)] * 3)
-    assert load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=3))["quiz"][0].context == "z wet\n\n" * 3 + "a"
+    assert load_tasks(EvalConfig(tasks=("quiz.jsonl",), shots=3))["quiz"].prompt(0)[0] == "z wet\n\n" * 3 + "a"
 
 
 def test_deep_nesting_is_refused_with_the_limit():

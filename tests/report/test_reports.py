@@ -70,7 +70,7 @@ def test_seeds_are_one_line_with_a_band(sweep):
     xs, _, low, high = line.curves["val_loss"].columns()
     assert list(ticks) == list(xs) == list(RATES) and line.label == "(2 seeds)"
     assert [*map(list, zip(low, high))] == [sorted(last(sweep, rate, "val_loss")) for rate in RATES]
-    report([sweep], Path("speed.svg"), "seconds", ["mfu,data_*"])
+    report([sweep], Path("speed.svg"), "seconds", ["mfu", "data_*"])
     picture = Path("speed.svg").read_text()
     assert picture.count('id="axes_') == 2 and picture.count("PolyCollection") == 6 and "seconds of" in picture
 
@@ -207,7 +207,8 @@ def test_compare_finds_a_sweep_in_a_run_and_ranks_only_scores_of_one_text(small,
     assert f"Ranked by {name}" in call("compare", "run", "--output", "both.json").ok().output
     first, second = read("both.json")
     assert first["run"] == "run/inner" and score["val_bpb"] == first[name] < second[name]
-    call("compare", "run", "scores.json").refused("scores.json is no run")
+    call("compare", "run", "scores.json", "--output", "all.json").ok()  # A file's score of that text joins them.
+    assert [row[name] for row in read("all.json")] == [first[name], first[name], second[name]]
 
 
 def test_a_sweep_over_tokenizers_is_scored_on_one_text(small, store):
