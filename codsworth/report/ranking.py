@@ -140,7 +140,7 @@ def _obstacle(row: Row, baseline: Row, metric: str) -> str | None:
         return "a run diverged. Leave its seed out on both sides, or lower optim.lr"
     if not all(is_number(x) for one in (row, baseline) for x in one.by_seed(metric).values()):
         return f"not every run has a {metric}. Choose another --metric, or score them with `codsworth eval`"
-    if not (_is_finished(row) and _is_finished(baseline)) and row.cells.get("step") != baseline.cells.get("step"):
+    if len({_is_finished(one) or (one.cells["step"], one.cells["of"]) for one in (row, baseline)}) > 1:
         return "a run has not finished. Wait for it, or resume it"
     counts = {one.latest.get(f"{metric.rpartition('/')[0]}/n") for one in (*row.sources, *baseline.sources)}
     if _basis(row, metric) != _basis(baseline, metric) or len(counts) > 1:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import os
 import random
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +16,7 @@ from codsworth.evaluation import core
 from codsworth.model import storage
 
 END = 256
+NUMBERS = ("log_likelihoods", "tokens")
 FORMS = {
     "copa": "query",
     "arc_easy": "query",
@@ -43,6 +43,10 @@ def made_up(field, count=12, seed=0):
     return rows
 
 
+def in_common(sequences):
+    return next((n for n, ids in enumerate(zip(*sequences)) if len(set(ids)) > 1), min(map(len, sequences)))
+
+
 def by_the_rules(model, context, rows, shots, delimiter):
     """By line: each choice's mean loss, and whether the item is right."""
 
@@ -61,11 +65,11 @@ def by_the_rules(model, context, rows, shots, delimiter):
         solved = "".join(texts(one)[one.get("gold", 0)] + "\n\n" for _, one in drawn)
         sequences = [[END, *(solved + text).encode()] for text in texts(row)]
         if "query" in row:
-            counts = [len(ids) - len(os.path.commonprefix(sequences)) for ids in sequences]
+            counts = [len(ids) - in_common(sequences) for ids in sequences]
         elif "context" in row:
             counts = [len(sequences[0]) - 1 - len((solved + row["context"].strip() + delimiter).strip().encode())]
         else:
-            counts = [len(os.path.commonprefix([ids[:0:-1] for ids in sequences]))] * len(sequences)
+            counts = [in_common([ids[:0:-1] for ids in sequences])] * len(sequences)
         losses = []
         for ids, count in zip(sequences, counts):
             ids = torch.tensor(ids[-context:])
@@ -117,9 +121,6 @@ def test_every_form_follows_the_rules_item_for_item(small, bundle, context):
             assert means == pytest.approx(expected[line][0], abs=1e-4, nan_ok=True)
             assert (item["line"], item["acc"]) == (line, expected[line][1])
         assert read("o.json")[f"core/{label}"]["acc"] == sum(right for _, right in expected.values()) / 12
-
-
-NUMBERS = ("log_likelihoods", "tokens")
 
 
 def test_a_file_of_llm_foundrys_is_read_as_it_is_whatever_its_name(finished, bundle):
