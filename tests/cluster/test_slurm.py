@@ -285,7 +285,7 @@ def test_under_srun_rank_0_need_not_be_on_the_first_node(hosts, small, finished)
 
 
 def test_mpiruns_remote_ranks_get_all_of_their_nodes_cpus(slurm):
-    Path("codsworth/__main__.py").write_text("import os; print('CPUs', os.environ['SLURM_CPUS_ON_NODE'], 'here')")
+    Path("codsworth/__main__.py").write_text("import os; os.system('echo CPUs $SLURM_CPUS_ON_NODE here')")
     ends(sbatch("--nodes=2", "--ntasks-per-node=2", "--gpus-per-node=2", "slurm/train-mpi.sbatch"))
     assert re.findall(r"CPUs (\d+) here", logs()) == ["8"] * 4
 
