@@ -159,7 +159,8 @@ class CommandLine:
 
     def configs(self) -> list[Config]:
         configs = [config for config, _ in self.compose()]
-        outputs = [value(config, key) for config in configs for key in OUTPUTS.get(self.request.commands[-1], ())]
+        keys = OUTPUTS.get(self.request.commands[-1], ())
+        outputs = [output for config in configs for output in {value(config, key) for key in keys}]
         if shared := next((output for output in outputs if output and outputs.count(output) > 1), None):
             raise UserError(f"Several runs of this sweep would write {shared}. Put ${{hydra:job.num}} in its name.")
         return configs

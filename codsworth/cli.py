@@ -69,6 +69,9 @@ COMMANDS = {
     "inspect": Command(
         "tools.inspect:inspect", "Show a token store, or the batch of a run's step", "runs/my-run --step 120"
     ),
+    "find": Command(
+        "tools.find:find", "Find a text in a run's data, and the steps that train on it", 'runs/my-run "To be, or not"'
+    ),
     "report": Command(
         "tools.compare:report", "Draw the curves of one run or several", "runs/sweep --x optim.lr --output lr.pdf"
     ),
@@ -144,7 +147,7 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
     if command.sections is None:
         arguments = vars(_parser(name, description).parse_intermixed_args(rest))
         for word in rest:
-            if word != arguments.get("prompt"):
+            if word != arguments.get("prompt", arguments.get("text")):
                 refuse_url(word)
         return name, [arguments]
     line = import_function("app:parse_command_line")(name, rest, description, command.sections)
@@ -176,7 +179,13 @@ def _parser(name: str, description: str) -> Parser:
             add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
         case "inspect":
             add("path", type=Path, help="a token store, a run folder or a ladder's")
-            add("--step", type=int, help="for a run: show the text of this step's batch")
+            add("--step", metavar="N|A-B", help="for a run: show the text of these steps' batches")
+            add("--loss", metavar="CHECKPOINT", help="show the sequences with the highest loss under this checkpoint")
+        case "find":
+            add("path", type=Path, help="a run folder or a token store")
+            add("text", nargs="?", help="exactly as it is written")
+            add("--file", type=_path, help="many texts: one to a line, or a corpus with a field called text")
+            add("-o", "--output", type=_path, help="a JSON file for all the documents, which data.exclude takes")
         case "report":
             add("runs", nargs="+", type=Path, metavar="RUN")
             add("-o", "--output", type=_path, default=Path("report.png"), help=f"a .png, .svg or .pdf file {default}")

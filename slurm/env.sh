@@ -9,7 +9,8 @@ if [[ -f .venv/bin/activate ]]; then source .venv/bin/activate; fi
 # container=(--container-image="$PWD/codsworth.sqsh" --container-mounts="$PWD:$PWD" --container-workdir="$PWD")
 
 # Without these two, pyxis gives an image that is not NVIDIA's no GPU. A job still sees only those that it was granted.
-export NVIDIA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES:-all}
+if [[ -n ${SLURM_JOB_GPUS:-} || -d /proc/driver/nvidia ]]; then gpus=all; else gpus=void; fi
+export NVIDIA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES:-$gpus}
 export NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}
 
 # InfiniBand locks memory, and a job inherits the login node's limit on that.

@@ -119,12 +119,13 @@ def is_score(name: str, record: Container[str]) -> bool:
     A task's scores come with its count of items. That tells them from a callback's probe/acc.
     """
     task, _, score = name.rpartition("/")
-    is_task_score = bool(task) and score in _TASK_SCORES and f"{task}/n" in record
+    is_task_score = bool(task) and score.removeprefix("clean_") in _TASK_SCORES and f"{task}/n" in record
     return is_task_score or name.partition("/")[0] in _VALIDATION_SCORES
 
 
 def is_item_count(name: str, record: Container[str]) -> bool:
-    return name.endswith("/n") and any(name[:-1] + score in record for score in _TASK_SCORES)
+    task, _, count = name.rpartition("/")
+    return count in ("n", "seen") and any(f"{task}/{score}" in record for score in _TASK_SCORES)
 
 
 def is_custom(name: str, record: Container[str]) -> bool:

@@ -1,16 +1,18 @@
 """From plain values to a checked Config before any work starts, and the warnings for keys that have no effect."""
 
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
+from pathlib import Path
 
 from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
-from codsworth.errors import UserError
+from codsworth.errors import UserError, first_line
 from codsworth.files import refuse_url
 
 
@@ -28,6 +30,7 @@ def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
         values |= zip(SHAPE_KEYS, shape_for(size, **fixed))
     if not values.get("init.checkpoint") and values.get("init.continue_data") is False:
         del values["init.continue_data"]  # Without a parent, it is one recipe either way.
+    values["data.exclude"] = tuple(sorted({one for name in values.get("data.exclude", ()) for one in _documents(name)}))
     entries = enumerate(values.get("train.stages", TrainConfig.stages))
     values["train.stages"] = tuple(checked_entry(f"train.stages[{index}]", entry) for index, entry in entries)
     for key in values:
@@ -37,6 +40,21 @@ def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
     tree = nest(values)
     config = Config(**tree | {name: SECTIONS[name](**tree[name]) for name in tree.keys() & SECTIONS})
     return with_tokens(config, config.train.tokens) if config.train.tokens else config
+
+
+def _documents(name: str) -> list[str]:
+    """A list gives way to the documents that it names, so the recipe holds its content, and a resume needs no file."""
+    if re.fullmatch(r".+:\d{1,12}", name):
+        return [name]
+    try:
+        entries = [entry for entry in json.loads(Path(name).expanduser().read_bytes()) if entry.get("split") != "val"]
+        fields = (("store", "document") if "document" in entry else ("file", "line") for entry in entries)
+        return [f"{entry[place]}:{entry[number]:d}" for entry, (place, number) in zip(entries, fields)]
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f"data.exclude={name} is no list of documents ({first_line(error)}). Name the --output of `codsworth "
+            'find`, or a JSON file like [{"file": "corpus.jsonl", "line": 7}].'
+        ) from None
 
 
 def check(config: Config) -> None:
@@ -81,10 +99,12 @@ def check(config: Config) -> None:
             raise UserError(f"{key} holds a NUL character, which no name or path can. Remove it.")
         is_users_own = key.startswith(("callbacks.", "model.factory.", "optim.factory.", "cluster.sbatch."))
         if not (
-            is_users_own or key.endswith("separator") or (key.endswith("source") and str(text).startswith("hf://"))
+            is_users_own
+            or key.endswith("separator")
+            or (re.search("source$|exclude", key) and str(text).startswith("hf://"))
         ):
             refuse_url(str(text), f"{key}=")
-        if key.endswith(("dir", "checkpoint", "model")) and os.path.expanduser(str(text)).startswith("~"):
+        if re.search("(dir|checkpoint|model|items|output)$", key) and os.path.expanduser(str(text)).startswith("~"):
             raise UserError(f"{key}={text} begins with the home of a user who does not exist. Write ~/ for your own.")
 
 
@@ -131,7 +151,7 @@ IGNORED = {
     "train": "plan bench ladder eval.model eval.output eval.watch eval.seq_len",
     "ladder": "plan bench hydra eval.model eval.output eval.watch eval.seq_len",
     "prepare": f"{NO_RUN} seed model optim train eval plan bench data.packing data.mask_documents data.stage_dir "
-    "data.num_workers data.prefetch_factor data.pin_memory",
+    "data.exclude data.num_workers data.prefetch_factor data.pin_memory",
     "fetch": f"{NO_RUN} seed model optim train dist cluster plan bench data.packing data.dir eval.every eval.limit",
     "eval": f"{NO_RUN} seed model optim train plan bench eval.every eval.tasks_every data.num_workers",
     "bench": f"{NO_RUN} eval cluster plan {CORPUS}",
@@ -213,8 +233,9 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
     if config.wandb.mode == "disabled":
         yield "wandb.project wandb.entity", "wandb.mode is disabled"
     if command == "train" and set(config.eval.tasks) <= {"val"}:
-        yield "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every eval.items", "eval.tasks has no task"
-    if config.eval.tasks and all(name.partition("/")[0] == "core" and "." not in name for name in config.eval.tasks):
+        of_tasks = "eval.limit eval.shots eval.scheduler eval.data_dir eval.tasks_every eval.items eval.contamination"
+        yield of_tasks, "eval.tasks names no task"
+    if {"." not in name and name.partition("/")[0] for name in config.eval.tasks} - {"val"} == {"core"}:
         yield "eval.shots", "each of CORE's tasks has its own"
     if command == "eval":
         if config.eval.tasks and "val" not in config.eval.tasks:

@@ -91,6 +91,7 @@ class DataConfig:
     mixture: tuple[Node, ...] = corpus((), "Several corpora: [{source:a,weight:3},{dir:b,name:code}]")
     packing: Literal["packed", "whole", "padded"] = recipe("packed", "For plain text: packed, whole or padded")
     mask_documents: bool = recipe(False, "Confine attention and positions to each document")
+    exclude: tuple[str, ...] = recipe((), "Documents to replace by padding: a list from `find`, or FILE:LINE")
     stage_dir: str | None = execution(None, "Node-local folder to copy the store to")
     checksums: bool = execution(True, "Verify the store's files")
     num_workers: int | Auto = execution("auto", "Loader processes per rank; auto is 2 on CUDA, else 0", ge=0, le=256)
@@ -181,6 +182,7 @@ class EvalConfig:
     model: str | None = execution(None, "eval: checkpoint, run folder or hub name")
     output: str | None = execution(None, "eval: JSON file for the scores")
     items: str | None = execution(None, "JSON Lines file for each item's result, at the latest scoring")
+    contamination: bool = execution(False, "Count the items that were trained on, and score the rest")
     watch: bool = execution(False, "eval: score each new checkpoint")
     scheduler: bool = execution(False, "Rank 0 only dispatches task work")
 

@@ -26,6 +26,7 @@ from torch import Tensor
 from codsworth.config.schema import Config
 from codsworth.config.stages import Stage, block_length, stages_from
 from codsworth.data.corpus import Corpus
+from codsworth.data.exclusion import exclude
 from codsworth.data.loader import MapDataset, create_distributed_dataloader, prefetch
 from codsworth.data.sampler import Position, Sampler, open_shuffle
 from codsworth.data.shuffle import Cursor
@@ -59,6 +60,8 @@ class TrainData:
         self.corpus = corpus
         self.cfg = cfg
         self.first = first or initial_position(corpus, cfg)
+        if cfg.data.exclude:
+            exclude(corpus.train, cfg.data.exclude)
         self._stages = stages_from(cfg, self.first.step + 1)
         seq_len = self._stages[0].seq_len
         self._shuffles = [open_shuffle(store, at, seq_len) for store, at in zip(corpus.train, self.first.corpora)]
@@ -175,7 +178,7 @@ class StageDataset:
         """In a step's global batch. Each rank works this out, so that none has to ask the others."""
         shuffles = self.sampler.shuffles
         used = [shuffle for shuffle, weight in zip(shuffles, self.stage.weights) if weight]
-        if all(shuffle.is_always_full and not shuffle.store.has_masks for shuffle in used):
+        if all(one.is_always_full and not (one.store.has_masks or len(one.store.excluded)) for one in used):
             return self.stage.global_batch * self.stage.seq_len
         return sum(count_targets(shuffles[corpus].store, spans) for corpus, spans in self.locate(step))
 
@@ -207,12 +210,23 @@ def read_sample(store: Store, spans: Spans, place: int = 0) -> Sample:
 
 
 def read_tokens(store: Store, spans: Spans) -> np.ndarray:
-    return np.concatenate([store.read(*span) for span in spans])
+    tokens = np.concatenate([store.read(*span) for span in spans])
+    return tokens if (excluded := _excluded(store, spans)) is None else np.where(excluded, store.marks[1], tokens)
 
 
 def read_trained(store: Store, spans: Spans) -> np.ndarray | None:
     """Which tokens are trained on. In chat data that is the assistant's, and in plain text all of them: None."""
-    return np.concatenate([store.trained(*span) for span in spans]) if store.has_masks else None
+    trained = np.concatenate([store.trained(*span) for span in spans]) if store.has_masks else None
+    if (excluded := _excluded(store, spans)) is None:
+        return trained
+    return ~excluded if trained is None else trained & ~excluded
+
+
+def _excluded(store: Store, spans: Spans) -> np.ndarray | None:
+    """Which tokens belong to documents of data.exclude, if any do."""
+    if len(store.excluded) and (found := np.concatenate([store.is_excluded(*span) for span in spans])).any():
+        return found
+    return None
 
 
 def count_targets(store: Store, spans: Spans) -> int:

@@ -22,6 +22,8 @@ SPLITS = ("train", "val")
 AT_ONCE_BYTES = 1 << 29  # to check against the checksums before the first read: about a second of work
 OPEN_FILES = 128
 CHUNK = 1 << 20  # numbers to hold at once on a pass over a file
+LINE_BITS = 40  # A document's source is one number: the index of its file, and in these bits its line.
+
 Ids = NDArray[np.int64]
 Span = tuple[int, int]  # [start, stop) in a split's stream of tokens
 Spans = list[Span]  # those that make up one sequence, end to end
@@ -63,6 +65,8 @@ class Origin(TypedDict, total=False):
 class Store:
     """One split, as a stream of tokens."""
 
+    excluded = np.zeros(0, np.int64)  # where each document of data.exclude starts and stops
+
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
         self.path = Path(path).expanduser()
         self.split = split
@@ -95,6 +99,20 @@ class Store:
         ]
         return np.concatenate(pieces, dtype=np.int64)
 
+    def read_once(self, start: int, stop: int) -> np.ndarray:
+        """For a pass over the stream. Unlike `read`, this lets the system read ahead, and leaves nothing in memory."""
+        size = self.manifest["shard_tokens"]
+        dtype = np.dtype(self.manifest["dtype"])
+        pieces = []
+        while start < min(stop, self.tokens):
+            file = self.path / shard_name(self.split, start // size)
+            pieces.append(np.fromfile(file, dtype, stop - start, offset=start % size * dtype.itemsize))
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def is_excluded(self, start: int, stop: int) -> np.ndarray:
+        return self.excluded.searchsorted(np.arange(start, min(stop, self.tokens)), "right") % 2 == 1
+
     def trained(self, start: int, stop: int) -> np.ndarray | None:
         """The loss mask of read(start, stop). None in plain text, where every token is a target."""
         if not self.has_masks:
@@ -116,6 +134,22 @@ class Store:
 
     def span_of(self, document: int) -> Span:
         return tuple(self.offsets[document : document + 2].tolist())
+
+    def document_at(self, token: int) -> int:
+        return int(self.offsets.searchsorted(token, "right")) - 1
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """The files that its documents came from. The format makes that optional."""
+        inputs = read_origin(self.path)["inputs"] if "train.sources" in self.files else {}
+        return [name for split in SPLITS for name, *_ in inputs.get(split, ())]
+
+    def source_of(self, document: int) -> tuple[str | None, int | None]:
+        """The file and the line, or the row, at which it begins."""
+        if not self.inputs:
+            return None, None
+        file, line = divmod(int(self._map(f"{self.split}.sources")[document]), 1 << LINE_BITS)
+        return self.inputs[file], line
 
     def spans_of(self, documents: Sequence[int]) -> Ids:
         """(n, 2): span_of for scattered documents. Unlike `offsets`, this leaves none of the file in memory."""
@@ -155,11 +189,16 @@ class Store:
 
     # What it holds
 
-    @property
+    @cached_property
     def content(self) -> str:
         """A hash of this split's tokens and bounds. Unlike the fingerprint, it stays when a vocabulary gains tokens."""
         own = (f"{self.split}-", f"{self.split}.offsets")
         return digest({name: entry["sha256"] for name, entry in self.files.items() if name.startswith(own)})
+
+    @property
+    def name(self) -> str:
+        """What a list of documents knows it by."""
+        return self.content[:12]
 
     @property
     def text(self) -> str:
@@ -203,7 +242,7 @@ class Store:
         before, total = self._map(f"{self.split}.bytes"), 0.0  # the bytes before each document
         weight = cache(self._weight)
         for start, stop in spans:
-            first, last = (self.offsets.searchsorted([start, stop - 1], "right") - 1).tolist()
+            first, last = map(self.document_at, (start, stop - 1))
             total += max(0, int(before[last] - before[first + 1]))  # the documents in between, which are whole
             for document in {first, last}:
                 (begin, end) = self.span_of(document)

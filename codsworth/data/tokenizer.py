@@ -21,6 +21,7 @@ from codsworth.errors import UserError, first_line
 from codsworth.files import Json, digest, read_json, write_json, write_text
 
 END = "<|endoftext|>"
+SPECIAL_SPELLING = "\uffff"  # A special token stands for no text, and this is no character.
 TOKENIZER_FILES = "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "chat_template*"
 SIDE_FILES = "*processor*.json", "generation_config.json", "LICENSE*"
 # What no token crosses. This is Qwen3.5's pattern, which llama.cpp knows. Unlike GPT-2's, it keeps combining marks,
@@ -156,18 +157,24 @@ class Tokenizer:
         return self.backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False)
 
     @cached_property
-    def byte_lengths(self) -> np.ndarray:
-        """The UTF-8 bytes of text that each id stands for."""
-        lengths = np.zeros(self.size, np.int64)
-        byte_level = "ByteLevel" in str(self.backend.decoder)
+    def spellings(self) -> list[bytes]:
+        """The UTF-8 text that each id stands for."""
+        spelt = [b""] * self.size
+        byte_of = _byte_vocab() if "ByteLevel" in str(self.backend.decoder) else None
         for token, index in self._vocab.items():
-            if byte_level or re.fullmatch(r"<0x[0-9A-F]{2}>", token):
-                lengths[index] = len(token) if byte_level else 1
+            if byte_of:
+                spelt[index] = bytes(byte_of.get(character, 0) for character in token)
+            elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+                spelt[index] = bytes.fromhex(token[3:5])
             else:
-                lengths[index] = len(token.replace("▁", " ").removeprefix("##").encode())
+                spelt[index] = token.replace("▁", " ").removeprefix("##").encode()
         for index, added in self.added.items():
-            lengths[index] = 0 if added.special else len(added.content.encode())
-        return lengths
+            spelt[index] = (SPECIAL_SPELLING if added.special else added.content).encode()
+        return spelt
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        return np.array([0 if one == SPECIAL_SPELLING.encode() else len(one) for one in self.spellings])
 
     @cached_property
     def unknown_id(self) -> int | None:

@@ -68,10 +68,10 @@ class Scorer:
     tokenizer: Tokenizer
     batch_tokens: int
 
-    def run(self, tasks: Tasks, world: World, settings: EvalConfig) -> dict[str, Json]:
-        """Each task's summary, and CORE if all of it is among them. Every rank must call this."""
+    def run(self, tasks: Tasks, world: World, settings: EvalConfig, step: int = 0) -> dict[str, Json]:
+        """Each task's summary, and CORE if all of it is among them. `step` is the model's. All ranks call this."""
         results = {name: self.score(name, task, world, settings.scheduler) for name, task in tasks.items()}
-        return world.on_main(self._report, tasks, results, settings)
+        return world.on_main(self._report, tasks, results, settings, step)
 
     def score(self, name: str, task: Task, world: World, scheduler: bool = False) -> list[Json]:
         """On rank 0, each item's result. The chunks don't depend on the ranks, and so neither do the scores."""
@@ -96,11 +96,17 @@ class Scorer:
         signals.stop_if_agreed(world, "Evaluation")
         return [result for _, result in sorted(pair for chunk in done for pair in chunk.items())]
 
-    def _report(self, tasks: Tasks, results: dict[str, list[Json]], settings: EvalConfig) -> dict[str, Json]:
+    def _report(self, tasks: Tasks, results: dict[str, list[Json]], settings: EvalConfig, step: int) -> dict[str, Json]:
         summaries = {}
         for name, task in tasks.items():
             is_lambada = task.items[0].answer is None and not task.items[0].form
             summaries[name] = summarize(results[name], is_lambada) | ({"shots": task.shots} if task.shots else {})
+            if task.first_steps:
+                for result, first in zip(results[name], task.first_steps):
+                    result["first_step"] = first if first is not None and first <= step else None
+                clean = summarize([one for one in results[name] if one["first_step"] is None], is_lambada)
+                summaries[name]["seen"] = len(task.items) - clean.pop("n")
+                summaries[name] |= {f"clean_{score}": x for score, x in clean.items()}
         if sum(task.counts_for_core for task in tasks.values()) == len(core.SUITE):
             summaries[CORE] = core.total(summaries)
         if cropped := [name for name in tasks for result in results[name] if result["cropped"]]:

@@ -1,6 +1,8 @@
 """From eval.tasks to each task's items, and the solved examples that go before each."""
 
+import os
 import random
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from codsworth.config.schema import EvalConfig
 from codsworth.errors import UserError, some, suggest
 from codsworth.evaluation import core
 from codsworth.evaluation.items import Item, arc, hellaswag, lambada, own, piqa, read_items
-from codsworth.files import Json
+from codsworth.files import Json, digest
 from codsworth.prepare import remote
 
 VALIDATION = "val"
@@ -32,6 +34,7 @@ class Task:
     shots: int = 0  # as eval.shots asked. Those of CORE's tasks are part of their definition.
     delimiter: str = " "
     counts_for_core: bool = False  # It has all of the pinned items.
+    first_steps: list[int | None] | None = None  # with eval.contamination: the step that first trains on each item
 
     def prompt(self, index: int) -> tuple[str, list[str]]:
         """An item's context, and its whole text with each choice. All begin with the examples."""
@@ -43,6 +46,11 @@ class Task:
             solved += one.texts(delimiter)[one.answer or 0] + "\n\n"
         context = solved + item.context + self.delimiter
         return context.rstrip(), [solved + text for text in item.texts(self.delimiter)]
+
+    def identity(self) -> str:
+        """A hash of all that its scores depend on."""
+        items = [digest([self.prompt(index), repr(item)]) for index, item in enumerate(self.items)]
+        return digest([items, self.counts_for_core, self.first_steps])
 
 
 Tasks = dict[str, Task]  # by the name that their scores go under
@@ -67,6 +75,8 @@ TASKS = {
 
 def load_tasks(settings: EvalConfig) -> Tasks:
     """Any that come from the hub or from GitHub are downloaded and pinned on the way."""
+    if settings.items:
+        _check_replaceable(Path(settings.items).expanduser().absolute(), settings.output)
     names = [one for name in settings.tasks for one in (core.SUITE if name == CORE else [name]) if one != VALIDATION]
     tasks = {label: _load(name, settings) for label, name in _labels(names).items()}
     if CORE in settings.tasks and (others := [name for name in core.SUITE if not tasks[name].counts_for_core]):
@@ -75,6 +85,14 @@ def load_tasks(settings: EvalConfig) -> Tasks:
             "Remove eval.limit, and any eval.data_dir."
         )
     return tasks
+
+
+def _check_replaceable(path: Path, output: str | None) -> None:
+    nearest = next(one for one in (path, *path.parents) if one.exists())
+    is_free = os.access(nearest, os.W_OK) and nearest.is_dir() != (nearest == path)
+    is_foreign = path.is_file() and not re.match(rb'$|{"task": .*"cropped": ', path.read_bytes())
+    if not is_free or is_foreign or path == Path(output or "").absolute():
+        raise UserError(f"eval.items is a file to write results to, and {path} is taken or read-only. Name a new one.")
 
 
 def _load(name: str, settings: EvalConfig) -> Task:

@@ -132,7 +132,7 @@ class Validation:
 def _without(documents: set[int], store: Store, sequence: Spans) -> Spans:
     kept = []
     for start, stop in sequence:
-        first, last = store.offsets.searchsorted([start, stop - 1], "right") - 1
+        first, last = map(store.document_at, (start, stop - 1))
         others = [store.span_of(one) for one in range(first, last + 1) if one not in documents]
         kept += [(max(start, begin), min(stop, end)) for begin, end in others]
     return kept

@@ -114,7 +114,12 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     chat = Chat(tokenizer) if tokenizer.template else None
     try:
         summaries = _tokenize(planned, data, tokenizer, chat, work, world)
-        blocks = [shards.Block(work / name) for summary in summaries for name in summary["blocks"]]
+        blocks = []
+        lines = 0  # of a part's file, before that part
+        for part, summary in zip(planned, summaries):
+            lines = lines if part.inputs[0].start else 0
+            blocks += [shards.Block(work / name, lines) for name in summary["blocks"]]
+            lines += summary["lines"]
         layout = world.on_main(shards.plan_shards, blocks, data, tokenizer, folder)
     except UserError as error:
         # Mended input is tokenized afresh, so the parts are of no use. Other ranks may still be writing theirs.
@@ -204,7 +209,7 @@ def _finish(folder: Path, checksums: dict[str, str], tokenizer: Tokenizer, made_
             splits[split]["trained"] = int((edges[1::2] - edges[::2]).sum())
     if (twice := read - sum(counts["documents"] for counts in splits.values())) > 0:
         made_from["skipped"]["training documents that data.val_source holds too"] = twice
-    for pattern in ("*.offsets", "*.bytes", "*.hashes", "*.mask", "tokenizer.json", TEMPLATE_FILE):
+    for pattern in ("*.offsets", "*.bytes", "*.hashes", "*.sources", "*.mask", "tokenizer.json", TEMPLATE_FILE):
         checksums |= {path.name: sha256(path) for path in sorted(folder.glob(pattern))}
     manifest = store.Manifest(
         format=store.CHAT_FORMAT if tokenizer.template else store.PLAIN_FORMAT,
@@ -230,7 +235,7 @@ def _discard(folder: Path) -> None:
     """Removes what an unfinished preparation wrote. The work folder goes last, since it marks the rest as ours."""
     for path in folder.iterdir():
         if re.fullmatch(
-            r"(train|val)(-\d+\.bin|\.(offsets|bytes|hashes|mask))|(tokenizer.*|origin)\.json|chat_template\.jinja",
+            r"(train|val)(-\d+\.bin|\.(offsets|bytes|hashes|sources|mask))|(tokenizer.*|origin)\.json|chat_template\.jinja",
             path.name,
         ):
             path.unlink()

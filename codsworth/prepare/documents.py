@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from codsworth.config.schema import DataConfig
 from codsworth.errors import DISK_FULL, UserError, causes, first_line
 from codsworth.prepare.readers import READERS
 from codsworth.prepare.records import Bad, Broken, Record
-from codsworth.prepare.streams import Input, lines_before
+from codsworth.prepare.streams import Input, count_lines
 
 LONG = 1_000_000  # A document with more characters than this is streamed, and never held out whole.
 PIECE = 1 << 16
@@ -30,6 +31,7 @@ class Document(NamedTuple):
     pieces: list[str] | list[np.ndarray]  # texts, or arrays of ids
     closed: bool
     long: bool
+    line: int = 1  # at which it begins, within the range that is read
 
 
 def documents(source: Input, data: DataConfig, end_id: int, skipped: Counter[str]) -> Iterator[Document]:
@@ -46,7 +48,10 @@ def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator
     trim = source.format == "text" and bool(data.separator)  # The line breaks around a separator belong to it.
     long = source.format == "text" and not trim and not source.is_whole
     pending: str | None = None
-    for text, closed in _texts(source, data, skipped):
+    first = 1
+    for line, text, closed in _texts(source, data, skipped):
+        if pending is None or not (pending or long):
+            first = line + (len(text) - len(text.lstrip("\n")) if trim else 0)
         text = (pending or "") + text
         if trim:
             text = text if long else text.lstrip("\n")
@@ -57,9 +62,9 @@ def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator
             pieces = _cut(text)
             pending = None if closed else pieces.pop()
             for index, piece in enumerate(pieces, 1):
-                yield Document([piece], closed and index == len(pieces), True)
+                yield Document([piece], closed and index == len(pieces), True, first)
         elif closed and text.strip():
-            yield Document(_cut(text), True, False)
+            yield Document(_cut(text), True, False, first)
         elif closed and not trim:
             skipped["null or empty texts"] += 1
         if closed:
@@ -80,8 +85,8 @@ def _cut(text: str) -> list[str]:
     return [*pieces, text[start:]]
 
 
-def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[tuple[str, bool]]:
-    """Each sound record's text, and whether it ends a document."""
+def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[tuple[int, str, bool]]:
+    """Each sound record's line and text, and whether it ends a document."""
     for line, content, closed, _ in read_records(source, data):
         if isinstance(content, str) and (at := undecoded_at(content)) is not None:
             if source.format == "text" and data.skip_bad:
@@ -95,7 +100,7 @@ def _texts(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[t
         if isinstance(content, Bad):
             pass_over(source, line, content.problem, data, skipped)
         else:
-            yield content if isinstance(content, str) else "", closed
+            yield line, content if isinstance(content, str) else "", closed
 
 
 def pass_over(source: Input, line: int, problem: str, data: DataConfig, skipped: Counter[str]) -> None:
@@ -132,7 +137,7 @@ def _of_ids(source: Input, data: DataConfig, end_id: int) -> Iterator[Document]:
 
 
 def refusal(source: Input, line: int, problem: str) -> UserError:
-    return UserError(f"{source.name}:{line + lines_before(source)} {problem}.")
+    return UserError(f"{source.name}:{line + count_lines(replace(source, start=0, stop=source.start))} {problem}.")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import numpy as np
 
 from codsworth.config.schema import DataConfig
 from codsworth.data.chat import Chat
-from codsworth.data.store import id_type
+from codsworth.data.store import LINE_BITS, id_type
 from codsworth.data.templates import Drops, Refused
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError, require
@@ -28,7 +28,7 @@ from codsworth.prepare.documents import LONG, documents, pass_over, reading, ref
 from codsworth.prepare.health import Signs
 from codsworth.prepare.messages import conversations
 from codsworth.prepare.readers import is_json_lines, unescaped
-from codsworth.prepare.streams import Input, encoding_of, open_unpacked
+from codsworth.prepare.streams import Input, count_lines, encoding_of, open_unpacked
 
 PART_BYTES = 4 * LONG + 2**16  # so that any text file which is split is a long document, even at 4 bytes a character
 MOST_PARTS = 16384
@@ -36,7 +36,9 @@ BLOCK_TOKENS = 1 << 23
 WORTH_HASHING = 1 << 26  # bytes of a file, of which a cap has left most unread
 # A run is a document's tokens within one block, with the size and the hash of the text that they came from. It is held
 # out if its draw is below the validation fraction.
-RUN = np.dtype([("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8"), ("hash", "<i8")])
+RUN = np.dtype(
+    [("length", "<i8"), ("draw", "<f8"), ("closed", "?"), ("bytes", "<i8"), ("hash", "<i8"), ("source", "<i8")]
+)
 ALWAYS_VAL = -1.0
 ALWAYS_TRAIN = 2.0
 NEITHER = 3.0
@@ -46,6 +48,7 @@ class Summary(TypedDict):
     blocks: list[str]  # their files
     documents: int
     tokens: int
+    lines: int  # in its last input, if the next part goes on in that file
     skipped: dict[str, int]
     signs: dict[str, int]
     digests: dict[str, str]
@@ -57,6 +60,7 @@ class Stretch(NamedTuple):
     ids: np.ndarray
     size: int  # the bytes of text that its targets stand for
     hash: int  # of its text, which no tokenizer changes
+    source: int  # see store.LINE_BITS
     closed: bool = True
     long: bool = False
     trained: np.ndarray | None = None  # which ids are targets, unless all are
@@ -74,11 +78,11 @@ def plan_parts(train: list[Input], val: list[Input], data: DataConfig) -> list[P
     for is_val, inputs in ((True, val), (False, train)):
         group: list[Input] = []
         size = 0
-        for source in inputs:
+        for index, source in enumerate(inputs, len(train) if is_val else 0):
             with reading(source):
                 cuts = _cuts(source, data, target) if source.size > target else []
             for start, stop in zip([0, *cuts], [*cuts, None]):
-                group.append(replace(source, start=start, stop=stop))
+                group.append(replace(source, start=start, stop=stop, index=index))
                 size += target if cuts else source.size
                 if size >= target or (source is inputs[-1] and stop is None):
                     parts.append(Part(str(len(parts)), group, is_val))
@@ -144,12 +148,12 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | No
         masks = [np.zeros(0, bool)]
         runs = []
         end = min(cap, total + BLOCK_TOKENS)
-        for ids, size, hashed, closed, long, trained in stretches:
+        for ids, size, hashed, origin, closed, long, trained in stretches:
             tokens.append(ids.astype(dtype))
             if trained is not None:
                 masks.append(trained)
             draw = ALWAYS_VAL if part.is_val else ALWAYS_TRAIN if long else hashed % 2**48 / 2**48
-            runs.append((len(ids), draw, closed, size, hashed))
+            runs.append((len(ids), draw, closed, size, hashed, origin))
             total += len(ids) + closed
             if total >= end or len(runs) >= BLOCK_TOKENS // 32:
                 break
@@ -167,7 +171,10 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | No
         one for one in part.inputs if one.modified and not one.start and (total < cap or one.size <= WORTH_HASHING)
     ]
     digests = {source.name: sha256(Path(source.name)) for source in files}
-    return Summary(blocks=blocks, documents=count, tokens=total, skipped=skipped, signs=signs.counts, digests=digests)
+    lines = 0 if part.inputs[-1].stop is None else count_lines(part.inputs[-1])
+    return Summary(
+        blocks=blocks, documents=count, tokens=total, lines=lines, skipped=skipped, signs=signs.counts, digests=digests
+    )
 
 
 def _encoded(
@@ -195,7 +202,8 @@ def _encoded(
             ids = np.concatenate([[tokenizer.start_id], ids])
         begins = document.closed
         count = count + document.closed
-        yield Stretch(ids, size, _hash(text, document.long), document.closed, document.long)
+        origin = (source.index << LINE_BITS) + document.line
+        yield Stretch(ids, size, _hash(text, document.long), origin, document.closed, document.long)
     if source.format == "bin" and count == 1:
         signs.counts["files without ends"] += 1
 
@@ -229,4 +237,4 @@ def _encoded_chat(
             problem = f"does not suit the chat template, which {error}. Fix that record, set another data.chat_template"
             pass_over(source, line, problem, data, skipped)
         else:
-            yield Stretch(ids, size, of_file or _hash(text), trained=trained)
+            yield Stretch(ids, size, of_file or _hash(text), (source.index << LINE_BITS) + line, trained=trained)

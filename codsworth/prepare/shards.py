@@ -26,6 +26,7 @@ class Block(NamedTuple):
     """A file that parts.tokenize wrote."""
 
     path: Path
+    lines: int  # of its file, before its part
     edited: np.ndarray | None = None  # its runs, if a cap or the choice of validation text has changed them
 
     def load(self, array: str) -> np.ndarray:
@@ -120,6 +121,8 @@ def _lay_out(split: Split, blocks: list[Block], folder: Path) -> dict[str, Shard
         ]
         for file in files:
             file.write(bytes(8))
+        sources = stack.enter_context(writing(folder / f"{split.name}.sources"))
+        begins = True  # whether the next run begins a document
         for block in blocks:
             runs = block.runs()
             if not len(runs := runs[split.holds(runs)]):
@@ -127,6 +130,8 @@ def _lay_out(split: Split, blocks: list[Block], folder: Path) -> dict[str, Shard
             totals = before + np.cumsum([runs["length"] + runs["closed"], runs["bytes"], runs["hash"]], 1)
             for file, column in zip(files, totals):
                 file.write(column[runs["closed"]].astype("<i8").data)
+            sources.write((runs["source"][np.append(begins, runs["closed"][:-1])] + block.lines).data)
+            begins = runs["closed"][-1]
             position = before[0, 0]
             for index in range(position // SHARD_TOKENS, -(-totals[0, -1] // SHARD_TOKENS)):
                 shard = Shard(split, [], index * SHARD_TOKENS - position)
@@ -142,12 +147,12 @@ def _capped(blocks: list[Block], left: int, tokenizer: Tokenizer) -> Iterator[Bl
             ends = np.cumsum(runs["length"] + runs["closed"])
             if ends[-1] >= left:
                 runs = runs[: ends.searchsorted(left) + 1]
-                length, draw, closed, size, hashed = runs[-1].tolist()
+                length, draw, closed, size, hashed, source = runs[-1].tolist()
                 if draw == ALWAYS_TRAIN:
                     kept = min(length, left - (ends[len(runs) - 1] - length - closed))
                     ids = block.load("tokens")[runs["length"][:-1].sum() :][:length]
-                    runs[-1] = (kept, draw, True, _bytes_before(kept, ids, size, tokenizer), hashed)
-                yield Block(block.path, runs)
+                    runs[-1] = (kept, draw, True, _bytes_before(kept, ids, size, tokenizer), hashed, source)
+                yield block._replace(edited=runs)
                 return
             left -= ends[-1]
         yield block
@@ -163,7 +168,7 @@ def _without_val_documents(blocks: list[Block]) -> list[Block]:
         also_val = np.isin(runs["hash"], held_out) & (runs["draw"] >= 0) & (runs["draw"] < 1)
         left += (runs["draw"] >= 0).sum() - also_val.sum()
         runs["draw"][also_val] = NEITHER
-        rewritten.append(Block(block.path, runs) if also_val.any() else block)
+        rewritten.append(block._replace(edited=runs) if also_val.any() else block)
     return rewritten if left else blocks
 
 
@@ -176,12 +181,12 @@ def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_a
         runs = []
         start = 0
         tokens = block.load("tokens")
-        for length, draw, closed, size, hashed in block.runs().tolist():
+        for length, draw, closed, size, hashed, source in block.runs().tolist():
             ids = tokens[start : (start := start + length)]
             if begins := head is None:
                 total, whole_hash = next(totals)
                 if draw != ALWAYS_TRAIN and not of_all:
-                    runs.append((length, draw, closed, size, hashed))
+                    runs.append((length, draw, closed, size, hashed, source))
                     continue
                 head = total - max(SHORTEST_TAIL, round(total * fraction)) if total > 2 * SHORTEST_TAIL else total
             assert head is not None
@@ -190,13 +195,13 @@ def _with_tails(blocks: list[Block], fraction: float, tokenizer: Tokenizer, of_a
                 cut = _cut_within(head, ids, size, tokenizer, begins)
                 head_size = _bytes_before(cut, ids, size, tokenizer)
                 runs += [
-                    (cut, ALWAYS_TRAIN, True, head_size, 0),
-                    (length - cut, ALWAYS_VAL, closed, size - head_size, hashed),
+                    (cut, ALWAYS_TRAIN, True, head_size, 0, source),
+                    (length - cut, ALWAYS_VAL, closed, size - head_size, hashed, source),
                 ]
             else:
-                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size, hashed))
+                runs.append((length, ALWAYS_VAL if head < 0 else ALWAYS_TRAIN, closed, size, hashed, source))
             head = None if closed else head - size
-        rewritten.append(Block(block.path, np.array(runs, RUN)))
+        rewritten.append(block._replace(edited=np.array(runs, RUN)))
     return rewritten
 
 
@@ -225,7 +230,7 @@ def _document_totals(blocks: list[Block]) -> Iterator[list[int]]:
     """Each document's bytes and hash."""
     totals = np.zeros(2, np.int64)
     for block in blocks:
-        for _, _, closed, *of_run in block.runs().tolist():
+        for _, _, closed, *of_run, _ in block.runs().tolist():
             totals += of_run
             if closed:
                 yield totals.tolist()

@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,6 +44,7 @@ class Input:
     start: int = 0
     stop: int | None = None
     plain: bool = False  # known to be uncompressed UTF-8
+    index: int = 0  # among its store's inputs
 
     @staticmethod
     def local(path: Path, format: str, plain: bool = False) -> "Input":
@@ -138,11 +139,11 @@ def encoding_of(head: bytes, stated: str) -> str:
     return "utf-8-sig" if marked == "utf_8" else marked or stated
 
 
-def lines_before(source: Input) -> int:
-    """What to add to a line number within a range. Only an error message needs this."""
-    if not source.start or source.format == "parquet":
+def count_lines(source: Input) -> int:
+    """In a range of a file. A reader counts from the range's start, except for Parquet's rows."""
+    if source.stop == 0 or source.format == "parquet":
         return 0
-    with open_bytes(replace(source, start=0, stop=source.start)) as stream:
+    with open_bytes(source) as stream:
         return sum(block.count(b"\n") for block in iter(stream.read1, b""))
 
 

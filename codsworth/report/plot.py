@@ -87,7 +87,8 @@ def draw(
         lines, ticks = over_key(curves, x) if is_swept else (over_training(curves), {})
         renamed = parse_labels(labels, curves, [*names, x]) if labels else {}
         for line in lines:
-            if len(own := {renamed.get(run) for run in line.runs or line.points}) == 1:
+            own = {renamed.get(run) for run in line.runs if run in renamed} or set(map(renamed.get, line.points))
+            if len(own) == 1:
                 line.label = own.pop() or line.label
         columns = min(len(names), 3)
         rows = math.ceil(len(names) / 3)

@@ -55,7 +55,7 @@ def ranking(
             "with `codsworth eval eval.model=RUN data.val_source=TEXT eval.max_tokens=all`."
         )
     score = metric or "val_bpb"  # Unlike the loss, bits per byte compare across tokenizers.
-    sign = 1 if LOWER_IS_BETTER.search(score.rpartition("/")[2] if score[:4] != "val_" else score) else -1
+    sign = 1 if LOWER_IS_BETTER.search(score if _is_validation(score) else score.rpartition("/")[2]) else -1
     rows.sort(key=lambda row: math.inf if (mean := row.cells.get(score, NOTHING).mean) is None else sign * mean)
     rows.sort(key=lambda row: [*texts, None].index(_basis(row, score)) if _is_of_own_text(score) else 0)
     if baseline:
@@ -64,6 +64,9 @@ def ranking(
     for count in (name for name in names if name.endswith("/n")):
         if len({one.latest.get(count) for one in sources} - {None}) > 1:
             notes.append(f"{count[:-2]} was scored on different numbers of items, so its scores do not compare.")
+    for row in rows:
+        if partial := [name for name in names if len({name in one.latest for one in row.sources}) > 1]:
+            notes.append(f"Only some seeds of {row.cells['run']} have {some(partial)}.")
 
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
@@ -96,6 +99,8 @@ def _rows(sources: list[Source]) -> list[Row]:
                 del row.cells[name]
     rows += [Row([one], {"run": str(one.path)}) for one in sources if not isinstance(one, Result)]
 
+    for one in sources:
+        one.latest = {name: x for name, x in one.latest.items() if "/@" not in name or name[-8:] != one.val_text()}
     on_other_texts = {name for one in sources for name in one.latest if "/@" in name}
     has_several_texts = len({one.val_text() for one in sources} - {None}) > 1
     for row in rows:
@@ -112,8 +117,12 @@ def _rows(sources: list[Source]) -> list[Row]:
     return rows
 
 
+def _is_validation(metric: str) -> bool:
+    return metric.partition("/")[0] in ("val_loss", "val_bpb")
+
+
 def _is_of_own_text(metric: str) -> bool:
-    return metric.startswith("val_") and "/@" not in metric
+    return _is_validation(metric) and "/@" not in metric
 
 
 def _basis(row: Row, metric: str) -> Any:
@@ -142,9 +151,14 @@ def _obstacle(row: Row, baseline: Row, metric: str) -> str | None:
         return f"not every run has a {metric}. Choose another --metric, or score them with `codsworth eval`"
     if len({_is_finished(one) or (one.cells["step"], one.cells["of"]) for one in (row, baseline)}) > 1:
         return "a run has not finished. Wait for it, or resume it"
-    counts = {one.latest.get(f"{metric.rpartition('/')[0]}/n") for one in (*row.sources, *baseline.sources)}
+    both = [one.latest for one in (*row.sources, *baseline.sources)]
+    counts = {one.get(f"{metric.rpartition('/')[0]}/n") for one in both}
     if _basis(row, metric) != _basis(baseline, metric) or len(counts) > 1:
         return "they were scored on different text or items. Score all alike with `codsworth eval`"
+    if metric.partition("/")[0] == "val_loss":
+        bytes_per_token = [one[metric] / (one.get(metric.replace("loss", "bpb", 1)) or 1) for one in both]
+        if max(bytes_per_token) > 1.01 * min(bytes_per_token):
+            return "they have different tokenizers, and the loss is per token. Use --metric val_bpb"
     return None
 
 
@@ -155,8 +169,8 @@ def _judge(rows: list[Row], baseline: Row, metric: str, sign: int) -> list[str]:
     notes = [f"{row.cells['run']} cannot be compared with the baseline: {why}." for row, why in obstacles.items()]
     if len(obstacles) == len(others):
         raise UserError(notes[0] if notes else "There is no row but the baseline. Name the runs to compare with it.")
-    resolution = 1 / (_basis(baseline, metric) or math.inf) if "/acc" in metric else 0
-    slope = _learning_slope(baseline) if metric.startswith("val_") else 0
+    resolution = 1 / (_basis(baseline, metric) or math.inf) if "acc" in metric.rpartition("/")[2] else 0
+    slope = _learning_slope(baseline) if _is_validation(metric) else 0
     for row in others:
         row.cells["verdict"] = "undecided"
         if row not in obstacles:
@@ -165,7 +179,7 @@ def _judge(rows: list[Row], baseline: Row, metric: str, sign: int) -> list[str]:
             if found.is_decided:
                 row.cells["verdict"] = "better" if sign * found.difference < 0 else "worse"
             elif found.low is None:
-                notes.append(f"One seed shows no noise. Train {row.cells['run']} and the baseline with three.")
+                notes.append(f"One seed shows no noise. A verdict on {row.cells['run']} needs three on both sides.")
             # Beyond a factor of ten, the end of one curve says too little.
             if slope < 0 and abs(growth := math.log1p(found.difference / baseline.cells[metric].mean) / slope) < 2.3:
                 row.cells["worth_tokens"] = Mean([math.expm1(growth) * baseline.cells["tokens"].mean], "+.1e")

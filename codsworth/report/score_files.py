@@ -23,6 +23,8 @@ class ScoreFile:
                     self.latest |= {name: summary[name] for name in ("val_loss", "val_bpb", "val_text")}
             if not any("val_bpb" in summary or "n" in summary for summary in tasks.values()):
                 raise ValueError("it has no task")
+            if not self.latest:
+                raise ValueError("the model had trained on its text")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{path} holds no scores ({first_line(error)}). Name a run, a file that `codsworth eval` wrote to "
@@ -34,14 +36,16 @@ class ScoreFile:
 
     def metrics(self, kind: str) -> dict[str, float | None]:
         numbers = {name: x for name, x in self.latest.items() if is_number(x) and not name.endswith("_stderr")}
-        return {name: x for name, x in numbers.items() if kind == ("count" if name.endswith("/n") else "score")}
+        return {
+            name: x for name, x in numbers.items() if kind == ("count" if name.endswith(("/n", "/seen")) else "score")
+        }
 
 
 def _from_lm_eval(content: Record) -> dict[str, Record]:
     """A metric's name ends in its filter, as in acc,none."""
     tasks = {}
     for task, results in content["results"].items():
-        named = {name.removesuffix(",none"): x for name, x in results.items() if "," in name and "_stderr" not in name}
+        named = {name.removesuffix(",none"): x for name, x in results.items() if "_stderr" not in name}
         named["n"] = content.get("n-samples", {}).get(task, {}).get("effective")
         shots = content.get("n-shot", {}).get(task)
         tasks[task] = named | ({"shots": shots} if shots else {})

@@ -1,5 +1,6 @@
 """How --baseline and --label name runs: by a path, or by KEY=VALUE."""
 
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def select(name: str, sources: Sequence[Source]) -> list[Source]:
         found = value(source.config, f"{key}.name") or value(source.config, key)  # as in optim=adamw
         return spelt(source.code() if key == "code" else found) == spelt(text)
 
-    path = Path(name).expanduser().resolve()
+    path = Path(os.path.expanduser(name)).resolve()
     named = [one for one in sources if one.path.resolve() == path]
     return named or [one for one in sources if (name and one.path.resolve().is_relative_to(path)) or has_value(one)]
 
@@ -37,7 +38,7 @@ def parse_labels(given: Sequence[str], sources: Sequence[Source], columns: Colle
         parts = text.split("=")
         for count in reversed(range(1, len(parts))):
             old = "=".join(parts[:count])
-            if chosen := [old] if old in columns and len(parts) == 2 else select(old, sources):
+            if chosen := [old] if old in columns and (len(parts) == 2 or "." not in old) else select(old, sources):
                 labels |= dict.fromkeys(chosen, "=".join(parts[count:]))
                 break
         else:

@@ -65,7 +65,7 @@ def bench(config: Config) -> None:
         if world.is_main:
             print(_summary(figures))
             if config.bench.output:
-                write_json(Path(config.bench.output), figures)
+                write_json(Path(config.bench.output).expanduser(), figures)
 
 
 def _measure(config: Config, world: World) -> Json:

@@ -56,7 +56,8 @@ def doctor(folder: Path, timeout: float) -> None:
                 raise CodsworthError(f"Fix these before training: {', '.join(failed)}.")
 
     with tempfile.NamedTemporaryFile("r") as log:  # NCCL tells only its log what it has chosen.
-        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=log.name)
+        if os.environ.get("NCCL_DEBUG", "").upper() not in ("INFO", "TRACE"):  # A user who asks for it keeps it.
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=log.name)
         with init_distributed(settings, folder) as world:
             tflops = matmul_rate(world.device, DTYPES[fastest_precision(world.device)]) / 1e12
             member = vars(world.roster[world.rank]).values()

@@ -34,6 +34,7 @@ from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import hidden_size
 from codsworth.model.loss import ModelWithLoss
 from codsworth.model.pretrained import Pretrained
+from codsworth.search.contamination import note_first_steps
 from codsworth.tuning import memory
 from codsworth.tuning.hardware import ComputeMode
 
@@ -52,16 +53,23 @@ def evaluate(config: Config) -> None:
         if not config.eval.tasks:
             config = changed(config, eval={"tasks": _default_tasks(config, is_run or bool(run_of(name)))})
         tasks = world.on_main(load_tasks, config.eval)
+        if config.eval.contamination and tasks:
+            if not (its_run := run if run.exists() else run_of(name)):
+                raise UserError(
+                    f"eval.contamination needs to know what {name} has trained on. Name a run that has begun."
+                )
+            note_first_steps(tasks, its_run, world)
         if is_run:
             scores = _score_run(run, config, tasks, world)
         else:
             path = world.on_main(checkpoints.locate, name)
             text = validation_text(path, config, world)
-            scores = score_model(*_load(path, config), text, tasks, config, world)
+            step = checkpoints.peek_state(path).get("step", 0)
+            scores = score_model(*_load(path, config), text, tasks, config, world, step)
             if world.is_main:
                 _show(name, scores, config.data)
         if world.is_main and config.eval.output:
-            write_json(Path(config.eval.output), scores)
+            write_json(Path(config.eval.output).expanduser(), scores)
 
 
 def model_to_score(settings: EvalConfig) -> str:
@@ -85,6 +93,7 @@ def _default_tasks(config: Config, has_run: bool) -> tuple[str, ...]:
 def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Scores:
     """Each checkpoint once: scores are cached in the run folder, by a hash of all they depend on. Returns the last."""
     upcoming = _checkpoint_steps(run, config.eval.watch, world)
+    asked = {name: task.identity() for name, task in tasks.items()}
     scores = None
     text = None
     try:
@@ -98,14 +107,12 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
             if not text or run.config().train.stages:  # Only a stage changes it from one checkpoint to the next.
                 text = validation_text(str(path), config, world)
             weights = {name: sha for name, sha in state["files"].items() if not name.startswith(checkpoints.OPTIMIZER)}
-            key = world.broadcast(
-                digest([step, weights, text and text.identity(), repr(tasks), config.train.precision])
-            )
+            key = world.broadcast(digest([step, weights, text and text.identity(), asked, config.train.precision]))
             wants_items = config.eval.items and world.on_main(checkpoints.newest, run.checkpoints) == path
             if wants_items or not cached.get(key):
                 if not (loaded := _unless_deleted(path, partial(_load, str(path), config, world.is_main), world)):
                     continue
-                cached[key] = score_model(*loaded, text, tasks, config, world)
+                cached[key] = score_model(*loaded, text, tasks, config, world, step)
                 del loaded  # before the next one is loaded
                 if world.is_main:
                     try:
@@ -172,6 +179,8 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
     for task, summary in scores.items():
         label = f"{task}, {summary['shots']}-shot" if "shots" in summary else task
         shown = {metric: f"{x:.4f}" if x < 1e6 else f"{x:.4e}" for metric, x in summary.items() if metric != "val_text"}
+        if "seen" in summary:
+            shown["seen"] = f"{summary['seen']:,}"
         for metric in shown:
             if metric not in ("n", "shots", "coverage") and not metric.endswith("_stderr"):
                 rows.append((label, f"{summary['n']:,}", metric, shown[metric], shown.get(f"{metric}_stderr", "")))
@@ -229,7 +238,7 @@ def validation_text(name: str, config: Config, world: World) -> Text | None:
 
 
 def score_model(
-    loaded: LoadedModel, tokenizer: Tokenizer, text: Text | None, tasks: Tasks, config: Config, world: World
+    loaded: LoadedModel, tokenizer: Tokenizer, text: Text | None, tasks: Tasks, config: Config, world: World, step: int
 ) -> Scores:
     mode = ComputeMode(world.device, "fp32" if config.train.precision == "auto" else config.train.precision)
     most_tokens, loss_chunk = (1024, 256) if world.device.type == "cpu" else (32768, 4096)
@@ -253,4 +262,4 @@ def score_model(
         if text.seen:
             scores["val"]["val_text"] = None
     with mode.autocast():
-        return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval)
+        return scores | Scorer(loaded, module, tokenizer, tokens).run(tasks, world, config.eval, step)

@@ -1,7 +1,10 @@
 """`codsworth inspect`: what is in a token store, what a run saw at one step, or how a ladder stands."""
 
+import heapq
 import itertools
+import re
 from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,22 +13,33 @@ from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.metrics import describe_scores, iter_metrics, read_history
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import describe_foreign
-from codsworth.console import table
-from codsworth.data.dataset import TrainData, read_tokens, read_trained
+from codsworth.config.stages import stages
+from codsworth.console import printable, table
+from codsworth.data.dataset import Collator, TrainData, count_targets, read_sample, read_tokens, read_trained
 from codsworth.data.store import Spans, Store, read_origin
-from codsworth.errors import UserError
+from codsworth.data.tokenizer import load_tokenizer
+from codsworth.distributed.world import connect
+from codsworth.errors import UserError, some
 from codsworth.ladder.ladder_dir import LadderDir
 from codsworth.ladder.summary import format_results
+from codsworth.model import storage
+from codsworth.model.loss import ModelWithLoss
 from codsworth.prepare.health import report
+from codsworth.tuning.hardware import ComputeMode
+
+Located = tuple[str, Store, Spans]  # a sequence, and what to call it
+MOST_SHOWN, WORST_SHOWN = 1000, 20  # sequences of several steps, and sequences by their loss
 
 
-def inspect(path: Path, step: int | None) -> None:
+def inspect(path: Path, step: str | None, loss: str | None = None) -> None:
+    if loss and not step:
+        raise UserError("--loss ranks the sequences of some steps. Add --step N, or --step A-B.")
     if (path / "provenance.json").exists():
         run = RunDir.existing(path)
         if foreign := describe_foreign(run.config()):
             print(f"Unknown to this Codsworth, which goes on without: {foreign}")
         if step is not None:
-            return _inspect_step(run, step)
+            return _inspect_steps(run, step, loss)
         print(_progress(run))
         print(f"Checkpoints: {checkpoints.steps_in(run.checkpoints)}. Add --step N for the text of a step's batch.")
     elif step is not None:
@@ -51,8 +65,8 @@ def _inspect_store(store: Store) -> None:
     print(table((f"  {2**p:,} to {2 ** (p + 1) - 1:,}", f"{counts[p]:,}", "#" * bars[p]) for p in counts.nonzero()[0]))
     for index in sorted({0, store.documents // 2, store.documents - 1}):
         start, stop = store.span_of(index)
-        text = _text(store, [(start, min(stop, start + 200))])
-        print(f"\n--- document {index}, {stop - start:,} tokens\n{text}{' ...' if stop - start > 200 else ''}")
+        text = _text(store, [(start, min(stop, start + 200))]) + (" ..." if stop - start > 200 else "")
+        print(f"\n--- document {index}, {stop - start:,} tokens{_sources(store, [(start, stop)])}\n{text}")
 
 
 def _progress(run: RunDir) -> str:
@@ -60,21 +74,57 @@ def _progress(run: RunDir) -> str:
     return f"{run.path}: step {last['step']} of {run.config().train.steps}  {describe_scores(last)}"
 
 
-def _inspect_step(run: RunDir, step: int) -> None:
+def _inspect_steps(run: RunDir, given: str, checkpoint: str | None) -> None:
     cfg = run.config()
-    if not 1 <= step <= cfg.train.steps:
-        raise UserError(f"{run.path} has no step {step}. Choose one from 1 to {cfg.train.steps}.")
-    provenance = run.provenance()
+    bounds = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", given)
+    steps = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else range(0)
+    if not steps or steps[0] < 1 or steps[-1] > cfg.train.steps:
+        raise UserError(f"{run.path} has no step {given}. Choose one, or a range A-B, from 1 to {cfg.train.steps}.")
     corpus = run.corpus()
-    if step <= provenance["after_step"]:
-        raise UserError(f"Step {step} was taken by this run's parent. Inspect the run of {cfg.init.checkpoint}.")
+    if steps[0] <= run.provenance()["after_step"]:
+        raise UserError(f"Step {steps[0]} was taken by this run's parent. Inspect the run of {cfg.init.checkpoint}.")
     data = TrainData(corpus, cfg, run.first_position(corpus))
-    record = next((record for record in iter_metrics(run.metrics) if record["step"] == step), {"step": step})
-    print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
-    for place, (index, spans) in enumerate(data.dataset(step).locate(step)):
+    for record in itertools.islice((one for one in iter_metrics(run.metrics) if one["step"] in steps), MOST_SHOWN):
+        print("  ".join(f"{key} {record[key]}" for key in ("step", "loss", "grad_norm", "batch_hash") if key in record))
+    sequences = (
+        (f"{place} of step {step}" if steps[1:] else str(place), corpus.train[index], spans)
+        for step in steps
+        for place, (index, spans) in enumerate(data.dataset(step).locate(step))
+    )
+    if checkpoint:
+        worst = heapq.nlargest(WORST_SHOWN, _with_losses(sequences, checkpoint, data), key=lambda pair: pair[0])
+        shown = [(f"{title}, loss {loss:.4f}", store, spans) for loss, (title, store, spans) in worst]
+    else:
+        shown = list(itertools.islice(sequences, MOST_SHOWN if steps[1:] else None))
+    for title, store, spans in shown:
         where = ", ".join(f"{start} to {stop}" for start, stop in spans)
-        print(f"\n--- sequence {place}: tokens {where} of {corpus.folders[index]}")
-        print(_text(corpus.train[index], spans))
+        print(f"\n--- sequence {title}: tokens {where} of {store.path}{_sources(store, spans)}\n{_text(store, spans)}")
+    total = sum(
+        len(range(max(steps[0], one.steps[0]), min(steps.stop, one.steps.stop))) * one.global_batch
+        for one in stages(cfg)
+    )
+    if len(shown) < total:
+        print(f"\nThese are {len(shown):,} of the {total:,} sequences.")
+
+
+def _with_losses(sequences: Iterable[Located], checkpoint: str, data: TrainData) -> Iterator[tuple[float, Located]]:
+    """Each one's mean over its targets."""
+    loaded = storage.load(name := checkpoints.locate(checkpoint), False)
+    if not data.corpus.train[0].has_vocabulary_of(load_tokenizer(name)):
+        raise UserError(f"{checkpoint} has another tokenizer than this run. Name one of the run's own checkpoints.")
+    collate = Collator(data.corpus.tokenizer.end_id, data.cfg.data.mask_documents)
+    with connect(rank=0, world_size=1) as world:
+        module = ModelWithLoss(loaded.model.to(world.device)).eval()
+        for located in sequences:
+            batch = collate([read_sample(*located[1:])])
+            total = module.sequence_losses(*ComputeMode(world.device).to_device(*batch[:4])).item()
+            yield total / max(1, count_targets(*located[1:])), located
+
+
+def _sources(store: Store, spans: Spans) -> str:
+    documents = (n for start, stop in spans for n in range(store.document_at(start), store.document_at(stop - 1) + 1))
+    names = ["{}:{}".format(*store.source_of(n)) if store.inputs else f"document {n}" for n in documents]
+    return f", from {printable(some(names, 8))}"
 
 
 def _text(store: Store, spans: Spans) -> str:

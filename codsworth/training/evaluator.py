@@ -5,6 +5,7 @@ from pathlib import Path
 from loguru import logger
 
 from codsworth.checkpoint.metrics import BEFORE, copy_metrics, describe_scores, last_record
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.start import Start
 from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
@@ -16,6 +17,7 @@ from codsworth.evaluation.scoring import Scorer, check_context
 from codsworth.evaluation.tasks import Tasks
 from codsworth.evaluation.validation import Validation
 from codsworth.model.checks import evaluating
+from codsworth.search.contamination import note_first_steps
 from codsworth.training.parallel import DataParallel
 from codsworth.tuning.tuner import Plans
 
@@ -48,6 +50,8 @@ class Evaluator:
 
     def on_start(self, start: Start, metrics: Path) -> dict[str, float]:
         """Redo an evaluation that a signal cut short. Or return the scores of weights that come trained."""
+        if self._cfg.eval.contamination:
+            note_first_steps(self._tasks, RunDir(metrics.parent), self._world)
         if start.resuming:
             if "val_loss" in self._world.on_main(last_record, metrics):
                 self.last_scored = start.step
@@ -71,7 +75,7 @@ class Evaluator:
             tokens = self._plans.at(step).plan.micro_batch * stage_at(self._cfg, step).seq_len
             scorer = Scorer(self._loaded, self._module, self._tokenizer, tokens)
             with evaluating(self._module), self._mode.force_eager(), self._mode.autocast():
-                tasks = scorer.run(self._tasks, self._world, settings)
+                tasks = scorer.run(self._tasks, self._world, settings, step)
             scores |= {f"{task}/{name}": score for task, summary in tasks.items() for name, score in summary.items()}
         self.last_scored = step
         return scores

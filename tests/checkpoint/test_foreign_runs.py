@@ -42,7 +42,7 @@ def test_what_is_unknown_is_kept_and_shown(finished, ablation, capsys):
     report([finished, ablation], Path("both.svg"))
     assert "model.gate=relu" in Path("both.svg").read_text()
     inspect(ablation, None)
-    inspect(ablation, 2)
+    inspect(ablation, "2")
     shown = capsys.readouterr().out
     assert "distill.alpha=0.5" in shown and "--- sequence 0" in shown
 

@@ -33,7 +33,7 @@ def test_commands_read_a_run_with_damaged_metrics(finished, capsys):
     write_jsonl(damaged / "evaluations.jsonl", later)
     compare([finished, damaged])
     report([damaged], Path("damaged.png"))
-    inspect(damaged, 3)
+    inspect(damaged, "3")
     inspect(damaged, None)
     shown = capsys.readouterr().out
     assert "Losses: first differ at step 3" in shown and "t/acc" in shown and "step 8 of 8  val_loss" in shown

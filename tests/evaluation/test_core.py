@@ -196,3 +196,14 @@ def test_a_damaged_file_a_short_context_and_a_wrong_label_are_refused(small, fin
     call(*small, "eval.tasks=mine.jsonl", "run.dir=run").refused("context of 33 tokens")
     assert not metrics("run")
     call("eval", f"eval.model={finished}", "eval.tasks=core/cop").refused("Did you mean core/copa?")
+
+
+def test_results_replace_no_task_and_a_bad_place_for_them_is_refused_before_training(small, finished):
+    write_jsonl("mine.jsonl", made_up("query"))
+    before = Path("mine.jsonl").read_text()
+    for place in ("mine.jsonl", ".", "mine.jsonl/items.jsonl"):
+        call(*small, "eval.tasks=mine.jsonl", f"eval.items={place}", "run.dir=run").refused("Name a new one")
+    assert not metrics("run") and Path("mine.jsonl").read_text() == before
+    scoring = ["eval", f"eval.model={finished}/checkpoints/latest", "eval.tasks=mine.jsonl", "eval.items=new/o.jsonl"]
+    call(*scoring, "eval.output=new/o.jsonl").refused("taken")
+    call(*scoring).ok(), call(*scoring).ok()

@@ -100,6 +100,9 @@ def test_what_cannot_be_compared_is_refused(copy):
     Path("runs/c/summary.json").unlink()
     call("compare", "runs/a", "runs/b", "--baseline", "runs/a").refused("different text")
     call("compare", "runs/a", "runs/b", "--baseline", "runs/a", "--metric", "quiz/acc").refused("or items")
+    copy("d", lr=0.03, val_loss=9.0)
+    call("compare", "runs/a", "runs/d", "--baseline", "runs/a", "--metric", "val_loss").refused("different tokenizers")
+    call("compare", "runs", "--baseline", "~nobody-here").refused("none of these runs")
     call("compare", "runs/a", "runs/c", "--baseline", "runs/a").refused("diverged")
     call("compare", "runs/a", "--baseline", "runs/a").refused("no row but the baseline")
     call("compare", "runs", "--baseline", "optim.lr=7").refused("none of these runs")
@@ -107,6 +110,20 @@ def test_what_cannot_be_compared_is_refused(copy):
     call("compare", "runs", "--metric", "val_bbp").refused("Did you mean val_bpb?")
     call("compare", "runs", "--columns", "nothing").refused("names no column")
     call("compare", "runs", "--label", "optim.lr=7=Seven").refused("names no run")
+
+
+def test_a_row_of_seeds_says_what_only_some_have_and_takes_the_label_of_any(copy):
+    copy("a0", **{"val_qa/acc": 0.5, "val_qa/n": 100})
+    copy("a1", seed=1)
+    copy("b", lr=0.01, **{"val_qa/acc": 0.6, "val_qa/n": 100})
+    text = metrics("runs/a0")[-1]["val_text"]
+    scored_later = {"step": 3, "scores": {"val": {"val_loss": 1, "val_bpb": 1, "val_text": text}}}
+    write_jsonl("runs/a0/evaluations.jsonl", [scored_later])
+    rows, shown = table("runs", "--label", "val_bpb=BPB (n=2)")
+    assert "Only some seeds of runs/a0 have val_qa/acc" in shown and "@" not in shown and rows["runs/b"]["BPB (n=2)"]
+    assert table("runs/a0", "runs/b", "--baseline", "runs/a0", "--metric", "val_qa/acc")[0]["runs/b"]["difference"] > 0
+    call("report", "runs", "--label", "runs/a1=Control", "--output", "figure.svg").ok()
+    assert "Control" in Path("figure.svg").read_text()
 
 
 def test_files_of_scores_join_the_table_and_labels_fit_it_for_a_paper(copy):

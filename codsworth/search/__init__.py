@@ -1,0 +1,1 @@
+"""What a run has seen: finding text in its stores, the steps that read it, and the task items among it."""

@@ -1,0 +1,46 @@
+"""eval.contamination: the task items that a run has trained on, by a rule of overlapping words like GPT-3's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from codsworth.checkpoint.run_dir import RunDir
+from codsworth.distributed.world import World
+from codsworth.evaluation.items import Item
+from codsworth.evaluation.tasks import Tasks
+from codsworth.search.history import search
+
+WORDS = 13
+FEWEST_WORDS = 8  # of a question that counts by itself
+FEWEST_LETTERS = 20  # Less than that turns up by chance.
+_LABELS = re.compile(r"(?m)^(Question|Answer|Passage|Context|Q|A):")  # A prompt has them, and its source may not.
+
+
+def phrases(item: Item) -> Iterator[str]:
+    """The item is seen if a document holds any of these, whatever its case, spacing and punctuation."""
+    solved = item.texts()[item.answer or 0]
+    for text, fewest in (solved, 1), (_LABELS.sub("", solved), 1), (_LABELS.sub("", item.context), FEWEST_WORDS):
+        words = re.findall(r"[^\W_]+", text)
+        for first in range(max(1, len(words) - WORDS + 1)) if len(words) >= fewest else ():
+            if len(phrase := "".join(words[first : first + WORDS])) >= FEWEST_LETTERS:
+                yield phrase
+
+
+def note_first_steps(tasks: Tasks, run: RunDir, world: World) -> None:
+    """For each item, the first step that trains on it, or 0 for a parent's that counts apart. All ranks call this."""
+    owners = defaultdict(list)
+    for task in tasks.values():
+        task.first_steps = [None] * len(task.items)
+        holders = defaultdict(set)
+        for index, item in enumerate(task.items):
+            for phrase in phrases(item):
+                holders[phrase].add(index)
+        for phrase, indices in holders.items():
+            if len(indices) <= max(3, len(task.items) / 2):  # What most items share is the task's instruction.
+                owners[phrase] += [(task.first_steps, index) for index in indices]
+    texts = list(owners)
+    for hit in search(run, texts, world, letters_only=True) if texts else ():
+        for name, steps in hit.steps.items():
+            first = 0 if name else min(steps)
+            for first_steps, index in owners[texts[hit.text]]:
+                first_steps[index] = first if (known := first_steps[index]) is None else min(first, known)

@@ -1,0 +1,73 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from harness import SMALL, call, metrics, read, run, stories, write_jsonl
+
+
+@pytest.fixture
+def planted():
+    """Twenty items. The first ten lie in the corpus in other clothes, and of the next five only twelve words do."""
+    draw = random.Random(0)
+    words = lambda count: ["".join(draw.choices("bdfgklmnéü", k=3)) for _ in range(count)]  # noqa: E731
+    questions = [words(draw.choice([9, 16])) if n < 10 else words(16) for n in range(20)]
+    write_jsonl("quiz.jsonl", [{"context": " ".join(one) + "?", "choices": words(2), "answer": 0} for one in questions])
+    asked = " ".join(words(14))  # An instruction, which every item of this task has.
+    write_jsonl("drill.jsonl", [{"context": f"{asked} {n}", "continuation": "yes"} for n in range(9)])
+    documents = [story[:40] for story in stories(40)]
+    for n, one in enumerate(questions[:15]):
+        documents[n] += [", ", "\n  "][n % 2].join(["", *(one if n < 10 else one[:12])]).upper()
+    write_jsonl("a.jsonl", [*documents[:-1], asked])
+    Path("val.txt").write_text(stories(1, seed=9)[0])
+    return [
+        "data.source=a.jsonl",
+        "data.val_source=val.txt",
+        "data.tokenizer=bpe",
+        "data.vocab_size=300",
+        "train.seq_len=128",
+    ]
+
+
+def items():
+    return [json.loads(line) for line in Path("items.jsonl").read_text().splitlines()]
+
+
+def test_seen_items_are_counted_by_checkpoint_and_the_rest_are_scored(planted):
+    tasks = ["eval.tasks=quiz.jsonl", "eval.contamination=true", "eval.items=items.jsonl"]
+    keys = ["data.packing=padded", "train.global_batch=5", "checkpoint.every=4", "eval.tasks_every=4"]
+    call("train", *SMALL, *planted, *tasks, *keys, "run.dir=run").ok()
+    first_steps = [item["first_step"] for item in items()]
+    Path("texts.jsonl").write_text(Path("a.jsonl").read_text())
+    call("find", "run", "--file", "texts.jsonl", "--output", "found.json").ok()
+    assert first_steps == [entry["steps"][0] for entry in read("found.json")[:10]] + [None] * 10
+    middle, last = metrics("run")[3], metrics("run")[7]
+    assert 0 < middle["quiz/seen"] == sum(step <= 4 for step in first_steps[:10]) < last["quiz/seen"] == 10
+    assert last["quiz/clean_acc"] == pytest.approx(sum(item["acc"] for item in items()[10:]) / 10)
+
+    run(["eval", "eval.model=run/checkpoints/step_00000004", *tasks, "eval.output=o.json"], ranks=2).ok()
+    assert (read("o.json")["quiz"]["seen"], read("o.json")["quiz"]["clean_acc"]) == (
+        middle["quiz/seen"],
+        middle["quiz/clean_acc"],
+    )
+    assert [item["first_step"] for item in items()] == [step if step and step <= 4 else None for step in first_steps]
+    call("compare", "run", "--output", "table.json").ok()
+    assert {"quiz/seen", "quiz/clean_acc"} <= read("table.json")[0].keys()
+
+    write_jsonl("b.jsonl", stories(40, seed=3))
+    call("train", "init.checkpoint=run", "data.source=b.jsonl", "train.steps=2", *tasks, "run.dir=tuned").ok()
+    assert metrics("tuned")[-1]["quiz/seen"] == 10 and items()[0]["first_step"] == 0
+
+    Path("seen.json").write_text(json.dumps(read("found.json")[:10]))
+    call("train", *SMALL, *planted, *tasks, *keys, "data.exclude=seen.json", "run.dir=clean").ok()
+    assert metrics("clean")[-1]["quiz/seen"] == 0
+
+
+def test_a_task_that_is_all_seen_has_no_clean_score_and_a_model_without_a_run_is_refused(planted):
+    call("train", *SMALL, *planted, "run.dir=run").ok()
+    tasks = ["eval.tasks=quiz.jsonl,drill.jsonl", "eval.contamination=true", "eval.limit=5", "eval.output=o.json"]
+    call("eval", "eval.model=run", *tasks).ok()
+    assert read("o.json")["quiz"]["seen"] == 5 and "clean_acc" not in read("o.json")["quiz"]
+    assert read("o.json")["drill"]["seen"] == 0
+    call("export", "run", "--output", "model").ok()
+    call("eval", "eval.model=model", *tasks).refused("needs to know what model has trained on")
