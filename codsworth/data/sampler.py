@@ -63,11 +63,15 @@ class Sampler:
 
     def locate(self, indices: Sequence[int]) -> list[tuple[int, Spans]]:
         """For each of these sequences, counted from the position: its corpus, and where in that store it lies."""
-        period, slot = np.divmod(self._turn + np.array(indices, np.int64), len(self._corpus))
-        corpora = self._corpus[slot]
-        nth = period * np.take(self._quotas, corpora) + self._nth[slot] - self._had[corpora]  # within its corpus
+        corpora, nth = self.turns(np.array(indices, np.int64))
         spans = {one: iter(self.shuffles[one].spans(nth[corpora == one].tolist())) for one in set(corpora.tolist())}
         return [(corpus, next(spans[corpus])) for corpus in corpora.tolist()]
+
+    def turns(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each sequence's corpus, and its index within that."""
+        period, slot = np.divmod(self._turn + indices, len(self._corpus))
+        corpora = self._corpus[slot]
+        return corpora, period * np.take(self._quotas, corpora) + self._nth[slot] - self._had[corpora]
 
     def count_by_corpus(self, count: int) -> list[int]:
         """How many of the next `count` sequences each corpus gives."""

@@ -157,13 +157,17 @@ class BlockShuffle:
         """Where in the store each of these sequences lies. They count from the cursor."""
         unshuffled = [self._along_blocks(index) for index in indices]
         epochs, blocks = np.array([divmod(start // self.cursor.block, len(self.blocks)) for start, _ in unshuffled]).T
-        for epoch in set(epochs.tolist()):
-            blocks[epochs == epoch] = permute(blocks[epochs == epoch], len(self.blocks), (*self.cursor.shuffle, epoch))
+        blocks = self._shuffled(epochs, blocks)
         sequences = []
         for (start, stop), (first, last) in zip(unshuffled, map(self.blocks.span, blocks.tolist())):
             first += start % self.cursor.block
             sequences.append([(first, min(first + stop - start + 1, last))])
         return sequences
+
+    def starts(self, indices: np.ndarray) -> np.ndarray:
+        """Those of `spans`, for millions of sequences, if they are always full."""
+        blocks, within = np.divmod(self._first + indices * self.seq_len, self.cursor.block)
+        return self._shuffled(*np.divmod(blocks, len(self.blocks))) * self.cursor.block + within
 
     def advance(self, count: int) -> Cursor:
         """The cursor after that many sequences."""
@@ -175,6 +179,11 @@ class BlockShuffle:
     def epochs(self, count: int = 0) -> float:
         """That have been read after that many more sequences."""
         return (self.cursor.at + count * self.seq_len) / self._epoch
+
+    def _shuffled(self, epochs: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+        for epoch in set(epochs.tolist()):
+            blocks[epochs == epoch] = permute(blocks[epochs == epoch], len(self.blocks), (*self.cursor.shuffle, epoch))
+        return blocks
 
     def _along_blocks(self, index: int) -> Span:
         """A sequence's inputs, counted in tokens along the shuffled blocks."""

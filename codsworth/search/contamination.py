@@ -28,7 +28,7 @@ def phrases(item: Item) -> Iterator[str]:
 
 def note_first_steps(tasks: Tasks, run: RunDir, world: World) -> None:
     """For each item, the first step that trains on it, or 0 for a parent's that counts apart. All ranks call this."""
-    owners = defaultdict(list)
+    owners: dict[str, list[tuple[list[int | None], int]]] = defaultdict(list)
     for task in tasks.values():
         task.first_steps = [None] * len(task.items)
         holders = defaultdict(set)

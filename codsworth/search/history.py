@@ -11,7 +11,10 @@ from loguru import logger
 from codsworth.checkpoint.checkpoints import peek_state
 from codsworth.checkpoint.run_dir import RunDir, run_of
 from codsworth.data.dataset import TrainData
+from codsworth.data.sampler import Shuffle
+from codsworth.data.shuffle import BlockShuffle
 from codsworth.data.store import Store
+from codsworth.data.tokenizer import Tokenizer
 from codsworth.distributed.world import World
 from codsworth.search.scan import Match, scan
 
@@ -29,24 +32,23 @@ def search(target: RunDir | Store, texts: Sequence[str], world: World, letters_o
     """One for each match, in the stores of a run and of its parents. Every rank must call this."""
     found: dict[str, tuple[list[Match], list[Hit]]] = {}  # by the tokens' hash
 
-    def search_in(store: Store) -> tuple[list[Match], list[Hit]]:
-        if store.content not in found:
-            matches = sorted(scan(store, texts, world, letters_only), key=lambda match: match[1])
+    def search_in(stores: list[Store], tokenizer: Tokenizer) -> None:
+        new = list({store.content: store for store in stores if store.content not in found}.values())
+        for store, matches in zip(new, scan(new, tokenizer, texts, world, letters_only) if new else ()):
             hits = [Hit(text, store, store.document_at(start), defaultdict(set)) for text, start, _ in matches]
             found[store.content] = matches, hits
-        return found[store.content]
 
-    for store in [target, Store(target.path, "val")] if isinstance(target, Store) else ():
-        search_in(store)
+    if isinstance(target, Store):
+        search_in([target, Store(target.path, "val")], target.tokenizer)
     for run, last, name in () if isinstance(target, Store) else _ancestry(target):
         corpus = run.corpus()
         data = TrainData(corpus, run.config(), run.first_position(corpus))
-        for store in corpus.val:
-            search_in(store)
-        matches, hits = zip(*map(search_in, corpus.train))
+        search_in([*corpus.train, *corpus.val], corpus.tokenizer)
         with world.idle():
-            for step, which, index in _readings(data, last, matches) if any(matches) else ():
-                hits[which][index].steps[name].add(step)
+            for which, store in enumerate(corpus.train):
+                matches, hits = found[store.content]
+                for step, index in _readings(data, last, which, matches) if matches else ():
+                    hits[index].steps[name].add(step)
     return [hit for _, hits in found.values() for hit in hits]
 
 
@@ -68,25 +70,31 @@ def _ancestry(run: RunDir) -> Iterator[tuple[RunDir, int, str | None]]:
         logger.warning(f"What {model.name} had trained on before is unknown, and left out.")
 
 
-def _readings(data: TrainData, last: int, matches: Sequence[list[Match]]) -> Iterator[tuple[int, int, int]]:
-    """A step, a corpus and the index of a match there, wherever a sequence has any of its tokens as a target."""
-    starts = [np.array([start for _, start, _ in one]) for one in matches]
-    longest = max(stop - start for one in matches for _, start, stop in one)
+def _readings(data: TrainData, last: int, which: int, matches: list[Match]) -> Iterator[tuple[int, int]]:
+    """A step and the index of a match in one corpus, wherever a sequence has any of its tokens as a target."""
+    _, begins, ends = np.array(matches).T
     step = data.first.step + 1
     while step <= last:
         dataset = data.dataset(step)
+        shuffle = dataset.sampler.shuffles[which]
         batch = dataset.stage.global_batch
-        indices = range((min(dataset.steps.stop, last + 1) - step) * batch)
-        for part in (indices[first : first + SEQUENCES] for first in indices[::SEQUENCES]):
-            located = zip(part, dataset.sampler.locate(part))
-            spans = np.array(
-                [(n, which, a + (not k), b) for n, (which, one) in located for k, (a, b) in enumerate(one)]
-            )
-            for which, store in enumerate(data.corpus.train):
-                own = spans[spans[:, 1] == which]
-                near = starts[which].searchsorted(own[:, 2:] - [longest, 0])
-                for index, _, start, _, low, high in np.hstack([own, near])[near[:, 0] < near[:, 1]].tolist():
-                    for number, (_, begin, stop) in enumerate(matches[which][low:high], low):
-                        if stop > start and not store.is_excluded(begin, stop).any():
-                            yield step + index // batch, which, number
+        count = (min(dataset.steps.stop, last + 1) - step) * batch
+        for first in range(0, count, SEQUENCES):
+            corpora, nth = dataset.sampler.turns(np.arange(first, min(first + SEQUENCES, count)))
+            if len(own := np.flatnonzero(corpora == which)):
+                sequences, starts, stops = _targets(shuffle, nth[own].astype(np.int64))
+                low, high = begins.searchsorted([starts - (ends - begins).max(), stops])
+                for span in np.flatnonzero(low < high):
+                    for index in range(low[span], high[span]):
+                        if ends[index] > starts[span] and not shuffle.store.is_excluded(*matches[index][1:]).any():
+                            yield step + (first + int(own[sequences[span]])) // batch, index
         step = dataset.steps.stop
+
+
+def _targets(shuffle: Shuffle, indices: np.ndarray) -> np.ndarray:
+    """For each span of these sequences: which one it is of, and where its targets start and stop."""
+    if isinstance(shuffle, BlockShuffle) and shuffle.is_always_full:
+        starts = shuffle.starts(indices) + 1
+        return np.array([np.arange(len(starts)), starts, starts + shuffle.seq_len])
+    sequences = enumerate(shuffle.spans(indices.tolist()))
+    return np.array([(n, start + (not k), stop) for n, spans in sequences for k, (start, stop) in enumerate(spans)]).T

@@ -5,13 +5,12 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from codsworth.data.store import Store
-from codsworth.data.tokenizer import SPECIAL_SPELLING
+from codsworth.data.tokenizer import SPECIAL_SPELLING, Tokenizer
 from codsworth.distributed.world import World
 from codsworth.errors import UserError, require
 from codsworth.prepare.pool import run_jobs
@@ -24,15 +23,20 @@ MOST_IN_A_JOB = 200  # of a phrase of a task. The others are passed over.
 Match = tuple[int, int, int]  # the index of a text, and where its tokens start and stop
 
 
-def scan(store: Store, texts: Sequence[str], world: World, letters_only: bool) -> list[Match]:
-    """On all cores of all ranks, which must all call this."""
-    scanner = _Scanner(store, texts, letters_only)
-    jobs = {str(start): partial(scanner.scan, start) for start in range(0, store.tokens, JOB)}
+def scan(
+    stores: list[Store], tokenizer: Tokenizer, texts: Sequence[str], world: World, letters_only: bool
+) -> list[list[Match]]:
+    """Each store's matches, in its order. On all cores of all ranks, which must all call this."""
+    scanner = _Scanner(tokenizer, texts, letters_only, stores[0].read_once(0, CHUNK))
+    parts = [(store, start) for store in stores for start in range(0, store.tokens, JOB)]
+    jobs = {str(index): partial(scanner.scan, *part) for index, part in enumerate(parts)}
     work = Path(world.on_main(tempfile.mkdtemp, "", ".scan-", "." if world.world_size > 1 else None))
     try:
-        return scanner.checked([*chain(*run_jobs(f"Scanning {store.path}", jobs, work, world))])
+        found = list(zip(parts, run_jobs("Scanning", jobs, work, world)))
     finally:
         shutil.rmtree(work, ignore_errors=True)
+    by_store = ([match for (one, _), matches in found if one is store for match in matches] for store in stores)
+    return [scanner.checked(sorted(matches, key=lambda match: match[1])) for matches in by_store]
 
 
 def letters_of(text: str) -> np.ndarray:
@@ -49,18 +53,17 @@ def _folding() -> np.ndarray:
 
 
 class _Scanner:
-    def __init__(self, store: Store, texts: Sequence[str], letters_only: bool) -> None:
-        self._store = store
+    def __init__(self, tokenizer: Tokenizer, texts: Sequence[str], letters_only: bool, sample: np.ndarray) -> None:
         self._texts = texts
         self._most = MOST_IN_A_JOB if letters_only else MOST_MATCHES + 1
         self._letters_only = letters_only
         self._arrow = require("pyarrow", "data", "Finding text")
-        spellings = store.tokenizer.spellings
+        spellings = tokenizer.spellings
         self._spellings = self._arrow.array(spellings)
         if letters_only:
             patterns = [letters_of(text).tobytes().replace(b"\0", b"") for text in texts]
         else:  # As the tokenizer would have normalized them, but without a space that it puts before a document.
-            spelt = (b"".join(spellings[token] for token in ids) for ids in store.tokenizer.encode(texts))
+            spelt = (b"".join(spellings[token] for token in ids) for ids in tokenizer.encode(texts))
             patterns = [one[one[:1] == b" " != text[:1].encode() :] for one, text in zip(spelt, texts)]
         self._patterns = patterns
         self._reach = max(map(len, patterns)) * (8 if letters_only else 1)  # tokens that a match may take
@@ -76,13 +79,13 @@ class _Scanner:
 
         self._pairs = None
         if len(patterns) == 1 and len(patterns[0]) > 1 and not letters_only:
-            self._pairs = _pair_filter(patterns[0], spellings, self._spell(store.read_once(0, CHUNK))[0])
+            self._pairs = _pair_filter(patterns[0], spellings, self._spell(sample)[0])
 
-    def scan(self, start: int) -> list[Match]:
+    def scan(self, store: Store, start: int) -> list[Match]:
         found = []
         counts = Counter[int]()
-        for first in range(start, min(start + JOB, self._store.tokens), CHUNK):
-            ids = self._store.read_once(first, first + CHUNK + self._reach)
+        for first in range(start, min(start + JOB, store.tokens), CHUNK):
+            ids = store.read_once(first, first + CHUNK + self._reach)
             places = self._worth_spelling(ids)
             text, ends = self._spell(ids[places])
             searched = text

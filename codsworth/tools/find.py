@@ -33,9 +33,10 @@ def find(path: Path, text: str | None, file: Path | None, output: Path | None) -
     entries = _by_document(hits)
     for entry in entries[:SHOWN]:
         steps = {"steps": entry["steps"]} | {f"steps of {name}": x for name, x in entry["parent_steps"].items()}
-        when = "; ".join(f"{name} {some(list(map(str, x)), 10)}" for name, x in steps.items() if x) or "no step"
+        when = "; ".join(f"{name} {some(list(map(str, x)), 10)}" for name, x in steps.items() if x)
+        when = "held out" if entry["split"] == "val" else when or ("no step" if isinstance(target, RunDir) else "")
         where = f"{entry['file']}:{entry['line']}" if entry["file"] else f"document {entry['document']}"
-        print(printable(f"{where}  {'held out' if entry['split'] == 'val' else when}"))
+        print(printable(f"{where}  {when}".rstrip()))
     print(f"{len(entries):,} documents hold {len({hit.text for hit in hits}):,} of the {len(texts):,} texts.")
     if len(entries) > SHOWN:
         print(f"The first {SHOWN} are above, and --output has all.")
