@@ -274,3 +274,13 @@ def flip_byte(path, offset=-5):
 def compose(config=()):
     """The checked config that `codsworth.train` would start from."""
     return Request().from_python(config).config
+
+
+def dirty_corpus():
+    """Writes raw/, with 40 sound documents, near-copies of ten of them in another file, and five of rubbish."""
+    draw = random.Random(0)
+    words = ["the", "with", "that", "have", "river", "stone", "cloud", "garden", "window", "market"]
+    sound = [" ".join(draw.choices(words, k=200)) for _ in range(40)]
+    Path("raw").mkdir()
+    write_jsonl("raw/a.jsonl", sound)
+    write_jsonl("raw/b.jsonl", [*(f"{one} again" for one in sound[:10]), *(f"### {n} ###" for n in range(5))])

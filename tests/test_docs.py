@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, edited_copy, edited_source, metrics, spawn, stories
+from harness import ROOT, call, dirty_corpus, edited_copy, edited_source, metrics, read, spawn, stories
 from safetensors.torch import load_file
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,9 +40,14 @@ def test_the_examples_run(page):
         environment["PYTHONPATH"] = str(edited_source(*edits_in(page)))
     spawn("bash", "-euxc", blocks(page, "sh"), env=environment).ok()
     spawn(sys.executable, "-c", blocks(page, "python"), env=environment).ok()
+    if page.name == "contamination.md":
+        assert [entry["line"] for entry in read("leaked.json")] == list(range(1, 11))
+        assert read("scores.json")["quiz"]["seen"] == 10 and "clean_acc" in read("scores.json")["quiz"]
+        seen = {row["run"]: row["quiz/seen"] for row in read("table.json")}
+        assert seen == {"runs/all": 10, "runs/without": 0, "runs/placebo": 10}
     if page.name == "ablation.md":
         rows = {line.split(" & ")[0]: line for line in Path("gate.tex").read_text().splitlines()}
-        assert rows["Model"].startswith("Model & Bits per byte") and rows["GPT-2"].count("$") == 2
+        assert rows["Model"].startswith("Model & Bits per byte") and re.match(r"GPT-2 & \$0\.", rows["GPT-2"])
         assert "\\pm" in rows["SwiGLU"] and re.search("better|worse|undecided", rows["ReGLU"])
         assert Path("gate.pdf").read_bytes().startswith(b"%PDF")
 
@@ -66,3 +71,11 @@ def test_the_manuals_edits_to_the_code_work(small):
     assert "model.layers.0.self_attn.gate.weight/momentum_buffer" in load_file(
         "run/checkpoints/latest/optimizer.safetensors"
     )
+
+
+@pytest.mark.slow
+def test_datatrove_cleans_a_corpus_for_prepare():
+    dirty_corpus()
+    spawn(sys.executable, ROOT / "examples/clean_corpus.py", "raw", "cleaned").ok()
+    call("prepare", "data.source=cleaned/clean", "data.tokenizer=bytes", "data.dir=store").ok()
+    assert sum(split["documents"] for split in read("store/store.json")["splits"].values()) == 40

@@ -17,6 +17,7 @@ from harness import (
     Job,
     assert_same_run,
     column,
+    dirty_corpus,
     free_port,
     metrics,
     read,
@@ -206,6 +207,15 @@ def test_a_crash_does_not_requeue(slurm):
     ends(job, "FAILED")
     assert field(job, "Restarts") == "0" and logs().count("matches no file") == 2
     assert "matches no file" in logs().splitlines()[-1]  # again, below the launcher's noise
+
+
+def test_datatroves_jobs_feed_preparation(slurm):
+    dirty_corpus()
+    shown = spawn(sys.executable, ROOT / "examples/clean_corpus.py", "raw", "cleaned", "main").ok().output
+    [last] = re.findall(r"(?m)^\d+$", shown)
+    keys = ["data.source=cleaned/clean", "data.tokenizer=bytes", "data.dir=store"]
+    ends(sbatch(f"--dependency=afterok:{last}", "--nodes=1", "slurm/prepare.sbatch", *keys))
+    assert sum(split["documents"] for split in read("store/store.json")["splits"].values()) == 40
 
 
 def test_preparation_survives_a_requeue(slurm):
