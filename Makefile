@@ -11,7 +11,7 @@ FOR_EVERY_PACKAGE := tools/test_export.py config/test_compose.py data/test_sourc
   cluster/test_submit.py::test_any_sbatch_flag_is_passed_on_and_wins \
   test_cli.py::test_a_terminal_gets_a_bar_and_a_log_gets_lines
 
-.PHONY: train test test-slow test-llama test-cluster test-gpu soak lint wheel-check bench bench-gpu gpu-check oldest-torch-check test-lowest sweep docs
+.PHONY: train test test-slow test-llama test-s3 test-cluster test-gpu soak soak-s3 lint wheel-check bench bench-gpu gpu-check oldest-torch-check test-lowest sweep docs
 
 train: .venv/.runtime
 	$(BIN)/python train.py +experiment=demo $(ARGS)
@@ -27,6 +27,10 @@ test-slow: .venv/.dev
 test-llama: .venv/.dev .venv-llama/.ready
 	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(PYTEST) -n 2 -m llama $(ARGS)
 
+# Trains into a real S3 server on loopback: SeaweedFS, which micromamba installs from conda-forge.
+test-s3: .venv/.dev .venv-s3/.ready
+	$(PYTEST) -n 2 -m s3 $(ARGS)
+
 # Starts a private two-node Slurm, and installs it from Debian's packages if need be. Needs root.
 test-cluster: .venv/.dev
 	$(PYTEST) -m cluster -rs $(ARGS)
@@ -36,6 +40,9 @@ test-gpu: .venv/.dev
 
 soak: .venv/.dev
 	$(BIN)/python tests/soak.py --kills 100 $(ARGS)
+
+soak-s3: .venv/.dev .venv-s3/.ready
+	$(BIN)/python tests/soak.py --s3 --kills 30 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -58,7 +65,7 @@ bench-gpu: .venv/.dev
 	$(BIN)/python -m bench.gpu_check --minutes 60 $(ARGS)
 
 # Tests start many processes, and two of the environments are installed without bytecode. Let them keep what they compile.
-test test-slow test-llama test-cluster oldest-torch-check test-lowest: export PYTHONDONTWRITEBYTECODE :=
+test test-slow test-llama test-s3 test-cluster oldest-torch-check test-lowest: export PYTHONDONTWRITEBYTECODE :=
 
 # The same check on the CPU, in an environment like a bare GPU image with the oldest torch that we support.
 oldest-torch-check: .venv-oldest/.ready
@@ -101,4 +108,9 @@ docs: .venv/.runtime
 .venv-llama/.ready:
 	@command -v micromamba >/dev/null || { echo "error: Install micromamba, which fetches llama.cpp." >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+.venv-s3/.ready:
+	@command -v micromamba >/dev/null || { echo "error: Install micromamba, which fetches SeaweedFS." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge seaweedfs=4.18
 	touch $@

@@ -22,7 +22,7 @@ from codsworth.config.schema import Config, TrainConfig
 from codsworth.config.stages import check_stages
 from codsworth.distributed.launch import detect, slurm_job
 from codsworth.errors import UserError
-from codsworth.files import digest, read_json, write_json
+from codsworth.files import digest, read_json, refuse_url, write_json
 from codsworth.ladder import rungs
 from codsworth.process import import_function
 
@@ -121,6 +121,7 @@ class Request:
         if command == "train":
             return locate(config, given, label)
         if command == "ladder":
+            refuse_url(str(config.run.dir), "A ladder's run.dir=")
             return locate(rungs.completed(config, loaded.typed), given, label and "", rungs.ladder_recipe)
         if command == "eval" and ("train.seq_len" in loaded.typed or config.train.seq_len != TrainConfig.seq_len):
             return changed(config, eval={"seq_len": config.eval.seq_len or config.train.seq_len})

@@ -22,6 +22,7 @@ from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from codsworth import bucket
 from codsworth.api import Request
 from codsworth.checkpoint.locate import RUNS, is_named_by_us, run_path
 from codsworth.checkpoint.migrate import read_config
@@ -169,7 +170,7 @@ class CommandLine:
 def parse_command_line(name: str, argv: Sequence[str], description: str = "", sections: str = "") -> CommandLine:
     """The one pass before Hydra. A flag that only shows something, such as --cfg, is answered here."""
     ours = Parser(f"codsworth {name}", add_help=False, allow_abbrev=False)
-    ours.add_argument("--config", type=Path)
+    ours.add_argument("--config", type=bucket.local)
     known, argv = ours.parse_known_args(argv)
     options = Parser(ours.prog, add_help=False, parents=[get_args_parser()]).parse_intermixed_args(argv)
     words = options.overrides

@@ -145,11 +145,7 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
     command = COMMANDS[name]
     description = f"{command.summary}.\n\nexample: codsworth {name} {command.example}"
     if command.sections is None:
-        arguments = vars(_parser(name, description).parse_intermixed_args(rest))
-        for word in rest:
-            if word != arguments.get("prompt", arguments.get("text")):
-                refuse_url(word)
-        return name, [arguments]
+        return name, [vars(_parser(name, description).parse_intermixed_args(rest))]
     line = import_function("app:parse_command_line")(name, rest, description, command.sections)
     if name == "train":  # Its sweeps are run by Hydra's sweepers and launchers.
         return name, [{"line": line}]
@@ -178,44 +174,49 @@ def _parser(name: str, description: str) -> Parser:
             add("--seed", type=int, default=0)
             add("--trust-remote-code", action="store_true", help="let the model run the code that it carries")
         case "inspect":
-            add("path", type=Path, help="a token store, a run folder or a ladder's")
+            add("path", type=_input, help="a token store, a run folder or a ladder's")
             add("--step", metavar="N|A-B", help="for a run: show the text of these steps' batches")
             add("--loss", metavar="CHECKPOINT", help="show the sequences with the highest loss under this checkpoint")
         case "find":
-            add("path", type=Path, help="a run folder or a token store")
+            add("path", type=_input, help="a run folder or a token store")
             add("text", nargs="?", help="exactly as it is written")
             add("--file", type=_path, help="many texts: one to a line, or a corpus with a field called text")
             add("-o", "--output", type=_path, help="a JSON file for all the documents, which data.exclude takes")
         case "report":
-            add("runs", nargs="+", type=Path, metavar="RUN")
+            add("runs", nargs="+", type=_input, metavar="RUN")
             add("-o", "--output", type=_path, default=Path("report.png"), help=f"a .png, .svg or .pdf file {default}")
             add("--x", default="step", help=f"step, tokens, flops, seconds, parameters, or a swept key {default}")
             add("--y", **listed, metavar="METRIC", help="draw only these; repeat it, or write a,b or 'piqa/*'")
         case "compare":
-            add("runs", nargs="+", type=Path, metavar="RUN", help="or a JSON file of eval.output's or lm-eval's")
+            add("runs", nargs="+", type=_input, metavar="RUN", help="or a JSON file of eval.output's or lm-eval's")
             add("-o", "--output", type=_path, help="also write the table to a .csv, .json, .md or .tex file")
             add("--baseline", metavar="RUN|KEY=VALUE", help="say of each other row whether it is really better")
             add("--metric", help="what to rank and judge by (default: val_bpb)")
             add("--columns", **listed, metavar="NAME", help="show only these, as in val_bpb,'*/acc',verdict")
         case "average":
-            add("checkpoints", nargs="+", type=_path, metavar="CHECKPOINT", help="a run folder stands for its newest")
+            add("checkpoints", nargs="+", type=_input, metavar="CHECKPOINT", help="a run folder stands for its newest")
             add("-o", "--output", type=_path, required=True, help="the folder to make")
         case "export":
-            add("checkpoint", type=_path, help="a checkpoint, or a run folder for its newest")
+            add("checkpoint", type=_input, help="a checkpoint, or a run folder for its newest")
             add("-o", "--output", type=_path, required=True, help="the .gguf file, or else the folder, to make")
             add("--dtype", choices=["fp32", "bf16"], default="fp32", help=f"bf16 is half the size {default}")
         case "verify":
-            add("run", type=Path)
+            add("run", type=_path)
             add("--step", type=int, help="the checkpoint to replay up to (default: the newest)")
         case "rerun":
-            add("run", type=Path)
+            add("run", type=_path)
             add("overrides", nargs="*", metavar="KEY=VALUE", help="the new run goes to RUN-rerun, or to run.dir")
         case "doctor":
-            add("--dir", dest="folder", type=Path, default=Path("runs"), help=f"the folder to be shared {default}")
+            add("--dir", dest="folder", type=_path, default=Path("runs"), help=f"the folder to be shared {default}")
             add("--timeout", type=float, default=120, help=f"seconds to wait for a rank {default}")
     return parser
 
 
 def _path(text: str) -> Path:
     """A shell leaves the ~ of --output=~/x as it is."""
+    refuse_url(text)
     return Path(os.path.expanduser(text))
+
+
+def _input(text: str) -> Path:
+    return import_function("bucket:local")(text)

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.errors import DISK_FULL, UserError, causes, first_line
 
 T = TypeVar("T")
@@ -98,10 +99,10 @@ def no_model_in(name: str) -> UserError:
 
 def model_folder(name: str, need: Literal["tokenizer", "weights"]) -> Path:
     """A local folder as it is, or a hub model's folder in the cache."""
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := bucket.local(name)).is_dir():
         if need == "weights" and not (folder / "config.json").exists():
             raise no_model_in(name)
-        return folder
+        return bucket.fetch(folder, "(?!optimizer)[^/]*" if need == "weights" else r"[^/]*\.(json|txt|model|py|jinja)")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"There is no folder {name}. Give a folder that exists, or a hub name like owner/model.")
     import huggingface_hub as client

@@ -17,6 +17,8 @@ from codsworth.errors import CodsworthError, UserError, explaining_disk_errors
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if isinstance(cause := getattr(sys.exception(), "__context__", None), UserError):
+            raise cause  # from an argument's type, where argparse would repeat the argument, secrets and all
         raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
@@ -51,6 +53,7 @@ def reporting(on_every_rank: bool) -> Iterator[None]:
 
 def report(message: str, on_every_rank: bool = True) -> None:
     """What every rank would say, rank 0 says for all."""
+    message = import_function("bucket:shown")(message)
     launch = Launch()
     with suppress(UserError):  # The message may be about the launcher's variables.
         launch = detect()

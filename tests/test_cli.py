@@ -105,7 +105,11 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(small):
 @pytest.mark.parametrize(
     "words",
     [
-        "train run.dir=s3://bucket/run",
+        "train data.stage_dir=s3://bucket/store",
+        "train run.dir=s3://zoe:hunter2@bucket/run",
+        "inspect https://example.org/run?signature=hunter2",
+        "ladder run.dir=s3://bucket/ladder",
+        "verify s3://bucket/run",
         "train data.mixture=[{source:'https://zoe:hunter2@example.org/a.txt'}]",
         "eval eval.model=x eval.output=gs://bucket/scores.json",
         "export run --output=s3://bucket/model",

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from loguru import logger
 from safetensors import SafetensorError
 from torch import Tensor
 
+from codsworth import bucket
 from codsworth.checkpoint import migrate
 from codsworth.config.schema import CheckpointConfig, Config
 from codsworth.data.corpus import Corpus
@@ -57,7 +59,7 @@ def newest(root: Path) -> Path | None:
 
 def locate(name: str, checks: bool = True) -> str:
     """A run folder stands for its newest checkpoint. A checkpoint is checked; a hub name is left alone."""
-    path = Path(name).expanduser()
+    path = bucket.local(name)
     if path.name == LATEST and not path.is_dir():  # A copy may have lost the link.
         path = newest(path.parent) or path
     elif (path / "provenance.json").exists():
@@ -65,7 +67,7 @@ def locate(name: str, checks: bool = True) -> str:
             raise UserError(f"The run {name} has no checkpoint. If it is still going, wait for its first save.")
         path = found
     if not (path / STATE).exists():
-        return name
+        return str(path) if bucket.is_url(name) else name
     read_state(path, verify=lambda file: checks and not file.startswith(OPTIMIZER))
     return str(path)
 
@@ -78,7 +80,7 @@ def read_state(path: Path, verify: Callable[[str], bool] = lambda file: True) ->
 
 def peek_state(name: str | Path) -> Json:
     """Without checking the other files. Empty for what is no checkpoint of ours."""
-    path = Path(name).expanduser()
+    path = bucket.local(name)
     return read_state(path, verify=lambda file: False) if (path / STATE).exists() else {}
 
 
@@ -92,7 +94,9 @@ def _stored_state(path: Path, verify: Callable[[str], bool]) -> Json:
     check_format(path, version, FORMAT)
     if checksum != digest(state):
         raise Damaged(path, f"{STATE} fails its checksum")
-    for name in filter(verify, state["files"]):
+    names = list(filter(verify, state["files"]))
+    bucket.fetch(path, "|".join(map(re.escape, names)))
+    for name in names:
         if not (path / name).exists() or sha256(path / name) != state["files"][name]:
             raise Damaged(path, f"{name} is missing, cut short or fails its checksum")
     return state
@@ -127,12 +131,16 @@ def latest_valid(root: Path) -> Json | None:
                 link_latest(path)
                 return state
         except Damaged as damage:
-            moved = path.rename(root / f"damaged_{aside(path).stem[1:]}")
+            moved = path.rename(damaged_path(path))
             _remove(root / LATEST)
             logger.error(
                 f"The checkpoint {path} is damaged: {damage.problem}. Moved it to {moved.name}; going back further."
             )
     return None
+
+
+def damaged_path(path: Path) -> Path:
+    return path.with_name(f"damaged_{aside(path).stem[1:]}")
 
 
 def write(
@@ -184,15 +192,13 @@ def prune(root: Path, newest: int, settings: CheckpointConfig, decay_start: int 
         path = path_of(root, step)
         if step not in weights_only:
             _remove(path)
-        elif dropped := list(path.glob(f"{OPTIMIZER}*")):
-            try:
-                state = _stored_state(path, verify=lambda file: False)
-            except Damaged:
-                continue
-            state["files"] = {name: value for name, value in state["files"].items() if not name.startswith(OPTIMIZER)}
-            _write_state(path, state)
-            for file in dropped:
-                file.unlink()
+        else:
+            with suppress(Damaged):
+                if has_optimizer(state := _stored_state(path, verify=lambda file: False)):
+                    files = {name: value for name, value in state["files"].items() if not name.startswith(OPTIMIZER)}
+                    _write_state(path, state | {"files": files})
+                for file in path.glob(f"{OPTIMIZER}*"):
+                    file.unlink()
 
 
 def _write_state(path: Path, state: Json) -> None:

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from codsworth import bucket
 from codsworth.checkpoint.migrate import read_config
 from codsworth.config.keys import Tree, as_number, changed, describe_changes, recipe_keys, value
 from codsworth.config.schema import Config
@@ -30,7 +31,7 @@ def run_recipe(config: Config) -> Tree:
 
 def run_path(config: Config) -> Path:
     if config.run.dir:
-        return Path(config.run.dir).expanduser()
+        return bucket.copy_of(config.run.dir)
     return RUNS / f"{_stem(config)}-{_hash(run_recipe(config))}"
 
 
@@ -54,7 +55,7 @@ def locate(
     if config.run.dir and label is None:
         folders = [new := run_path(config)]
     else:
-        parent = run_path(config) if config.run.dir else RUNS
+        parent = bucket.local(config.run.dir or RUNS)
         ending = _hash(recipe)
         new = parent / "-".join(filter(None, [_stem(config) + suffix, label, ending]))
         folders = [folder for folder in parent.glob("*") if is_named_by_us(folder, config, suffix)]
@@ -83,9 +84,8 @@ def locate(
 
 def begun_by(config: Config, label: str | None) -> Config | None:
     """The saved config of the run that this very command has begun."""
-    folders = [run_path(config)]
+    folders = [parent := bucket.local(config.run.dir or RUNS)]
     if label is not None or not config.run.dir:
-        parent = run_path(config) if config.run.dir else RUNS
         folders = [folder for folder in sorted(parent.glob("*")) if is_named_by_us(folder, config)]
     for folder in folders:
         saved = _saved(folder / "config.yaml")
@@ -104,7 +104,7 @@ def _stem(config: Config) -> str:
 
 
 def _in_folder(config: Config, folder: Path) -> Config:
-    return config if folder == run_path(config) else changed(config, run={"dir": str(folder)})
+    return config if folder == run_path(config) else changed(config, run={"dir": bucket.shown(folder)})
 
 
 def _saved(path: Path) -> Config | None:

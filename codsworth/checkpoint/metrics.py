@@ -14,6 +14,7 @@ from typing import Any, TypeGuard
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.files import replacing
 
 METRICS = "metrics.jsonl"
@@ -33,7 +34,7 @@ _TASK_SCORES = ("acc", "acc_norm", "perplexity", "score", "score_dclm")  # The l
 
 def iter_metrics(path: Path, warn: bool = False) -> Iterator[Record]:
     """A damaged line is left out, and so is a last line that a kill cut short."""
-    if not path.exists():
+    if not bucket.fetch(path).exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -85,8 +86,8 @@ def with_shots_in_names(record: Record) -> Record:
 
 def last_record(path: Path) -> Record:
     """Empty if there is none. It is read from the end."""
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:  # An empty file cannot be mapped.
-        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(FileNotFoundError, ValueError), bucket.fetch(path).open("rb") as file:
+        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # An empty file cannot be mapped.
         start = text.rfind(b"\n")
         while (end := start) > 0:
             start = text.rfind(b"\n", 0, end)

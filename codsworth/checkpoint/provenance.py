@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from codsworth import __version__
+from codsworth import __version__, bucket
 from codsworth.checkpoint.run_dir import FORMAT, RunDir
 from codsworth.config.keys import scalars
 from codsworth.config.schema import Config
@@ -34,6 +34,7 @@ GIT_STATE = "git.json"
 
 
 def source_files(root: Path, package: str = "") -> dict[str, bytes]:
+    bucket.fetch(root, r".*\.py")
     return {str(path.relative_to(root)): path.read_bytes() for path in sorted((root / package).rglob("*.py"))}
 
 
@@ -145,7 +146,7 @@ def record_launch(
     """The first launch describes the run. Every launch, that one too, is listed with what it ran on."""
     corpus = train_data.corpus
     first = train_data.first.to_dict()
-    stores = [str(path.resolve()) for path in corpus.folders]
+    stores = list(map(bucket.resolve, corpus.folders))
     data = {"fingerprint": corpus.fingerprint, "stores": stores, "weights": corpus.weights, "first_position": first}
     common = {"format": FORMAT, "data": data}
     launch: Json = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "after_step": step}
@@ -167,7 +168,7 @@ def record_launch(
         )
         write_json(folder / "provenance.json", record | common)  # The same tokens, though perhaps in another place.
         return
-    parent = source and {"checkpoint": str(source.resolve()), "state": config.init.state}
+    parent = source and {"checkpoint": bucket.resolve(source), "state": config.init.state}
     write_json(folder / "provenance.json", record | common | launch | {"parent": parent, "launches": [launch]})
     snapshot(folder / "code", own_modules(config))
     write_text(folder / "config.yaml", to_yaml(config))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from codsworth import bucket
 from codsworth.checkpoint import migrate
 from codsworth.checkpoint.checkpoints import MEAN_OF, peek_state
 from codsworth.checkpoint.metrics import EVALUATIONS, LARGEST_LOSS, METRICS, is_number, last_record
@@ -60,8 +61,7 @@ class RunDir:
         return (self / "config.yaml").exists() and (self / "provenance.json").exists()
 
     def has_steps(self) -> bool:
-        has_metrics = self.metrics.exists() and self.metrics.stat().st_size > 0
-        return self.exists() and (has_metrics or any(self.checkpoints.glob("*step_*")))
+        return self.exists() and (any(self.checkpoints.glob("*step_*")) or bucket.size(self.metrics) > 0)
 
     def is_finished(self) -> bool:
         return self.exists() and (self / "summary.json").exists()
@@ -83,7 +83,7 @@ class RunDir:
     def pulse(self) -> bytes:
         """Changes every few seconds while a job is working here."""
         with suppress(OSError):
-            return (self / "lock").read_bytes()
+            return (self / (bucket.LEASE if bucket.url_of(self.path) else "lock")).read_bytes()
         return b""
 
     def awaits_slurm(self) -> bool:
@@ -120,7 +120,10 @@ class RunDir:
         here = self.path.resolve()
         endings = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
         moved = [root / ending for ending in endings for root in (here, *here.parents, Path.cwd())]
-        return list(dict.fromkeys(found for found in (path, *moved) if os.path.exists(found)))
+        places = list(dict.fromkeys(found for found in (path, *moved) if os.path.exists(found)))
+        if bucket.is_url(recorded) and (bucket.url_of(here) or not places):  # A run may be downloaded with its store.
+            return [path] if (path := bucket.local(recorded)).exists() else []
+        return places
 
     def parent_checkpoint(self) -> Path | None:
         """The very checkpoint that this run branched from, if that still exists."""
@@ -138,7 +141,7 @@ class RunDir:
 
     def check_recipe(self, config: Config) -> None:
         if not (self / "provenance.json").exists():
-            if taken := [name for name in (*WRITTEN, LADDER) if os.path.lexists(self / name)]:
+            if taken := [name for name in (*WRITTEN, LADDER) if name in bucket.entries(self.path)]:
                 raise UserError(f"{self.path} has a {taken[0]} and is not a run folder. Choose another run.dir.")
         elif self.provenance() and self.has_steps():
             saved = self.config()
@@ -165,7 +168,7 @@ class RunDir:
 def run_of(checkpoint: str | Path) -> RunDir | None:
     """The run that holds it, or for an average, the one that holds the last of its checkpoints."""
     for path in (checkpoint, *peek_state(checkpoint).get(MEAN_OF, [])[-1:]):
-        if (run := RunDir(Path(path).expanduser().resolve().parent.parent)).exists():
+        if (run := RunDir(bucket.local(path).resolve().parent.parent)).exists():
             return run
     return None
 

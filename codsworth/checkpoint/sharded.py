@@ -5,7 +5,7 @@ checkpoint would leave each rank's rows in files of its own, which transformers 
 """
 
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from codsworth.distributed.world import World
 from codsworth.model.creation import LoadedModel
 from codsworth.model.shards import is_sharded, local, padded, shard_group, shard_height
 from codsworth.model.storage import WEIGHTS, as_on_disk, check_finite
-from codsworth.model.tensor_files import Tensors, write_shard
+from codsworth.model.tensor_files import Contents, Tensors, write_index, write_shard
 
 
 class File(NamedTuple):
@@ -39,6 +39,7 @@ class ShardWriter:
         self._block = re.compile("|".join(re.escape(f"{name}.") for name in names))
         self._group = dist.new_group(backend="gloo", timeout=world.timeout)  # for the writing threads alone
         self._checksums: dict[str, str] = {}
+        self._weights: Contents = {}
 
     def own_files(self, parts: Mapping[str, Tensors]) -> Iterator[File]:
         """Those that this rank is to write. Every rank must go through this, and may write one before the next."""
@@ -69,21 +70,25 @@ class ShardWriter:
             folder.mkdir(parents=True, exist_ok=True)
             path = write_shard(folder, file.part, file.number, file.of, tensors)
             self._checksums[path.name] = checkpoints.seal(path)
+            if file.part == WEIGHTS:
+                self._weights |= dict.fromkeys(tensors, (path.name, path.stat().st_size))
         except Exception as error:
             self._failure = self._failure or error
         file.tensors.clear()
 
-    def finish(self) -> dict[str, str]:
+    def finish(self, folder: Path) -> dict[str, str]:
         """Once all ranks have written theirs: every file's checksum. Rank 0 raises what went wrong on any."""
-        own = (self._checksums, self._failure)
+        own = (self._checksums, self._weights, self._failure)
         self._checksums = {}
         self._failure = None
         reports = [own] * self._world.world_size
         dist.gather_object(own, reports if self._world.is_main else None, 0, self._group)
-        for _, failure in reports if self._world.is_main else ():
-            if failure:
+        checksums, weights, failures = zip(*reports)
+        if self._world.is_main:
+            for failure in filter(None, failures):
                 raise failure
-        return {name: checksum for checksums, _ in reports for name, checksum in checksums.items()}
+            write_index(folder, WEIGHTS, dict(sorted(ChainMap(*weights).items())))
+        return dict(ChainMap(*checksums))
 
     def _gather(self, tensor: Tensor, writer: int) -> Tensor:
         """A copy on the writer's host. On other ranks the result means nothing."""

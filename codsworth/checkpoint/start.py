@@ -11,6 +11,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.checkpoint import checkpoints, migrate
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.run_dir import RunDir, run_of, trained_on
@@ -146,7 +147,7 @@ def find_parent(cfg: Config, run_dir: RunDir | None = None) -> Path:
     if (
         is_extension
         and state["decayed"]
-        and (parent.name == checkpoints.LATEST or RunDir(Path(name).expanduser()).exists())
+        and (Path(name).name == checkpoints.LATEST or RunDir(bucket.local(name)).exists())
     ):
         earlier = (checkpoints.path_of(parent.parent, step) for step in reversed(checkpoints.steps_in(parent.parent)))
         return next((path for path in earlier if not checkpoints.peek_state(path)["decayed"]), parent)
@@ -155,7 +156,7 @@ def find_parent(cfg: Config, run_dir: RunDir | None = None) -> Path:
 
 def open_parent(cfg: Config, run_dir: RunDir) -> tuple[Path, Json | None]:
     """The checkpoint to branch from, and its state if init.state=all."""
-    parent = find_parent(cfg, run_dir).resolve()  # A live run moves its latest link on.
+    parent = bucket.local(bucket.resolve(find_parent(cfg, run_dir)))  # A live run moves its latest link on.
     if cfg.init.state == "weights":
         checkpoints.locate(str(parent))
         return parent, None

@@ -6,14 +6,16 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
-from pathlib import Path
 
+from codsworth import bucket
 from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
 from codsworth.errors import UserError, first_line
 from codsworth.files import refuse_url
+
+URL_KEYS = r"run\.dir|init\.checkpoint|eval\.model|data\.(mixture\.\d+\.)?(source|val_source|dir|exclude.*)"
 
 
 def build(values: Tree, typed: Collection[str] = KEYS) -> Config:
@@ -46,8 +48,9 @@ def _documents(name: str) -> list[str]:
     """A list gives way to the documents that it names, so the recipe holds its content, and a resume needs no file."""
     if re.fullmatch(r".+:\d{1,12}", name):
         return [name]
+    file = bucket.local(name)
     try:
-        entries = [entry for entry in json.loads(Path(name).expanduser().read_bytes()) if entry.get("split") != "val"]
+        entries = [entry for entry in json.loads(file.read_bytes()) if entry.get("split") != "val"]
         fields = (("store", "document") if "document" in entry else ("file", "line") for entry in entries)
         return [f"{entry[place]}:{entry[number]:d}" for entry, (place, number) in zip(entries, fields)]
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -98,11 +101,9 @@ def check(config: Config) -> None:
         if isinstance(text, str) and "\0" in text and not key.endswith("separator"):
             raise UserError(f"{key} holds a NUL character, which no name or path can. Remove it.")
         is_users_own = key.startswith(("callbacks.", "model.factory.", "optim.factory.", "cluster.sbatch."))
-        if not (
-            is_users_own
-            or key.endswith("separator")
-            or (re.search("source$|exclude", key) and str(text).startswith("hf://"))
-        ):
+        if bucket.is_url(text) and re.fullmatch(URL_KEYS, key):
+            bucket.check_url(text)
+        elif not (is_users_own or re.match(r".*separator=|.*(source|exclude.*)=hf://", f"{key}={text}")):
             refuse_url(str(text), f"{key}=")
         if re.search("(dir|checkpoint|model|items|output)$", key) and os.path.expanduser(str(text)).startswith("~"):
             raise UserError(f"{key}={text} begins with the home of a user who does not exist. Write ~/ for your own.")
@@ -159,7 +160,7 @@ IGNORED = {
 }
 # The exceptions, in sections that the command otherwise ignores.
 READ = {
-    "prepare": "model.name init.checkpoint",
+    "prepare": "model.name init.checkpoint run.dir run.lease",
     "fetch": "model.name",
     "eval": "model.trust_remote_code train.seq_len train.precision train.memory_limit",
     "bench": "init.checkpoint data.tokenizer data.vocab_size data.dir",

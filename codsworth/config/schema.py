@@ -25,9 +25,10 @@ execution = partial(_key, "execution")  # never changes the weights
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str | None = execution(None, "Run folder; by default runs/NAME[-TAG]-HASH")
+    dir: str | None = execution(None, "Run folder or URL; by default runs/NAME[-TAG]-HASH")
     name: str = execution("demo", "NAME; an experiment gives its own")
     tag: str | None = execution(None, "TAG; a new one restarts the same recipe")
+    lease: float = execution(30.0, "In a bucket: seconds of silence after which another job may take over", ge=1)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    source: str | None = corpus(None, "File, folder, glob or hf://owner/name; else data.dir, else Python's stdlib")
+    source: str | None = corpus(None, "File, folder, glob, URL or hf://owner/name; else data.dir, else the stdlib")
     val_source: str | None = corpus(None, "Validation text; by default held out of source")
     val_fraction: float = corpus(0.01, "The fraction held out", gt=0, lt=1)
     format: str = corpus("auto", "text, json, csv, parquet, arrow or bin")
@@ -87,7 +88,7 @@ class DataConfig:
     vocab_size: int = corpus(2048, "Vocabulary that bpe learns", ge=257, le=4_194_304)
     start_token: str = corpus("auto", "Begins each document: a token, none, or the tokenizer's")
     end_token: str = corpus("auto", "Ends each document; auto is the tokenizer's end-of-text")
-    dir: str | None = corpus(None, "Token store; by default data/NAME-HASH")
+    dir: str | None = corpus(None, "Token store; by default data/NAME-HASH, or stores/ beside a run in a bucket")
     mixture: tuple[Node, ...] = corpus((), "Several corpora: [{source:a,weight:3},{dir:b,name:code}]")
     packing: Literal["packed", "whole", "padded"] = recipe("packed", "For plain text: packed, whole or padded")
     mask_documents: bool = recipe(False, "Confine attention and positions to each document")

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
 from codsworth.config.stages import weights
@@ -95,6 +96,9 @@ def open_corpus(
         folders = ensure_stores(cfg, owner, world)
     for folder in folders:
         revalidate(folder)
+        with world.idle():
+            bucket.refresh(folder)
+            bucket.fetch(folder, ".*" if stage and training else "")
     stage_dir = data.stage_dir if stage else None
     copies = [_copy_to_node(folder, Path(stage_dir), world) for folder in folders] if stage_dir else None
     corpus = replace(Corpus.open(folders, weights(data), copies), template=template, earlier=earlier)

@@ -24,7 +24,7 @@ def exclude(stores: Sequence[Store], names: Sequence[str]) -> None:
             elif (index := files.get(os.path.abspath(place))) is not None:
                 by_source[(index << LINE_BITS) + int(number)] = name
         for split in ("train", "val") if by_source else ():  # One that is held out is not trained on as it is.
-            sources = np.memmap(store.path / f"{split}.sources", "<i8", "r")
+            sources = np.memmap(store.file(f"{split}.sources"), "<i8", "r")
             found = np.flatnonzero(np.isin(sources, list(by_source)))
             unknown -= {by_source[source] for source in sources[found].tolist()}
             if split == "train":

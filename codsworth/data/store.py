@@ -11,6 +11,7 @@ from typing import NotRequired, SupportsIndex, TypedDict, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from codsworth import bucket
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.errors import UserError
 from codsworth.files import digest, read_json, read_versioned, sha256
@@ -68,7 +69,7 @@ class Store:
     excluded = np.zeros(0, np.int64)  # where each document of data.exclude starts and stops
 
     def __init__(self, path: str | os.PathLike[str], split: str = "train") -> None:
-        self.path = Path(path).expanduser()
+        self.path = bucket.local(path)
         self.split = split
         if split not in SPLITS:
             raise UserError(f"A store has no split {split!r}. Choose train or val.")
@@ -105,7 +106,7 @@ class Store:
         dtype = np.dtype(self.manifest["dtype"])
         pieces = []
         while start < min(stop, self.tokens):
-            file = self.path / shard_name(self.split, start // size)
+            file = self.file(shard_name(self.split, start // size))
             pieces.append(np.fromfile(file, dtype, stop - start, offset=start % size * dtype.itemsize))
             start += len(pieces[-1])
         return np.concatenate(pieces)
@@ -153,7 +154,7 @@ class Store:
 
     def spans_of(self, documents: Sequence[int]) -> Ids:
         """(n, 2): span_of for scattered documents. Unlike `offsets`, this leaves none of the file in memory."""
-        with (self.path / f"{self.split}.offsets").open("rb") as file:
+        with self.file(f"{self.split}.offsets").open("rb") as file:
             pairs = b"".join(os.pread(file.fileno(), 16, 8 * document) for document in documents)
         return np.frombuffer(pairs, "<i8").reshape(-1, 2)
 
@@ -167,7 +168,7 @@ class Store:
 
     def _differences(self, name: str) -> Iterator[Ids]:
         for first in range(0, self.documents if name in self.files else 0, CHUNK):
-            yield np.diff(np.fromfile(self.path / name, "<i8", CHUNK + 1, offset=8 * first))
+            yield np.diff(np.fromfile(self.file(name), "<i8", CHUNK + 1, offset=8 * first))
 
     def whole_turns(self, spans: Ids, seq_len: int) -> Ids:
         """(n, 2) conversations, each up to the end of its last answer that fits a sequence. Empty if none does."""
@@ -176,11 +177,17 @@ class Store:
         last = edges.searchsorted(np.minimum(stops, starts + seq_len + 1), "right") // 2 * 2 - 1
         return np.stack([starts, np.where(last > 0, np.maximum(edges[last], starts), starts)], 1)
 
+    def file(self, name: str) -> Path:
+        """From a bucket, each is fetched when it is first read."""
+        if not (path := self.path / name).exists() and self._is_damaged(name):
+            raise self.damage(name)
+        return path
+
     def _map(self, name: str, dtype: str = "<i8") -> np.ndarray:
         if name not in self._maps:
             if len(self._maps) >= OPEN_FILES:
                 del self._maps[next(iter(self._maps))]
-            with (self.path / name).open("rb") as file:
+            with self.file(name).open("rb") as file:
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if name.endswith(".bin"):
                 mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch megabytes for each sequence.
@@ -270,7 +277,8 @@ class Store:
         fails: also in loader workers that were forked meanwhile, which share the memory that it writes to.
         """
         names = [name for name in self.files if name.startswith((self.split, "tokenizer", "chat"))][part]
-        left = sorted(names, key=lambda name: (self.path / name).stat().st_ctime_ns)
+        times = {name: file.stat().st_ctime_ns for name in names if (file := self.path / name).exists()}
+        left = sorted(times, key=times.__getitem__)
         checked = 0
         while left and checked < AT_ONCE_BYTES:
             if self._is_damaged(name := left.pop()):
@@ -288,7 +296,7 @@ class Store:
         return UserError(f"{self.path / name} fails its checksum. Restore it, or delete {self.path} and prepare again.")
 
     def _is_damaged(self, name: str) -> bool:
-        return sha256(self.path / name) != self.files[name]["sha256"]
+        return sha256(bucket.fetch(self.path / name)) != self.files[name]["sha256"]
 
 
 class TokenStore(Sequence[Ids]):
@@ -317,7 +325,7 @@ class TokenStore(Sequence[Ids]):
 
 def is_finished(folder: str | Path | None) -> bool:
     """The manifest is written last."""
-    return bool(folder and Path(folder, MANIFEST).expanduser().exists())
+    return bool(folder and (bucket.local(folder) / MANIFEST).exists())
 
 
 def read_origin(folder: Path) -> Origin:
@@ -349,7 +357,7 @@ def _read_manifest(folder: Path) -> Manifest:
     if not is_sound:
         raise UserError(f"{folder / MANIFEST} does not add up. Restore it, or delete {folder} and prepare again.")
     for name, entry in manifest["files"].items():
-        if not (folder / name).exists() or (folder / name).stat().st_size != entry["size"]:
+        if bucket.size(folder / name) != entry["size"]:
             raise UserError(f"{folder / name} is missing or cut short. Delete {folder} and prepare it again.")
     return manifest
 

@@ -240,7 +240,7 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
         return byte_tokenizer()
     file = Path(name).expanduser()
     if not file.is_file():
-        file = (file if file.is_dir() else hub.model_folder(str(name), "tokenizer")) / "tokenizer.json"
+        file = hub.model_folder(str(name), "tokenizer") / "tokenizer.json"
     settings = _settings(file.parent)
     try:
         if file.exists():

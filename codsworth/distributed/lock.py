@@ -39,16 +39,7 @@ def locked(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this process, or raise Busy."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "lock"
-    machine = host = socket.gethostname()
-    with suppress(OSError):  # Containers may share a hostname and not their process ids.
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    own: Owner = {
-        "host": host,
-        "process": [machine, os.getpid(), psutil.Process().create_time()],  # Process ids are used again.
-        "job": slurm_job(),
-        "beat": 0,
-        "folder": folder.stat().st_ino,  # which a copy of the folder does not have
-    }
+    own = this_process() | {"folder": folder.stat().st_ino}  # which a copy of the folder does not have
     with world.idle():
         _acquire(path, own)
     released = threading.Event()
@@ -77,6 +68,25 @@ def locked(folder: Path, world: World) -> Iterator[None]:
         release()
 
 
+def this_process() -> Owner:
+    machine = host = socket.gethostname()
+    with suppress(OSError):  # Containers may share a hostname and not their process ids.
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    process = [machine, os.getpid(), psutil.Process().create_time()]  # Process ids are used again.
+    return {"host": host, "process": process, "job": slurm_job(), "beat": 0}
+
+
+def has_ended(found: Owner, own: Owner) -> bool:
+    """Whether that is certain: it was a process on this machine, or this Slurm job before it was requeued."""
+    machine, pid, created = found["process"]
+    if machine == own["process"][0]:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            return abs(process.create_time() - created) >= 2 or process.status() == psutil.STATUS_ZOMBIE
+        return True
+    return bool(found["job"] and own["job"] and found["job"][0] == own["job"][0] and found["job"][1] < own["job"][1])
+
+
 def _acquire(path: Path, own: Owner) -> None:
     while True:
         with suppress(FileExistsError), path.open("x") as file:
@@ -98,16 +108,10 @@ def _acquire(path: Path, own: Owner) -> None:
 
 
 def _is_alive(path: Path, found: Owner, own: Owner) -> bool:
-    machine, pid, created = found["process"]
-    if machine == own["process"][0]:
-        if found.get("folder") not in (None, own["folder"]):
-            return False  # This is a copy of a live run.
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            return abs(process.create_time() - created) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    if has_ended(found, own):
         return False
-    if found["job"] and own["job"] and found["job"][0] == own["job"][0] and found["job"][1] < own["job"][1]:
-        return False  # this Slurm job, before it was requeued
+    if found["process"][0] == own["process"][0]:
+        return found.get("folder") in (None, own["folder"])  # Otherwise this is a copy of a live run.
     logger.info(f"{path.parent} was locked on {found['host']}. Waiting up to {STALE_SECONDS:g} s for its heartbeat.")
     deadline = time.monotonic() + STALE_SECONDS
     while time.monotonic() < deadline and path.exists():

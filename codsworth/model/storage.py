@@ -42,7 +42,7 @@ WEIGHTS = "model"
 
 
 def save(folder: Path, loaded: LoadedModel, weights: Tensors, end_id: int, start_id: int | None = None) -> None:
-    """With no `weights`, their files are in the folder already."""
+    """With no `weights`, other ranks write those."""
     token_ids = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     if isinstance(loaded.model, Pretrained):
         # Under the names that the original has on disk, so that whatever loaded it loads this.
@@ -59,8 +59,8 @@ def save(folder: Path, loaded: LoadedModel, weights: Tensors, end_id: int, start
         write_json(folder / "config.json", _description(folder, loaded) | token_ids)
         if weights:
             write_tensors(folder, WEIGHTS, weights)
-    # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
-    write_index(folder, WEIGHTS)
+    if weights:  # Even for one file. Without an index, vLLM takes every safetensors file in a folder for weights.
+        write_index(folder, WEIGHTS)
 
 
 def check_finite(loaded: LoadedModel, weights: Tensors, step: int) -> None:
@@ -113,8 +113,9 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
 
 def load(name: str, trust_code: bool) -> LoadedModel:
     """A checkpoint of ours, or any transformers causal LM, for inference."""
-    ours = read_json(Path(name, "config.json"), {}).get("codsworth")
-    if ours and (loaded := _load_ours(Path(name), ours, trust_code)):
+    folder = model_folder(name, "weights")
+    ours = read_json(folder / "config.json", {}).get("codsworth")
+    if ours and (loaded := _load_ours(folder, ours, trust_code)):
         return loaded
     stock = load_pretrained(name, trust_code).eval()
     context = stock.context_limit or pretrained.USUAL_CONTEXT

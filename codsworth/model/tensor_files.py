@@ -15,6 +15,7 @@ from codsworth.model.shards import is_sharded, local, shard_group, shard_height
 SHARD_BYTES = 2 * 10**9
 
 Tensors = dict[str, Tensor]
+Contents = dict[str, tuple[str, int]]  # for each tensor, the name and the size of its file
 StateDict = Mapping[str, Any]  # tensors and plain values, by name
 
 
@@ -56,10 +57,12 @@ def write_shard(folder: Path, name: str, number: int, count: int, tensors: Tenso
     return path
 
 
-def write_index(folder: Path, name: str) -> None:
+def write_index(folder: Path, name: str, contents: Contents | None = None) -> None:
+    """`contents` is for files that lie elsewhere."""
     files = TensorFiles(folder, name).files
-    size = sum(file.stat().st_size for file in set(files.values()))
-    index = {"metadata": {"total_size": size}, "weight_map": {key: file.name for key, file in files.items()}}
+    contents = contents or {key: (file.name, file.stat().st_size) for key, file in files.items()}
+    size = sum(size for _, size in set(contents.values()))
+    index = {"metadata": {"total_size": size}, "weight_map": {key: file for key, (file, _) in contents.items()}}
     write_json(folder / f"{name}.safetensors.index.json", index)
 
 

@@ -1,18 +1,20 @@
 """Making a token store, on every core of every task, in steps that a killed job never has to repeat."""
 
 import itertools
+import os
 import re
 import shutil
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from loguru import logger
 
-from codsworth import hub
+from codsworth import bucket, hub
 from codsworth.config.checks import corpora
 from codsworth.config.schema import Config, DataConfig
 from codsworth.data import lineage, store
@@ -20,6 +22,7 @@ from codsworth.data.chat import Chat
 from codsworth.data.store import Origin, Store, is_finished
 from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
+from codsworth.distributed.lease import Lease, leased
 from codsworth.distributed.lock import Busy, locked
 from codsworth.distributed.world import World
 from codsworth.errors import UserError
@@ -40,10 +43,14 @@ def ensure_stores(cfg: Config, owner: str | None, world: World) -> list[Path]:
     while len(folders) < len(mixture):
         data, folder = world.on_main(_next_store, cfg, mixture, owner, folders)
         with ExitStack() as held:
-            while (state := world.on_main(_claim, data, folder, world, held)) == "busy":
-                stop_if_signalled(world, folder / WORK)
-            if state == "ours":
-                _prepare(data, folder, world)
+            own = bucket.copy_of(folder)
+            while (state := world.on_main(_claim, data, folder, cfg.run.lease, world, held)) == "busy":
+                stop_if_signalled(world, own / WORK)
+            if state not in ("finished", "taken"):
+                if not world.on_main(is_finished, own):  # A copy may lack only its upload.
+                    _prepare(data, own, world)
+                if isinstance(state, Lease):
+                    world.on_main(_publish, data, folder, state)
         if state != "taken":
             folders.append(folder)
     return folders
@@ -71,32 +78,40 @@ def _next_store(
         Store(str(data.dir))  # A mistyped folder must not become the default corpus.
     if data.tokenizer in lineage.UNNAMED:
         data = vocabulary.choose_tokenizer(data, cfg, owner)
-    return data, origin.store_path(data)
+    return data, origin.store_path(data, cfg.run.dir)
 
 
-def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str:
+def _claim(data: DataConfig, folder: Path, seconds: float, world: World, held: ExitStack) -> str | Lease:
     """Whether the store is "finished", "busy" with another job, or "ours" to make for as long as `held` is open.
 
-    Its name is "taken" if that job has meanwhile made it with another template or other marks.
+    Its name is "taken" if that job has meanwhile made it with another template or other marks. In a bucket, the lease
+    stands for "ours".
     """
-    work = folder / WORK
+    own = bucket.copy_of(folder)
+    work = own / WORK
+    lease = None
     revalidate(folder)
-    if not is_finished(folder):
-        others = [path.name for path in folder.glob("[!.]*") if path.name != "lock"]
-        if others and not work.exists() and not is_finished(folder):  # Another job may have finished just now.
+    if not is_finished(bucket.shown(folder)):
+        names = bucket.entries(folder)
+        others = sorted(name for name in names - {"lock"} if not name.startswith("."))
+        if others and not names & {WORK, bucket.LEASE} and not is_finished(folder):  # Another job may just have ended.
             raise UserError(f"data.dir={folder} holds {others[0]} and is not a token store. Choose an empty folder.")
         # Refused input must leave nothing behind. This runs last of all, once the lock has gone.
         held.callback(_remove_if_empty, [path for path in (work, *work.parents) if not path.exists()])
         try:
-            held.enter_context(locked(folder, world))
+            with ExitStack() as locks:
+                locks.enter_context(locked(own, world))
+                if own != folder:
+                    lease = locks.enter_context(leased(own, seconds))
+                held.push(locks.pop_all())
         except Busy:
             held.pop_all()
             _say_once(f"Waiting for the job that is preparing {folder}.")
             time.sleep(1)
             return "busy"
-    if not is_finished(folder):
+    if not is_finished(bucket.shown(folder)):
         work.mkdir(exist_ok=True)  # This marks the folder as no part of a source that it may lie in.
-        return "ours"
+        return lease or "ours"
     shutil.rmtree(work, ignore_errors=True)  # Its job may have been killed at the last moment.
     if not (data.dir or origin.suits(folder, data)):
         return "taken"
@@ -104,11 +119,23 @@ def _claim(data: DataConfig, folder: Path, world: World, held: ExitStack) -> str
     return "finished"
 
 
+def _publish(data: DataConfig, folder: Path, lease: Lease) -> None:
+    """Upload a finished store, its manifest last, and keep its files as the copy for reading."""
+    own = bucket.copy_of(folder)
+    logger.info(f"Uploading {folder}.")
+    files = sorted(set(own.glob("[!.]*")) - {own / "lock"}, key=lambda file: file.name == store.MANIFEST)
+    for file in files:
+        lease.upload(file, is_final=True)
+    for file in reversed(files):
+        os.renames(file, folder / file.name)
+    origin.check_fresh(folder, data)
+
+
 def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     work = folder / WORK
     planned, found = world.on_main(_begin, data, folder)
     revalidate(work)
-    tokenizer = load_tokenizer(folder).with_marks(data)
+    tokenizer = replace(world.on_main(load_tokenizer, folder)).with_marks(data)
     # The tokenizer's tables are built and its template is compiled here, once, and not in every worker.
     tokenizer.weight(np.array([tokenizer.end_id]))
     chat = Chat(tokenizer) if tokenizer.template else None

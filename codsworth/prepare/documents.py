@@ -13,7 +13,7 @@ import numpy as np
 
 from codsworth import hub
 from codsworth.config.schema import DataConfig
-from codsworth.errors import DISK_FULL, UserError, causes, first_line
+from codsworth.errors import DISK_FULL, CodsworthError, UserError, causes, first_line
 from codsworth.prepare.readers import READERS
 from codsworth.prepare.records import Bad, Broken, Record
 from codsworth.prepare.streams import Input, count_lines
@@ -147,7 +147,7 @@ def reading(source: Input) -> Iterator[None]:
         yield
     except Broken as error:
         raise refusal(source, *error.args) from None
-    except UserError:
+    except CodsworthError:
         raise
     except ImportError as error:
         raise UserError(f"Reading {source.name} needs {error.name}: pip install xopen charset-normalizer.") from None

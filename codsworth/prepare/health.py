@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from codsworth import bucket
 from codsworth.config.schema import DataConfig
 from codsworth.data.store import Store, read_origin
 from codsworth.data.templates import TEMPLATE_FILE, Message
@@ -121,7 +122,7 @@ def notes(found: Mapping[str, Found], data: DataConfig, tokenizer: Tokenizer, co
     by_split: dict[str, list[str]] = {}
     for path, split in (found["val"].other_splits | found["train"].other_splits).items():
         if os.path.abspath(path) not in used:
-            by_split.setdefault(split, []).append(str(path))
+            by_split.setdefault(split, []).append(path)
     if by_split:
         note = " and ".join(f"the {split} split ({some(by_split[split])})" for split in sorted(by_split))
         if (offered := by_split.get(VALIDATION)) and not data.val_source:
@@ -147,4 +148,4 @@ def report(store: Store) -> str:
         lines.append(f"skipped {some(counted, MOST_NAMED)}")
     if stray := origin.get("skipped_files"):
         lines.append(f"skipped, by name or extension: {some(stray, MOST_NAMED)}")
-    return "\n  ".join(lines)
+    return bucket.shown("\n  ".join(lines))

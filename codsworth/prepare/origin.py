@@ -8,6 +8,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.config.schema import DataConfig
 from codsworth.data.lineage import check_tokenizer, has_template
 from codsworth.data.store import MANIFEST, Origin, Store, is_finished, read_origin
@@ -53,20 +54,23 @@ def describe(data: DataConfig, found: dict[str, Found]) -> Origin:
     return {"version": VERSION, "settings": settings_of(data), "inputs": inputs}
 
 
-def store_path(data: DataConfig) -> Path:
+def store_path(data: DataConfig, run_dir: str | None) -> Path:
     """By default a store is named after what goes into it, so that changed input gets a store of its own."""
     if data.dir:
-        return Path(data.dir).expanduser()
+        return bucket.local(data.dir)
+    root = Path("data")
+    if run_dir and bucket.is_url(run_dir):  # beside the run, unless that takes up a whole bucket
+        root = bucket.local(re.sub(r"(?<!/)/[^/]+$", "", run_dir.rstrip("/")) + "/stores")
     stem = Path(data.source).stem if data.source else "stdlib{}{}".format(*sys.version_info)
     name = re.sub(r"\W+", "-", stem).strip("-") or "corpus"
     named = data
     if tokenizer := _local_tokenizer(data):  # By its vocabulary, as every checkpoint of a run has the same tokenizer.
         named = replace(data, tokenizer=tokenizer.without_chat().fingerprint)
-    folder = _path_by_input(name, named)
+    folder = _path_by_input(root, name, named)
     number = 1
     while is_finished(folder) and not suits(folder, data):
         number += 1  # Unlike stores that would have one name get a number.
-        folder = _path_by_input(f"{name}-{number}", named)
+        folder = _path_by_input(root, f"{name}-{number}", named)
     return folder
 
 
@@ -82,12 +86,12 @@ def _local_tokenizer(data: DataConfig) -> Tokenizer | None:
     return load_tokenizer(data.tokenizer, data.end_token) if is_local else None
 
 
-def _path_by_input(name: str, data: DataConfig) -> Path:
+def _path_by_input(root: Path, name: str, data: DataConfig) -> Path:
     def path(origin: object) -> Path:
-        return Path("data", f"{name}-{digest(origin)[:8]}")
+        return root / f"{name}-{digest(origin)[:8]}"
 
     earlier = []  # stores with these settings, newest first
-    for manifest in sorted(Path("data").glob(f"{name}-*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
+    for manifest in sorted(root.glob(f"{name}-*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
         made_from: Json = {key: x for key, x in read_origin(manifest.parent).items() if key in ("version", "inputs")}
         if manifest.parent == path(made_from | {"settings": settings_of(data)}):
             is_from_hub = all(file[0].startswith("hf://") for files in made_from["inputs"].values() for file in files)
@@ -95,7 +99,12 @@ def _path_by_input(name: str, data: DataConfig) -> Path:
                 return manifest.parent  # It pins its revision, whatever becomes of HF_HOME.
             earlier.append(manifest.parent)
     try:
-        return path(describe(data, find_inputs(data)))
+        named = path(describe(data, find_inputs(data)))
+        # On each fresh machine, the same files have other times.
+        for folder in earlier if bucket.url_of(root) and named not in earlier else ():
+            if (origin := read_origin(folder))["version"] == VERSION and not _change(origin, data):
+                return folder
+        return named
     except Missing:  # Text is often deleted once it is tokenized.
         if not earlier:
             raise
@@ -139,7 +148,7 @@ def _change(origin: Origin, data: DataConfig) -> str | None:
             return f"it was made from {len(recorded)} {split} files, and now there are {len(inputs)}"
         for (name, size, modified), one in zip(recorded, inputs):
             if (name, size, modified) != (one.name, one.size, one.modified):
-                known = one.modified and size == one.size and origin["digests"].get(name)
+                known = "://" not in one.name and size == one.size and origin["digests"].get(name)
                 if not known or known != sha256(Path(one.name)):
                     return f"{one.name} is not what it was made from"
     return None

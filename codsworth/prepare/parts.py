@@ -16,6 +16,7 @@ from typing import IO, NamedTuple, TypedDict
 
 import numpy as np
 
+from codsworth import bucket
 from codsworth.config.schema import DataConfig
 from codsworth.data.chat import Chat
 from codsworth.data.store import LINE_BITS, id_type
@@ -170,7 +171,7 @@ def tokenize(part: Part, data: DataConfig, tokenizer: Tokenizer, chat: Chat | No
     files = [
         one for one in part.inputs if one.modified and not one.start and (total < cap or one.size <= WORTH_HASHING)
     ]
-    digests = {source.name: sha256(Path(source.name)) for source in files}
+    digests = {source.name: sha256(Path(source.name)) for source in files if not bucket.is_url(source.name)}
     lines = 0 if part.inputs[-1].stop is None else count_lines(part.inputs[-1])
     return Summary(
         blocks=blocks, documents=count, tokens=total, lines=lines, skipped=skipped, signs=signs.counts, digests=digests

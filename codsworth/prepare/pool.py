@@ -1,6 +1,7 @@
 """Running jobs on every core of every rank, so that a killed preparation repeats only those that had not finished."""
 
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -30,7 +31,10 @@ def run_jobs(title: str, jobs: Mapping[str, Callable[[], T]], work: Path, world:
     left = world.on_main(lambda: [name for name in jobs if not (work / f"{name}.json").exists()])
     if len(left) < len(jobs):
         logger.info(f"{title}: {len(jobs) - len(left)} of {len(jobs)} were done before.")
-    own = left[world.rank :: world.world_size]
+    world.on_main((mark := work / world.broadcast(uuid.uuid4().hex)).touch)
+    revalidate(work)
+    sees = world.gather(mark.exists())  # A node that shares no disk with rank 0 can only wait.
+    own = left[sum(sees[: world.rank]) :: sum(sees)] if sees[world.rank] else []
     others = set(active_children())
     pool = ProcessPoolExecutor(min(world.cores, len(own)) or 1, get_context("fork"), signals.die_with_parent)
     began = reported = time.monotonic()

@@ -3,6 +3,7 @@
 Ids of the wrong width, or of another tokenizer, still decode to something. So whatever metadata there is decides.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from codsworth import bucket
 from codsworth.config.schema import DataConfig
 from codsworth.data.tokenizer import Tokenizer
 from codsworth.errors import UserError
@@ -83,7 +85,8 @@ def check(source: Input, data: DataConfig, tokenizer: Tokenizer) -> None:
 
 
 def _layout(source: Input, head: bytes, data: DataConfig) -> Layout:
-    path = Path(unpacked_name(source.name))
+    path = bucket.copy_of(unpacked_name(source.name), "reading")
+    bucket.fetch(path.parent, re.escape(path.stem) + r"\.(idx|ds\.index|ds\.metadata)")
     if path.suffix.lower() == ".ds" and (index := Path(f"{path}.index")).is_file():
         return _nanotron(index, source)
     if (index := path.with_suffix(".idx")).is_file():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from codsworth import bucket
 from codsworth.config.schema import DataConfig
 from codsworth.errors import UserError, some, suggest
 from codsworth.files import read_json
@@ -32,7 +33,7 @@ _ABOUT_THE_DATA = re.compile(
 class Found:
     inputs: list[Input]
     skipped: list[str] = field(default_factory=list)  # by name or extension
-    other_splits: dict[Path, str] = field(default_factory=dict)  # the split of each file that was left out for it
+    other_splits: dict[str, str] = field(default_factory=dict)  # the split of each file that was left out for it
     repeats: list[str] = field(default_factory=list)  # further names of files that are among the inputs
 
 
@@ -51,7 +52,11 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
     if source.startswith("hf://"):
         files = remote.files(source, data)
         return Found([Input(name, format_of(name, data) or "text", size) for name, size in files])
-    path = Path(os.path.expanduser(source))
+    with bucket.outline(source) as path:
+        return _find_files(path, source, data, key)
+
+
+def _find_files(path: Path, source: str, data: DataConfig, key: str) -> Found:
     if path.is_file():
         if not path.stat().st_size:
             raise UserError(f"{path} is empty. Point {key} at a file that has text.")
@@ -63,10 +68,11 @@ def find(source: str | None, data: DataConfig, key: str = "data.source") -> Foun
     wanted = VALIDATION if for_validation else data.hub_split
     if not (listed := listing(path, wanted, or_else=data.hub_split)):
         problem = "is an empty folder" if path.is_dir() else "matches no file or folder"
-        raise Missing(f"{key}={source} {problem}. Check the path; it is relative to {Path.cwd()}.")
+        where = "URL" if bucket.is_url(source) else f"path; it is relative to {Path.cwd()}"
+        raise Missing(f"{key}={source} {problem}. Check the {where}.")
     found = _choose(listed, data, wanted)
     if for_validation and source == data.source:  # Here, the files that name no split are for training.
-        named = other_splits([*(Path(one.name) for one in found.inputs), *found.other_splits], data, TRAIN)
+        named = other_splits(map(Path, [*(one.name for one in found.inputs), *found.other_splits]), data, TRAIN)
         found = replace(found, inputs=[one for one in found.inputs if Path(one.name) in named] or found.inputs)
     if not found.inputs:
         raise Missing(
@@ -98,8 +104,11 @@ def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
     for path in formats:
         if path not in others and first_names.setdefault(identity(path), path) != path:
             repeats.append(str(path))
-    skipped = [str(path) for path in sorted(listed) if path not in formats and not path.name.endswith(side_files)]
-    return Found([Input.local(path, formats[path]) for path in first_names.values()], skipped, others, repeats)
+    skipped = [
+        bucket.shown(path) for path in sorted(listed) if path not in formats and not path.name.endswith(side_files)
+    ]
+    inputs = [Input.local(path, formats[path]) for path in first_names.values()]
+    return Found(inputs, skipped, {bucket.shown(path): split for path, split in others.items()}, repeats)
 
 
 def _without_extension(path: Path) -> str:
@@ -108,7 +117,7 @@ def _without_extension(path: Path) -> str:
 
 def identity(path: str | Path) -> object:
     """The same for every link to a file. Size and time are there for filesystems that make up their inode numbers."""
-    if str(path).startswith("hf://"):
+    if "://" in str(path):
         return path
     status = os.stat(path)
     return status.st_dev, status.st_ino or hash(os.path.realpath(path)), status.st_size, status.st_mtime_ns
@@ -169,7 +178,7 @@ def _expand(folder: Path, pattern: tuple[str, ...], entered: set[str]) -> Iterat
 
 def _is_ours(folder: Path) -> bool:
     """A token store or a run folder, perhaps one that this very command is beginning."""
-    signs = (["store.json"], [".parts"], ["provenance.json", "config.yaml"], ["logs/rank0.log"])
+    signs = (["store.json"], [".parts"], [bucket.LEASE], ["provenance.json", "config.yaml"], ["logs/rank0.log"])
     return any(all(os.path.exists(folder / name) for name in names) for names in signs)
 
 

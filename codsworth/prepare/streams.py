@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from codsworth import bucket, bucket_client
 from codsworth.errors import UserError
 from codsworth.prepare import remote
 
@@ -37,7 +38,7 @@ _CONTAINERS = {
 class Input:
     """A file, or the part of it from `start` to `stop`: in bytes, or for Parquet in row groups."""
 
-    name: str  # a path or a hub URL
+    name: str  # a path or a URL
     format: str
     size: int
     modified: int = 0
@@ -49,7 +50,7 @@ class Input:
     @staticmethod
     def local(path: Path, format: str, plain: bool = False) -> "Input":
         status = path.stat()
-        return Input(str(path), format, status.st_size, status.st_mtime_ns, plain=plain)
+        return Input(bucket.shown(path), format, status.st_size, status.st_mtime_ns, plain=plain)
 
     @property
     def is_whole(self) -> bool:
@@ -64,7 +65,8 @@ def unpacked_name(name: str) -> str:
 def open_stored(source: Input) -> Iterator[IO[bytes]]:
     """The whole file, as it is stored. It has no name, so xopen goes by the content: downloads lose extensions."""
     path = remote.local_path(source.name)
-    with open(os.open(path, os.O_RDONLY), "rb") if path else remote.stream(source.name, source.size) as stored:
+    stream: Any = bucket_client.stream if (is_url := bucket.is_url(source.name)) else remote.stream
+    with open(os.open(path, os.O_RDONLY), "rb") if path and not is_url else stream(source.name, source.size) as stored:
         if source.size < 1024:
             content = stored.read().decode("latin-1")
             for opening, command in _POINTERS.items():

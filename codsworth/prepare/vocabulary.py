@@ -35,20 +35,20 @@ def choose_tokenizer(data: DataConfig, cfg: Config, owner: str | None) -> DataCo
     shared = replace(data, mixture=tuple(map(origin.settings_of, takers)))
     if cfg.init.checkpoint and owner:
         for candidate in (shared, data):
-            if _is_made_with(candidate, owner):
+            if _is_made_with(candidate, owner, cfg):
                 return candidate  # the store that the parent run made
     if owner and data.tokenizer == "auto":
         return replace(data, tokenizer=owner)
     if not others or is_finished(data.dir) or "tokenizer" in cfg.data.mixture[0]:
         return data
-    if data.tokenizer == "auto" and (lender := tokenizer_at_hand(others)) and not _is_made_with(shared, lender):
+    if data.tokenizer == "auto" and (lender := tokenizer_at_hand(others)) and not _is_made_with(shared, lender, cfg):
         return replace(data, tokenizer=lender)
     return shared
 
 
-def _is_made_with(data: DataConfig, tokenizer: str) -> bool:
+def _is_made_with(data: DataConfig, tokenizer: str, cfg: Config) -> bool:
     try:
-        folder = origin.store_path(data)
+        folder = origin.store_path(data, cfg.run.dir)
     except Missing:
         return False
     return is_finished(folder) and Store(folder).has_vocabulary_of(load_tokenizer(tokenizer))

@@ -1,9 +1,8 @@
 """How --baseline and --label name runs: by a path, or by KEY=VALUE."""
 
-import os
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
+from codsworth import bucket
 from codsworth.config.keys import as_number, value
 from codsworth.errors import UserError
 from codsworth.report.results import Result
@@ -26,7 +25,7 @@ def select(name: str, sources: Sequence[Source]) -> list[Source]:
         found = value(source.config, f"{key}.name") or value(source.config, key)  # as in optim=adamw
         return spelt(source.code() if key == "code" else found) == spelt(text)
 
-    path = Path(os.path.expanduser(name)).resolve()
+    path = bucket.copy_of(name, "reading").resolve()
     named = [one for one in sources if one.path.resolve() == path]
     return named or [one for one in sources if (name and one.path.resolve().is_relative_to(path)) or has_value(one)]
 

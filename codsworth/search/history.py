@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.checkpoint.checkpoints import peek_state
 from codsworth.checkpoint.run_dir import RunDir, run_of
 from codsworth.data.dataset import TrainData
@@ -64,7 +65,7 @@ def _ancestry(run: RunDir) -> Iterator[tuple[RunDir, int, str | None]]:
         run = earlier
         last = peek_state(checkpoint).get("step") or int(checkpoint.name.removeprefix("step_"))
         if parent["state"] != "all" or name:
-            name = str(run.path)
+            name = bucket.shown(run.path)
     yield run, last, name
     if (model := run.config().model).is_pretrained:
         logger.warning(f"What {model.name} had trained on before is unknown, and left out.")

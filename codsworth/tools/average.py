@@ -8,6 +8,7 @@ from pathlib import Path
 from loguru import logger
 from torch import Tensor
 
+from codsworth import bucket
 from codsworth.checkpoint import checkpoints as stored
 from codsworth.checkpoint.run_dir import run_of
 from codsworth.config.keys import leaves
@@ -52,7 +53,7 @@ def average(checkpoints: list[Path], output: Path) -> None:
         write_weights(folder, last.weights, mean)
 
     with atomic_output(output) as path:
-        stored.write(path, last.state | {stored.MEAN_OF: [str(model.path) for model in models]}, fill)
+        stored.write(path, last.state | {stored.MEAN_OF: [bucket.shown(model.path) for model in models]}, fill)
     print(f"Wrote {output}, the mean of steps {', '.join(str(model.state['step']) for model in models)}.")
 
 

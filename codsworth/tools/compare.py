@@ -8,6 +8,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.checkpoint import provenance
 from codsworth.checkpoint.metrics import iter_metrics
 from codsworth.checkpoint.run_dir import RunDir
@@ -52,7 +53,7 @@ def compare(
             raise UserError(f"{output} is among the inputs. Choose another --output.")
         write_table(output, table)
         notes.append(f"Wrote {output}.")
-    print("\n".join([as_plain(table), "", *notes]).rstrip())
+    print(bucket.shown("\n".join([as_plain(table), "", *notes]).rstrip()))
 
 
 def _find_runs(paths: list[Path]) -> list[RunDir]:

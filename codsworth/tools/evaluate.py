@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from loguru import logger
 
-from codsworth import hub
+from codsworth import bucket, bucket_client, hub
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.metrics import EVALUATIONS, append_metrics, iter_metrics
 from codsworth.checkpoint.run_dir import RunDir, run_of, trained_on
@@ -23,12 +23,12 @@ from codsworth.data.corpus import Corpus, open_corpus
 from codsworth.data.tokenizer import Tokenizer, load_tokenizer
 from codsworth.distributed import signals
 from codsworth.distributed.world import World, init_distributed
-from codsworth.errors import UserError
+from codsworth.errors import UserError, first_line
 from codsworth.evaluation.core import SUITE
 from codsworth.evaluation.scoring import Scorer, check_context
 from codsworth.evaluation.tasks import TASKS, VALIDATION, Tasks, load_tasks
 from codsworth.evaluation.validation import Validation
-from codsworth.files import digest, write_json
+from codsworth.files import Json, digest, write_json
 from codsworth.model import storage
 from codsworth.model.creation import LoadedModel
 from codsworth.model.interface import hidden_size
@@ -48,7 +48,7 @@ def evaluate(config: Config) -> None:
     memory.steady_allocator()
     with init_distributed(config.dist, Path("runs")) as world, requeue.on_interruption(world, config.cluster):
         name = world.on_main(model_to_score, config.eval)
-        run = RunDir(Path(name).expanduser())
+        run = RunDir(bucket.local(name))
         is_run = world.on_main(lambda: run.exists() or (config.eval.watch and not (run / "config.json").exists()))
         if not config.eval.tasks:
             config = changed(config, eval={"tasks": _default_tasks(config, is_run or bool(run_of(name)))})
@@ -80,7 +80,7 @@ def model_to_score(settings: EvalConfig) -> str:
         folder = hub.model_folder(settings.model, "tokenizer")
         if not (RunDir(folder).exists() or (folder / "config.json").exists()):
             raise hub.no_model_in(settings.model)
-    return settings.model
+    return str(bucket.local(settings.model)) if bucket.is_url(settings.model) else settings.model
 
 
 def _default_tasks(config: Config, has_run: bool) -> tuple[str, ...]:
@@ -99,6 +99,7 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
     try:
         while (step := world.on_main(next, upcoming, None)) is not None:
             path = checkpoints.path_of(run.checkpoints, step)
+            bucket.refresh(path)
             cached = world.on_main(
                 lambda: {r.get("asked"): r.get("scores", {}) for r in iter_metrics(run / EVALUATIONS)}
             )
@@ -115,10 +116,9 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
                 cached[key] = score_model(*loaded, text, tasks, config, world, step)
                 del loaded  # before the next one is loaded
                 if world.is_main:
-                    try:
-                        append_metrics(run / EVALUATIONS, {"step": step, "asked": key, "scores": cached[key]})
-                    except OSError as error:
-                        logger.warning(f"These scores cannot be kept in {run.path}: {error.strerror}.")
+                    _keep(run, {"step": step, "asked": key, "scores": cached[key]})
+                for file in path.glob("*.safetensors") if bucket.url_of(path) else ():
+                    file.unlink(missing_ok=True)
             scores = cached[key]
             if world.is_main:
                 _show(str(path), scores, config.data)
@@ -130,6 +130,16 @@ def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Score
     return scores
 
 
+def _keep(run: RunDir, entry: Json) -> None:
+    try:
+        bucket.refresh(file := run / EVALUATIONS)
+        append_metrics(bucket.fetch(file), entry)
+        if url := bucket.url_of(file):
+            bucket_client.upload(url, file)
+    except (OSError, UserError) as error:
+        logger.warning(f"These scores cannot be kept in {run.path}: {first_line(error)}.")
+
+
 def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
     seen: set[int] = set()
     alive_at = time.monotonic()
@@ -138,6 +148,7 @@ def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
         logger.info(f"Waiting for a run to begin in {run.path}.")
     while not signals.received:
         world.progress()
+        bucket.refresh(run.path)
         before = pulse
         pulse = run.pulse()
         abandoned = time.monotonic() - alive_at > ABANDONED_SECONDS
@@ -151,7 +162,7 @@ def _checkpoint_steps(run: RunDir, watch: bool, world: World) -> Iterator[int]:
         elif ended:
             return
         else:
-            time.sleep(0.5)
+            time.sleep(2 if bucket.url_of(run.path) else 0.5)
 
 
 def _load(name: str, config: Config, verify: bool = False) -> tuple[LoadedModel, Tokenizer]:
@@ -166,6 +177,7 @@ def _unless_deleted(checkpoint: Path, read: Callable[[], T], world: World) -> T 
     try:
         found = read()
     except Exception:
+        bucket.refresh(checkpoint)
         if checkpoint.exists():
             raise
     if all(world.gather(found is not None)):
@@ -184,7 +196,7 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
         for metric in shown:
             if metric not in ("n", "shots", "coverage") and not metric.endswith("_stderr"):
                 rows.append((label, f"{summary['n']:,}", metric, shown[metric], shown.get(f"{metric}_stderr", "")))
-    print(name, table(rows), sep="\n")
+    print(bucket.shown(name), table(rows), sep="\n")
     if summary := scores.get(VALIDATION, {}):
         percent = math.floor(1000 * summary["coverage"]) / 10
         print(f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text (see eval.max_tokens).")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from codsworth import bucket
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.metrics import describe_scores, iter_metrics, read_history
 from codsworth.checkpoint.run_dir import RunDir
@@ -71,7 +72,7 @@ def _inspect_store(store: Store) -> None:
 
 def _progress(run: RunDir) -> str:
     [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
-    return f"{run.path}: step {last['step']} of {run.config().train.steps}  {describe_scores(last)}"
+    return f"{bucket.shown(run.path)}: step {last['step']} of {run.config().train.steps}  {describe_scores(last)}"
 
 
 def _inspect_steps(run: RunDir, given: str, checkpoint: str | None) -> None:
@@ -97,8 +98,8 @@ def _inspect_steps(run: RunDir, given: str, checkpoint: str | None) -> None:
     else:
         shown = list(itertools.islice(sequences, MOST_SHOWN if steps[1:] else None))
     for title, store, spans in shown:
-        where = ", ".join(f"{start} to {stop}" for start, stop in spans)
-        print(f"\n--- sequence {title}: tokens {where} of {store.path}{_sources(store, spans)}\n{_text(store, spans)}")
+        where = ", ".join(f"{start} to {stop}" for start, stop in spans) + f" of {bucket.shown(store.path)}"
+        print(f"\n--- sequence {title}: tokens {where}{_sources(store, spans)}\n{_text(store, spans)}")
     total = sum(
         len(range(max(steps[0], one.steps[0]), min(steps.stop, one.steps.stop))) * one.global_batch
         for one in stages(cfg)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from codsworth import bucket
 from codsworth.checkpoint.locate import run_path
 from codsworth.checkpoint.provenance import snapshot
 from codsworth.checkpoint.run_dir import RunDir
@@ -107,10 +108,10 @@ def _jobs(command: str, configs: list[Config], ranks: int = 1) -> Jobs:
     unfinished = []
     for config in configs:
         check_config(config, ranks)
-        folder = RunDir(run_path(config))
+        folder = RunDir(bucket.local(bucket.shown(run_path(config))))
         folder.check_recipe(config)
         if folder.is_finished():
-            print(folder.finished_notice(config))
+            print(bucket.shown(folder.finished_notice(config)))
         else:
             unfinished.append(config)
     jobs = {"prepare": [changed(config, cluster={"nodes": 1}) for config in unprepared.values()], command: unfinished}
@@ -237,7 +238,7 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
 
 def _announce(command: str, job: Any, config: Config) -> None:
     where = {"train": f", run folder {run_path(config)}", "ladder": f", results in {run_path(config)}"}.get(command, "")
-    print(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}")
+    print(bucket.shown(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}"))
 
 
 def _is_prepared(config: Config) -> bool:

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from codsworth import bucket
 from codsworth.callbacks.interface import Run
 from codsworth.callbacks.layer_norms import LayerNorms
 from codsworth.callbacks.progress import Progress
@@ -82,6 +83,8 @@ class Callbacks:
 
     def on_save(self, path: Path) -> None:
         """When the checkpoint at `path` is complete."""
+        if self.awaits_saves and (url := bucket.url_of(path)):  # Other ranks' files have gone straight to the bucket.
+            path = bucket.fetch(bucket.local(url), ".*")
         _call(self._all, "on_save", self._run, path)
 
     def on_end(self) -> None:

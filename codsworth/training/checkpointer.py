@@ -9,10 +9,12 @@ from typing import Any
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.checkpoint import checkpoints
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.sharded import ShardWriter
 from codsworth.checkpoint.start import Start
+from codsworth.checkpoint.uploads import Uploads
 from codsworth.config.checks import format_size
 from codsworth.config.schema import Config
 from codsworth.config.stages import stage_at
@@ -54,6 +56,7 @@ class Checkpointer:
         self._inherited_files = inherited_files(str(cfg.model.name)) if cfg.model.is_pretrained else {}
         self._turn_end_id = turn_end_id(data.corpus.tokenizer) if data.corpus.tokenizer.template else None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._uploads = Uploads.current  # if the run lies in a bucket
         self._saved_at = time.monotonic()
         if not self.in_background:
             logger.info("Training will wait for each save, since a copy of the state does not fit in host memory.")
@@ -61,6 +64,8 @@ class Checkpointer:
     def load(self, start: Start) -> None:
         if not start.checkpoint:
             return
+        with self._world.idle():  # Another node may not have it yet.
+            bucket.fetch(start.checkpoint, ".*" if start.state else f"(?!{checkpoints.OPTIMIZER}).*")
         grown = storage.restore(start.checkpoint, self._loaded)
         for name, part in self._parts.items():
             if start.state and name in start.state["parts"]:  # A branch may have a part that its parent lacked.
@@ -91,6 +96,8 @@ class Checkpointer:
         """By rank 0's clock. This is also the moment to hear of a write that failed."""
         if self._writing and self._writing.done():
             self.wait()
+        if self._uploads:
+            self._uploads.poll()
         return self._world.is_main and 0 < self._cfg.checkpoint.minutes * 60 <= time.monotonic() - self._saved_at
 
     def save(self, step: int, wait: bool, prune: bool) -> Path:
@@ -114,7 +121,8 @@ class Checkpointer:
         path = checkpoints.path_of(self._run_dir.checkpoints, step)
         partial = aside(path)
         if self._shards:
-            partial = self._world.broadcast(partial)
+            if not self._uploads:  # Each rank uploads from a folder of its own, so nodes need no shared disk.
+                partial = self._world.broadcast(partial)
             sharded = {
                 name: tensors.pop(name) for name in list(tensors) if any(map(is_sharded, tensors[name].values()))
             }
@@ -126,10 +134,14 @@ class Checkpointer:
             tensors = {name: _snapshot(own, copy) for name, own in tensors.items()}
             self._writing = self._writer.submit(self._write, path, partial, state, tensors, prune)
         elif self._shards:
-            self._writing = self._writer.submit(self._shards.finish)
+            self._writing = self._writer.submit(self._shards.finish, partial)
+        if self._uploads:
+            self._uploads.add(step, path if self._world.is_main else partial, self._writing, self._decay_start, prune)
         if not copy:
             self.wait()
         if wait:
+            if self._uploads:
+                self._uploads.poll(block=True)
             self._world.barrier()
         self._saved_at = time.monotonic()
         return path
@@ -149,7 +161,7 @@ class Checkpointer:
         storage.check_finite(self._loaded, tensors.get(storage.WEIGHTS, {}), state["step"])
 
         def fill(folder: Path) -> dict[str, str]:
-            checksums = self._shards.finish() if self._shards else {}
+            checksums = self._shards.finish(folder) if self._shards else {}
             storage.save(folder, self._loaded, tensors.pop(storage.WEIGHTS, {}), tokenizer.end_id, tokenizer.start_id)
             if not self._inherited_files:
                 tokenizer.save(folder)
@@ -165,9 +177,10 @@ class Checkpointer:
 
         sync(self._run_dir.metrics)  # No checkpoint may be ahead of the metrics.
         checkpoints.write(path, state, fill, partial)
-        if prune:
-            checkpoints.prune(path.parent, state["step"], self._cfg.checkpoint, self._decay_start)
-        logger.info(f"Saved {path}.")
+        if not self._uploads:
+            if prune:
+                checkpoints.prune(path.parent, state["step"], self._cfg.checkpoint, self._decay_start)
+            logger.info(f"Saved {path}.")
 
 
 def _snapshot(tensors: Tensors, copy: bool) -> Tensors:

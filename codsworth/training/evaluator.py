@@ -4,6 +4,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.checkpoint.metrics import BEFORE, copy_metrics, describe_scores, last_record
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.start import Start
@@ -51,7 +52,7 @@ class Evaluator:
     def on_start(self, start: Start, metrics: Path) -> dict[str, float]:
         """Redo an evaluation that a signal cut short. Or return the scores of weights that come trained."""
         if self._cfg.eval.contamination:
-            note_first_steps(self._tasks, RunDir(metrics.parent), self._world)
+            note_first_steps(self._tasks, RunDir(bucket.local(bucket.shown(metrics.parent))), self._world)
         if start.resuming:
             if "val_loss" in self._world.on_main(last_record, metrics):
                 self.last_scored = start.step

@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from loguru import logger
 
+from codsworth import bucket
 from codsworth.checkpoint import checkpoints, provenance
 from codsworth.checkpoint.metrics import LARGEST_LOSS, Record, copy_metrics, describe_scores, last_record
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.checkpoint.start import Start, optimizer_name
+from codsworth.checkpoint.uploads import Uploads, in_bucket
 from codsworth.cluster import requeue
 from codsworth.config.schema import Config
 from codsworth.config.stages import stages_from
@@ -42,9 +44,11 @@ def running(cfg: Config, run_dir: RunDir) -> Iterator[World]:
     divergence = None
     with init_distributed(cfg.dist, run_dir.path) as world, ExitStack() as held:
         check_config(cfg, world.world_size, cfg.train.steps)  # before hours of preparation; early stages may be over
+        if url := bucket.url_of(run_dir.path):
+            held.enter_context(in_bucket(cfg, run_dir, world))
         world.on_main(run_dir.check_recipe, cfg)
         if not world.on_main(run_dir.is_finished):  # Nothing in a finished run's folder is touched.
-            world.on_main(lambda: held.enter_context(locked(run_dir.path, world)))
+            world.on_main(lambda: url or held.enter_context(locked(run_dir.path, world)))
             revalidate(run_dir.path)
             held.enter_context(log_to_file(run_dir / f"logs/rank{world.rank}.log"))
             held.enter_context(explaining_disk_errors(run_dir.path))
@@ -87,6 +91,8 @@ def record_launch(cfg: Config, run_dir: RunDir, start: Start, data: TrainData, t
         # Steps after the checkpoint will be taken again. A branch inherits the steps that led to it.
         origin = RunDir(start.checkpoint.resolve().parents[1]) if start.checkpoint and not start.resuming else run_dir
         copy_metrics(origin.metrics, run_dir.metrics, start.step)
+        if Uploads.current:
+            Uploads.current.begin(start.step)
         if not cfg.optim.factory:  # Its own arguments may win.
             logger.info(trainer.optimizer.describe_auto())
         _log_outlook(cfg, data)
