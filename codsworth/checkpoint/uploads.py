@@ -108,7 +108,7 @@ class Uploads:
         written.result()
         for file in folder.glob("*"):
             if file.name != STATE:
-                self._lease.upload(file, is_final=True)
+                self._lease.upload(file, is_final=True, folder=checkpoints.path_of(folder.parent, step))
         if not self._world.is_main:
             return shutil.rmtree(folder, ignore_errors=True)
         wanted = {folder / name for name in checkpoints.peek_state(folder)["files"]}

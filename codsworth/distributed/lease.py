@@ -32,9 +32,9 @@ class Lease:
             logger.error(f"Another job took {os.path.dirname(self.url)} while this one was out of touch. Stopping.")
             os._exit(1)
 
-    def upload(self, file: Path, is_final: bool = False) -> None:
+    def upload(self, file: Path, is_final: bool = False, folder: Path | None = None) -> None:
         """A file that will never change is marked as a true copy, and so is not fetched again."""
-        info = client.upload(bucket.shown(file), file, self.check)
+        info = client.upload(bucket.shown((folder or file.parent) / file.name), file, self.check)
         if is_final:
             os.utime(file, (0, client.version(info)))
 

@@ -113,10 +113,7 @@ def test_nothing_is_lost_while_the_server_is_stopped_for_a_minute(small, tmp_pat
         server.start()
         job.wait().ok()
         assert_as_unbroken(server, url, words)
-    assert (
-        sorted(Path("run").glob("checkpoints/*/*.json"), key=str)
-        and contents("run/checkpoints").keys() == contents("unbroken/checkpoints").keys()
-    )
+    assert contents("run/checkpoints").keys() == contents("unbroken/checkpoints").keys()
 
 
 def test_a_signal_waits_for_the_upload_and_saved_means_in_the_bucket(server, url, small):

@@ -9,7 +9,7 @@ from buckets import machine, on_nodes
 from harness import SMALL, call, column, contents, flip_byte, read, run, same_weights, stories, write_jsonl
 
 from codsworth import TokenStore
-from codsworth.checkpoint.checkpoints import link_latest, newest, read_state, steps_in
+from codsworth.checkpoint.checkpoints import link_latest, newest, read_state
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_a_half_written_one_does_not_count
     with machine():
         output = call(*words, "checkpoint.every=0").ok().output
     assert output.count("is damaged") == 1 and "step_00000002." in output
-    assert steps_in(Path("run/checkpoints")) == [2, 8] or not contents("run/checkpoints/step_00000006")
+    assert not contents("run/checkpoints/step_00000006")
     assert len(list(Path("run/checkpoints").glob("damaged_step_00000004*/model.safetensors"))) == 1
     assert column("run", "step") == list(range(1, 9))
 
