@@ -112,7 +112,7 @@ def upload(url: str, content: Path | bytes, guard: Callable[[], object] = bool) 
             before = filesystem.info(key)
         guard()
         target = key
-        options = {}
+        options: Json = {}
         if not filesystem.async_impl:  # It has folders, and shows a file while that is being written.
             filesystem.makedirs(os.path.dirname(key), exist_ok=True)
             target = str(aside(Path(key)))

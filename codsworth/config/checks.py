@@ -102,7 +102,7 @@ def check(config: Config) -> None:
             raise UserError(f"{key} holds a NUL character, which no name or path can. Remove it.")
         is_users_own = key.startswith(("callbacks.", "model.factory.", "optim.factory.", "cluster.sbatch."))
         if bucket.is_url(text) and re.fullmatch(URL_KEYS, key):
-            bucket.check_url(text)
+            bucket.check_url(str(text))
         elif not (is_users_own or re.match(r".*separator=|.*(source|exclude.*)=hf://", f"{key}={text}")):
             refuse_url(str(text), f"{key}=")
         if re.search("(dir|checkpoint|model|items|output)$", key) and os.path.expanduser(str(text)).startswith("~"):

@@ -48,7 +48,7 @@ class Lease:
 def leased(folder: Path, seconds: float) -> Iterator[Lease]:
     """Hold the bucket's `folder`, or raise Busy. The lease is never deleted, so it also marks that folder as ours."""
     lease = Lease(bucket.shown(folder / bucket.LEASE), uuid.uuid4().hex)
-    own = this_process() | {"id": lease.id, "seconds": seconds}
+    own: Owner = this_process() | {"id": lease.id, "seconds": seconds}
 
     def read() -> Owner:
         return json.loads(client.read(lease.url)) if client.listing(lease.url) else {}
