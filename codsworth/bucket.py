@@ -58,7 +58,7 @@ def resolve(path: Path) -> str:
 def copy_of(name: str | os.PathLike[str], tree: str = "writing") -> Path:
     """Where its copy belongs. The path is relative, and so the same on every node."""
     if not (url := url_of(name)):
-        return Path(name).expanduser()
+        return Path(os.path.expanduser(name))
     check_url(url)
     return COPIES / tree / url.replace("://", "-", 1)
 
@@ -66,7 +66,7 @@ def copy_of(name: str | os.PathLike[str], tree: str = "writing") -> Path:
 def local(name: str | os.PathLike[str]) -> Path:
     """A path to read it at. For a URL, that has today's skeleton, and a checkpoint has its run's around it."""
     if not is_url(name):
-        return fetch(Path(name).expanduser(), SKELETON)
+        return fetch(Path(os.path.expanduser(name)), SKELETON)
     path = copy_of(name, "reading")
     refresh(Path(re.sub(r"/(checkpoints/[^/]+|config\.yaml)$", "", str(path))))
     if path.match("checkpoints/latest"):  # A bucket has no links.

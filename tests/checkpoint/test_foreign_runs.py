@@ -74,7 +74,7 @@ def test_a_callbacks_metrics_show_and_are_not_scores(finished, capsys):
     folder = copy(finished, "_a", **added)
     compare([folder])
     header, row = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert header[-4:] == ["probe/acc", "val_tiny", "run", "a$^$b"] and row[-4:] == ["0.25", "1e-07", "3", "2"]
+    assert header[-4:] == ["probe/acc", "val_tiny", "run_", "a$^$b"] and row[-4:] == ["0.25", "1e-07", "3", "2"]
     inspect(folder, None)
     assert "probe" not in capsys.readouterr().out
     report([folder, copy(finished, "b$^$")], Path("both.svg"))

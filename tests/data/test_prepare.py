@@ -70,7 +70,10 @@ def test_the_store_is_the_same_for_any_tasks_form_or_place(prepare):
     prepare("data.source=a.jsonl", "data.dir=1", "data.tokenizer=bpe")
     launch("data.source=b.txt", "data.separator=\\n\\n", "data.dir=2", "data.tokenizer=bpe", ranks=2).wait().ok()
     launch("data.source=c.parquet", "data.dir=3", "data.tokenizer=bpe", ranks=3).wait().ok()
-    assert stored("1") == stored("2") == stored("3") and len(list(Path("1").glob("train-*.bin"))) > 1
+    of_places = ("store.json", "train.sources", "val.sources")  # A document's line differs by form.
+    one, two, three = ({name: data for name, data in stored(n).items() if name not in of_places} for n in "123")
+    assert one == two == three and len({TokenStore(n).fingerprint for n in "123"}) == 1
+    assert len(list(Path("1").glob("train-*.bin"))) > 1
     assert sorted(decoded("1", "train") + decoded("1", "val")) == sorted(TEXTS)
 
 

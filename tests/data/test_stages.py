@@ -27,6 +27,7 @@ class Numbered:
     """A store whose tokens are their own places, so that a row shows where it came from."""
 
     has_masks = False
+    excluded = ()
 
     def __init__(self, name, lengths):
         self.path = self.content = name
