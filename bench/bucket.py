@@ -1,6 +1,6 @@
 """Training into a bucket whose uploads last several steps, against training into a local folder.
 
-The server is the tests' SeaweedFS, so run `make test-s3` first. Training has one core, and leaves the other to it.
+The server is the tests' SeaweedFS, so run `make test-s3` first. It has one core, and training one thread.
 """
 
 import os
@@ -37,12 +37,17 @@ if __name__ == "__main__":
     sys.path.append(str(ROOT / "tests"))
     from buckets import Proxy, Server, slowed
 
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})  # A real server takes none of this machine's cores, and ours would take all.
     with scratch(), Server(Path("server").resolve()) as server:
         os.environ.update(server.variables | Proxy(server, slowed(1)).variables)
+        os.sched_setaffinity(0, cores)
         measure(*CODSWORTH, "prepare", "data.tokenizer=bytes", "data.dir=store")
         rounds = [(timed("30m", "local"), timed("30m", f"{server.new_bucket()}/run")) for _ in range(5)]
         local, remote = (list(zip(*side)) for side in zip(*rounds))
-        print(f"A step takes {ratio(remote[0], local[0])} times as long; a save {spread(remote[2], '.0f')} steps.")
+        print(
+            f"A step takes {ratio(remote[0], local[0])} times as long; a save lasts {spread(remote[2], '.0f')} steps."
+        )
         print(f"30m: peak memory {spread(remote[1], '.0f')} MiB, and {spread(local[1], '.0f')} with a local folder")
         peaks = [timed("124m", folder, 5, 2)[1] for folder in (f"{server.new_bucket()}/run", "local")]
         print("124m: peak memory {:.0f} MiB, and {:.0f} with a local folder".format(*peaks))

@@ -51,7 +51,7 @@ def request(url: str, attempt: Callable[[Any, str], Any]) -> Any:
         except Exception as error:
             cause = first_line(error)
             number = getattr(error, "errno", None)
-            if number in DISK_FULL:
+            if number in DISK_FULL or (isinstance(error, FileNotFoundError) and error.filename):  # on this machine
                 raise
             is_refusal = isinstance(error, PermissionError) or number in (errno.EROFS, errno.ENOSYS, errno.ENOTDIR)
             if is_refusal or not (bucket in _failing_since or number in _BUSY):

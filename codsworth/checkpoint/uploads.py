@@ -5,10 +5,12 @@ A checkpoint's files go first, then the metrics, and state.json last of all, whi
 
 import re
 import shutil
-import time
+import stat
+import sys
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -64,6 +66,7 @@ class Uploads:
         self._queue: dict[int, tuple[Future, Path]] = {}  # by step
         self._pushed = self._own_files()
         self._has_begun = False
+        self._failed = threading.Event()
 
     def begin(self, step: int) -> None:
         """On rank 0, before the first step: clear the bucket of all that came after `step`, and describe the run."""
@@ -97,6 +100,8 @@ class Uploads:
 
     def close(self) -> None:
         Uploads.current = None
+        if sys.exception():
+            self._failed.set()
         try:
             self.poll(block=True)
             if self._has_begun or not self._world.is_main:
@@ -112,8 +117,9 @@ class Uploads:
         if not self._world.is_main:
             return shutil.rmtree(folder, ignore_errors=True)
         wanted = {folder / name for name in checkpoints.peek_state(folder)["files"]}
-        while not wanted <= self._checkpoint_files().keys():  # Other ranks may be slower.
-            time.sleep(0.2)
+        while not wanted <= self._checkpoint_files().keys():  # Other ranks may be slower, or lost.
+            if self._failed.wait(0.2):
+                return
         self._push()  # No checkpoint may be ahead of the metrics.
         self._lease.upload(folder / STATE, is_final=True)
         logger.info(f"Saved {folder}.")
@@ -147,8 +153,12 @@ class Uploads:
         """All but the checkpoints, with their sizes and times. Of the other ranks, only logs and traces are kept."""
         pattern = "*" if self._world.is_main else f"*rank{self._world.rank}.*"
         tops = set(self._run_dir.path.glob("[!.]*")) - {self._run_dir.checkpoints, self._run_dir / "lock"}
-        files = (file for top in tops for file in (top, *top.rglob("*")) if file.match(pattern) and file.is_file())
-        return {file: (file.stat().st_size, file.stat().st_mtime) for file in files if not file.is_symlink()}
+        found = {}
+        for file in (file for top in tops for file in (top, *top.rglob("*")) if file.match(pattern)):
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := file.lstat()).st_mode):
+                    found[file] = status.st_size, status.st_mtime
+        return found
 
     def _push(self) -> None:
         """Those that have changed. A run is known by its provenance, exists by its config, and ends by its summary."""
@@ -156,5 +166,6 @@ class Uploads:
         order = {"provenance.json": -1, "config.yaml": 1, "summary.json": 2}
         for file in sorted(files, key=lambda file: order.get(file.name, 0)):
             if files[file] != self._pushed.get(file):
-                self._lease.upload(file)
+                with suppress(FileNotFoundError):  # It was somebody's temporary file.
+                    self._lease.upload(file)
         self._pushed = files

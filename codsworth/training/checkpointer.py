@@ -80,7 +80,7 @@ class Checkpointer:
         checkpoints.pack("callbacks", self._parts["callbacks"].state_dict())
         settings = self._cfg.checkpoint
         footprint = self._plans.at(0).footprint
-        lasting = settings.keep_every and self._cfg.train.steps // settings.keep_every
+        lasting = self._cfg.train.steps // settings.keep_every if settings.keep_every and not self._uploads else 0
         needed = (settings.keep + 2) * footprint.checkpoint  # with the one before the decay, and one being written
         needed += lasting * (footprint.weights if settings.keep_weights_only else footprint.checkpoint)
         free = shutil.disk_usage(self._run_dir.path).free

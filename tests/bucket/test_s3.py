@@ -157,3 +157,12 @@ def test_a_reader_needs_no_right_to_write_and_no_credential_is_kept(server, url,
     assert "cannot be kept" in output
     written = repr([output, contents(server.download(url, "run")), contents(disk)])
     assert not any(secret in written for secret in (*WRITER.values(), *READER.values()))
+
+
+def test_a_job_ends_soon_when_a_rank_is_lost_with_its_upload(server, url, small):
+    proxy = Proxy(server, slowed(5, "model-00001"))  # which rank 1 writes
+    words = [*small, "train.steps=100000", "checkpoint.every=20", "train.shard=2", f"run.dir={url}"]
+    job = Job(words, 2, proxy.variables)
+    until(lambda: any(method == "PUT" and "model-00001" in path for method, path in proxy.requests))
+    job.signal(signal.SIGKILL, 1)
+    assert job.wait(60).codes[0] == 1 and "Saved" not in job.output()

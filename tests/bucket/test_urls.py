@@ -10,6 +10,7 @@ from harness import SMALL, call, column, contents, flip_byte, read, run, same_we
 
 from codsworth import TokenStore
 from codsworth.checkpoint.checkpoints import link_latest, newest, read_state
+from codsworth.distributed.lease import Lease
 
 
 @pytest.fixture(scope="module")
@@ -189,3 +190,17 @@ def test_nodes_that_share_no_folder_prepare_and_train(lab):
     assert column(root / "nodes/run", "batch_hash") == column(root / "runs/a", "batch_hash")
     assert (root / "nodes/run/logs/rank1.log").exists()
     call("sample", f"file://{root}/nodes/run", "--max-tokens", "3").ok()
+
+
+def test_a_file_that_is_gone_before_its_upload_is_passed_over(small, monkeypatch):
+    upload = Lease.upload
+
+    def late(lease, file, **options):
+        if file.name == "report.png":
+            file.unlink()
+        upload(lease, file, **options)
+
+    monkeypatch.setattr(Lease, "upload", late)
+    monkeypatch.setenv("FULL", "1")
+    call(*small, f"run.dir=file://{Path.cwd()}/run").ok()
+    assert Path("run/summary.json").exists() and not Path("run/report.png").exists()
