@@ -45,9 +45,8 @@ if __name__ == "__main__":
         measure(*CODSWORTH, "prepare", "data.tokenizer=bytes", "data.dir=store")
         rounds = [(timed("30m", "local"), timed("30m", f"{server.new_bucket()}/run")) for _ in range(5)]
         local, remote = (list(zip(*side)) for side in zip(*rounds))
-        print(
-            f"A step takes {ratio(remote[0], local[0])} times as long; a save lasts {spread(remote[2], '.0f')} steps."
-        )
+        print(f"A step takes {ratio(remote[0], local[0])} times as long")
+        print(f"A save lasts {spread(remote[2], '.0f')} steps")
         print(f"30m: peak memory {spread(remote[1], '.0f')} MiB, and {spread(local[1], '.0f')} with a local folder")
         peaks = [timed("124m", folder, 5, 2)[1] for folder in (f"{server.new_bucket()}/run", "local")]
         print("124m: peak memory {:.0f} MiB, and {:.0f} with a local folder".format(*peaks))

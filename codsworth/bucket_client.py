@@ -122,7 +122,7 @@ def upload(url: str, content: Path | bytes, guard: Callable[[], object] = bool) 
         if isinstance(content, bytes):
             filesystem.pipe_file(target, content, **options)
         else:
-            filesystem.put_file(str(content), target, **options)
+            filesystem.put_file(str(content.resolve(strict=True)), target, **options)
         if target != key:
             filesystem.mv(target, key)
         return filesystem.info(key)
