@@ -150,9 +150,8 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
     if name == "train":  # Its sweeps are run by Hydra's sweepers and launchers.
         return name, [{"line": line}]
     configs = line.configs()
-    name_of_job = line.request.commands[-1]
     if name == "submit":
-        return name, [{"command": name_of_job, "configs": configs}]
+        return name, [{"command": line.request.commands[-1], "configs": configs}]
     return name, [{"config": config} for config in configs]
 
 

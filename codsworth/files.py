@@ -19,7 +19,7 @@ Json = dict[str, Any]  # a JSON object
 
 def refuse_url(text: str, key: str = "") -> None:
     """As a path, s3://bucket would be a local folder called s3:. The message leaves out what may be a password."""
-    if url := re.match(r"(?:--[\w-]+=|-\w)?([a-zA-Z][\w+.:-]*://)", text):
+    if url := re.match(r"([a-zA-Z][\w+.:-]*://)", text):
         raise UserError(f"{key}{url[1]}... is a URL, and only a path on this machine will do here. Copy the files.")
 
 

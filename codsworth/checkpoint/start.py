@@ -253,7 +253,7 @@ def _warn_of_repeats(
     store: Store, ours: Cursor, theirs: Cursor, epochs: tuple[float, float], their_seq_len: int, cfg: Config
 ) -> None:
     """`epochs` are those of this store that the branch has read at its beginning and at its end."""
-    (begin, end) = epochs
+    begin, end = epochs
     seen = min(1.0, open_shuffle(store, theirs, their_seq_len).epochs())
     again = (end - begin) * seen  # in an unrelated order
     if (ours.shuffle, ours.packing, ours.block) == (theirs.shuffle, theirs.packing, theirs.block):

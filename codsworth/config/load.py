@@ -233,8 +233,8 @@ def _typed(cfg: DictConfig, given: Tree, files: list[str]) -> tuple[dict[str, li
     typed = {key: [key] for key, item in given.items() if item is not None and key != "saved"}
     warnings = []
     for name in files:
-        (path, values) = CheckedFiles.history[name]
-        (group, _, choice) = name.partition("/")
+        path, values = CheckedFiles.history[name]
+        group, _, choice = name.partition("/")
         for key, item in values.items():
             # To OmegaConf, the schema's default fills a ???.
             if item == "???" and key not in given and OmegaConf.select(cfg, key) == value(Config(), key):

@@ -37,7 +37,7 @@ class Stage:
 def stages(config: Config) -> list[Stage]:
     """In order, and none without a step. Each entry changes what it names, and inherits the rest."""
     train = config.train
-    end = config.train.steps + 1
+    end = train.steps + 1
     found = [Stage(range(1, end), train.global_batch, train.seq_len, weights(config.data), config.model.rope_theta)]
     for entry, first in zip(train.stages, first_steps(config)):
         before = found.pop()

@@ -87,7 +87,7 @@ def open_corpus(
         known: The stores, if the run or its parent has read the same corpora before.
     """
     data = cfg.data
-    mixture = corpora(cfg.data)
+    mixture = corpora(data)
     owner = world.on_main(lineage.tokenizer_owner, cfg) if training else cfg.model.name
     template = world.on_main(lineage.template_without_chat_data, cfg, owner)
     if not (folders := list(known) or world.on_main(_named_stores, mixture, owner)):

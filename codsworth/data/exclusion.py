@@ -14,7 +14,7 @@ def exclude(stores: Sequence[Store], names: Sequence[str]) -> None:
     unknown = set(names)
     for store in stores:
         documents = []
-        files = {os.path.abspath(file): index for index, file in enumerate(store.inputs)} if names else {}
+        files = {os.path.abspath(file): index for index, file in enumerate(store.inputs)}
         by_source = {}
         for name in names:
             place, _, number = name.rpartition(":")

@@ -67,7 +67,7 @@ def _template_lender(data: DataConfig, owner: str | None, mixture: list[DataConf
 def wanted_template(data: DataConfig) -> tuple[Template, str]:
     """The template that data.chat_template stands for, and what to call it."""
     name = data.chat_template
-    key = f"data.chat_template={data.chat_template}"
+    key = f"data.chat_template={name}"
     if name == "auto" and data.tokenizer not in UNNAMED:
         return load_tokenizer(data.tokenizer, data.end_token).template or DEFAULT, data.tokenizer
     if name in ("auto", "default"):

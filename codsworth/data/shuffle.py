@@ -245,7 +245,7 @@ class DocumentShuffle:
 
     def _locate(self, index: int) -> tuple[int, int]:
         """A sequence's window, counted from the cursor's, and its index in that."""
-        index = index + self._skip
+        index += self._skip
         firsts = self._firsts
         while firsts[-1] <= index:
             firsts.append(firsts[-1] + len(self._window(len(firsts) - 1)))
@@ -260,7 +260,7 @@ class DocumentShuffle:
 
     def _pack(self, window: int, earlier: tuple[tuple[int, int], ...]) -> list[Spans]:
         """The sequences of a window, without what was read of it at `earlier` lengths."""
-        (epoch, part) = divmod(window, self._windows)
+        epoch, part = divmod(window, self._windows)
         count = self.store.documents
         indices = np.arange(part * count // self._windows, (part + 1) * count // self._windows)
         spans = self.store.spans_of(permute(indices, count, (*self.cursor.shuffle, epoch)).tolist())

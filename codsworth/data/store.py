@@ -252,7 +252,7 @@ class Store:
             first, last = map(self.document_at, (start, stop - 1))
             total += max(0, int(before[last] - before[first + 1]))  # the documents in between, which are whole
             for document in {first, last}:
-                (begin, end) = self.span_of(document)
+                begin, end = self.span_of(document)
                 size = int(before[document + 1] - before[document])
                 if whole := weight(begin, end):
                     total += size * weight(max(start, begin), min(stop, end)) / whole

@@ -80,16 +80,14 @@ class Tokenizer:
 
     def with_marks(self, data: DataConfig) -> "Tokenizer":
         """For making a store."""
-        start_token = data.start_token
-        end_token = data.end_token
         end_id = self.end_id if self.separator_id is None else self.separator_id
-        if end_token != "auto":
-            end_id = self._id_of(end_token, "data.end_token")
-        if start_token in ("auto", "none"):
+        if data.end_token != "auto":
+            end_id = self._id_of(data.end_token, "data.end_token")
+        if data.start_token in ("auto", "none"):
             # Where one token does both jobs, as in OPT, the end of each document is the start of the next.
-            start_id = self.start_id if start_token == "auto" and self.start_id != end_id else None
+            start_id = self.start_id if data.start_token == "auto" and self.start_id != end_id else None
         else:
-            start_id = self._id_of(start_token, "data.start_token")
+            start_id = self._id_of(data.start_token, "data.start_token")
         parses = data.special_tokens == "parse"
         if (start_id, end_id, parses) == (*self.marks, self.parses_documents):
             return self

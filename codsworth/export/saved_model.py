@@ -59,7 +59,7 @@ def read_chunks(weights: TensorFiles, name: str) -> Iterator[Tensor]:
     with weights.files[name].open("rb") as file:
         entry = _read_header(file)[name]
         dtype = FLOATS.get(entry["dtype"], torch.uint8)
-        (start, stop) = entry["data_offsets"]
+        start, stop = entry["data_offsets"]
         file.seek(file.tell() + start)
         for at in range(start, stop, size := CHUNK * dtype.itemsize):
             yield torch.frombuffer(bytearray(file.read(min(size, stop - at))), dtype=dtype)

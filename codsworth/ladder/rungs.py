@@ -110,7 +110,7 @@ def _with_smaller_batch(config: Config) -> Config:
         return min(batch, BATCH_MULTIPLE * max(1, int(batch * scale / BATCH_MULTIPLE)))
 
     before = config.train.global_batch
-    batch = smaller(config.train.global_batch)
+    batch = smaller(before)
     entries = tuple(
         entry | {"global_batch": smaller(entry["global_batch"])} if "global_batch" in entry else entry
         for entry in config.train.stages

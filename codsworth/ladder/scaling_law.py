@@ -42,7 +42,7 @@ class Law(NamedTuple):
 
 def fit(sizes: Sequence[float], scores: Sequence[float], wanted: Sequence[float]) -> Law:
     """From the bits per byte of runs of some sizes, those of one new run at each of the `wanted` sizes."""
-    (top_size, top_score) = max(zip(sizes, scores))
+    top_size, top_score = max(zip(sizes, scores))
     known = len(sizes)
     log_sizes = np.log(np.divide([*sizes, *wanted], top_size))
     alphas, floors = (axis.reshape(-1, 1) for axis in np.meshgrid(ALPHAS, FLOORS))

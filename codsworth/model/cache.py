@@ -92,7 +92,7 @@ class _OurCache:
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """(1, T, H, K), for the new tokens alone."""
         start = self._length
-        stop = self._length + q.shape[1]
+        stop = start + q.shape[1]
         if not start:
             self._layers.append(v.new_empty(2, 1, v.shape[2], 0, v.shape[3]))
         kept = self._layers[self._layer]

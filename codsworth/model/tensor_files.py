@@ -103,7 +103,7 @@ def with_new_ids(stored: StateDict, rows: Mapping[str, tuple[int, int]]) -> Stat
     def read(key: str) -> Any:
         name, _, of_state = key.partition("/")
         value = stored[key]
-        (old, new) = rows.get(name, (None, 0))
+        old, new = rows.get(name, (None, 0))
         if not isinstance(value, Tensor) or value.shape[:1] != (old,):
             return value
         row = torch.zeros_like(value[0]) if of_state else value.mean(0)

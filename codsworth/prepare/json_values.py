@@ -48,11 +48,11 @@ def in_sequence(stream: IO[str]) -> Iterator[tuple[int, object]]:
     ended = False
     while True:
         start = (_BETWEEN_ITEMS if in_array else _BETWEEN_ARRAYS).match(text, at).end()  # type: ignore[union-attr]
-        line = line + text.count("\n", at, start)
+        line += text.count("\n", at, start)
         at = start
         if text[at : at + 1] == ("]" if in_array else "["):
             in_array = not in_array
-            at = at + 1
+            at += 1
             continue
         if at == len(text) and ended:
             if in_array:
@@ -74,11 +74,11 @@ def in_sequence(stream: IO[str]) -> Iterator[tuple[int, object]]:
                 raise Broken(line, _TOO_MANY) from None
             # Doubling the buffer keeps the time linear in the size of a long record.
             more = stream.read(min(max(records.BLOCK, len(text)), records.RECORD_LIMIT + 1 - len(text)))
-            text = text + more
+            text += more
             ended = not more
             continue
         yield line, value
-        line = line + text.count("\n", at, stop)
+        line += text.count("\n", at, stop)
         at = stop
 
 

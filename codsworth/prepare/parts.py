@@ -202,7 +202,7 @@ def _encoded(
         if begins and tokenizer.start_id is not None and ids[:1].tolist() != [tokenizer.start_id]:
             ids = np.concatenate([[tokenizer.start_id], ids])
         begins = document.closed
-        count = count + document.closed
+        count += document.closed
         origin = (source.index << LINE_BITS) + document.line
         yield Stretch(ids, size, _hash(text, document.long), origin, document.closed, document.long)
     if source.format == "bin" and count == 1:

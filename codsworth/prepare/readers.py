@@ -41,7 +41,7 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
                 line += document.count("\n") + separator.count("\n")
             if (ready := len(pending) - len(separator)) > 0:  # The rest may be the start of a separator.
                 yield Record(line, pending[:ready], closed=False)
-                line = line + pending.count("\n", 0, ready)
+                line += pending.count("\n", 0, ready)
                 pending = pending[ready:]
     yield Record(line, pending, closed=source.stop is None or bool(separator))
 

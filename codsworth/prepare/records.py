@@ -88,7 +88,7 @@ def _field(value: object, name: str, setting: str) -> Field | Bad:
     if not isinstance(value, dict):
         return _messages(value) or Bad("is not a JSON object. Fix that line")
     key = match(name, value)
-    (outer, _, inner) = name.partition(".")
+    outer, _, inner = name.partition(".")
     if key is None and inner and isinstance(value.get(outer), dict):
         return _field(value[outer], inner, setting)
     if key is None:

@@ -66,7 +66,7 @@ def plan_shards(blocks: list[Block], data: DataConfig, tokenizer: Tokenizer, fol
     lowest = ALWAYS_TRAIN
     long_excess = 0
     for runs in map(Block.runs, blocks):
-        documents = documents + runs["closed"].sum()
+        documents += runs["closed"].sum()
         lowest = min(lowest, runs["draw"].min())
         long_excess += runs["bytes"] @ np.where(runs["draw"] == ALWAYS_TRAIN, 1, -1)
     threshold = data.val_fraction
@@ -107,7 +107,7 @@ def write_shard(shard: Shard, end_id: int, path: Path) -> str:
             tokens = shard.split.select(block, "tokens", end_id)[skip : skip + left]
             file.write(tokens.data)
             skip = 0
-            left = left - len(tokens)
+            left -= len(tokens)
     return sha256(path)
 
 

@@ -122,5 +122,5 @@ def _with_short_words(texts: Iterable[str], most_bytes: int) -> Iterator[str]:
                 kept = max(0, most_bytes) * len(word[0]) // size
                 yield from (word[0][at : at + step] for at in range(0, min(len(word[0]), kept), step))
                 start = word.end()
-                most_bytes = most_bytes - size
+                most_bytes -= size
         yield text[start:]

@@ -74,10 +74,6 @@ def _find_runs(paths: list[Path]) -> list[RunDir]:
     return runs
 
 
-def _fingerprint(result: Result) -> str:
-    return result.run.provenance()["data"]["fingerprint"][:12]
-
-
 def _differences(one: Result, other: Result) -> list[str]:
     keys = differing_keys([one.config, other.config])
     lines = [f"From {one.run.path} to {other.run.path}:"]
@@ -85,7 +81,7 @@ def _differences(one: Result, other: Result) -> list[str]:
     def facts(result: Result) -> list[dict]:
         record = result.run.provenance()
         recipe = {key: value(result.config, key) for key in keys}
-        return [recipe, {"fingerprint": _fingerprint(result)}, record["versions"], record["hardware"]]
+        return [recipe, {"fingerprint": record["data"]["fingerprint"][:12]}, record["versions"], record["hardware"]]
 
     for title, *pair in zip(("Recipe", "Data", "Packages", "Hardware"), facts(one), facts(other)):
         lines.append(f"{title}: {'; '.join(provenance.differences(*pair)) or 'the same'}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from loguru import logger
 
@@ -41,7 +41,7 @@ from codsworth.tuning.hardware import ComputeMode
 T = TypeVar("T")
 ABANDONED_SECONDS = 30  # A watched run that no job has worked on for this long, and none is queued for, has ended.
 
-Scores = dict[str, dict[str, Any]]
+Scores = dict[str, Json]
 
 
 def evaluate(config: Config) -> None:

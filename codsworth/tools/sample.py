@@ -13,6 +13,7 @@ from codsworth.errors import UserError
 from codsworth.evaluation.sampling import Sampling, answer, generate
 from codsworth.model import storage
 from codsworth.model.cache import lay_out_for_sampling
+from codsworth.prepare.documents import undecoded_at
 
 
 def sample(checkpoint: str, prompt: str, chat: bool, trust_remote_code: bool, **options: Any) -> None:
@@ -53,10 +54,8 @@ def _typed_turns() -> Iterator[str]:
 
 
 def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise UserError("The prompt has bytes that are not text. Give it in UTF-8.") from None
+    if undecoded_at(text) is not None:
+        raise UserError("The prompt has bytes that are not text. Give it in UTF-8.")
     return text
 
 

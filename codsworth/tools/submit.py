@@ -102,7 +102,8 @@ def _jobs(command: str, configs: list[Config], ranks: int = 1) -> Jobs:
         for config in configs:
             model_to_score(config.eval)
         return {command: configs}
-    unprepared = {repr((c.data, c.model.name)): c for c in configs if not _is_prepared(c)}
+    lacking = (one for one in configs if not (recorded_stores(one) or prepared_folders(with_parent_located(one))))
+    unprepared = {repr((one.data, one.model.name)): one for one in lacking}
     if command == "prepare":
         return {command: configs}
     unfinished = []
@@ -239,7 +240,3 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
 def _announce(command: str, job: Any, config: Config) -> None:
     where = {"train": f", run folder {run_path(config)}", "ladder": f", results in {run_path(config)}"}.get(command, "")
     print(bucket.shown(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}"))
-
-
-def _is_prepared(config: Config) -> bool:
-    return bool(recorded_stores(config) or prepared_folders(with_parent_located(config)))

@@ -72,7 +72,7 @@ def _train(cfg: Config, run_dir: RunDir, corpus: Corpus, tasks: Tasks, world: Wo
                 scores |= evaluator.run_if_due(step)
             except signals.Interrupted:  # The save must come in time. The next launch evaluates again.
                 stop = True
-            record = record | scores
+            record |= scores
             scores = {}
             callbacks.on_step(step, record)
             if world.is_main:

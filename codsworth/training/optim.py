@@ -93,7 +93,7 @@ def build_optimizer(
 ) -> "Optimizers":
     """One parameter group for each role. Only hidden matrices decay. `saved_auto` is a checkpoint's, which wins."""
     model = loaded.model
-    roles = loaded.model.roles()
+    roles = model.roles()
     by_rule = auto_settings(cfg, hidden_size(model), len(model.get_blocks()) or 1) | dict(saved_auto or {})
     auto: dict[str, Any] = {key: value for key, value in by_rule.items() if getattr(cfg.optim, key) == "auto"}
     optim = replace(cfg.optim, **auto)

@@ -124,7 +124,7 @@ def _probe(step: Callable[[int], object], largest: int, room: int) -> tuple[int,
         slope = (used - before) / (size / 2) if before else 0.0
         if slope * size > used / 2 and slope <= 1.02 * earlier:
             return size, used, slope
-        size = size * 2
+        size *= 2
         before = used
 
 

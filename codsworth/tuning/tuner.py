@@ -200,7 +200,7 @@ class Plans:
 def _explain(tuned: Tuned) -> str:
     plan = tuned.plan
     estimate = tuned.estimate
-    plans = list(tuned.estimate.needs)
+    plans = list(estimate.needs)
     if plan == estimate.saved:
         reason = "it is the saved plan, which keeps a resume exact"
     elif plan == plans[0]:
