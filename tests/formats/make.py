@@ -37,6 +37,12 @@ CASES = {
         ]
         for packing in ("packed", "whole")
     },
+    "excluded": ["data.exclude=[stories.jsonl:3,stories.jsonl:7]"],
+    "conversations": [
+        *("data.source=chat.jsonl", "data.prompt_field=prompt", "data.text_field=answer"),
+        *("data.mask_documents=true", "train.seq_len=512", "train.global_batch=2"),
+    ],
+    "bucket": [],
     "experts": ["model=pretrained", "model.name=base", "data.tokenizer=bytes"],
 }
 
@@ -55,8 +61,10 @@ def make_portable(folder):
     """Without its code, its logs, and the paths of the place where it was made."""
     shutil.rmtree(folder / "code")
     shutil.rmtree(folder / "logs")
-    provenance = folder / "provenance.json"
-    provenance.write_text(provenance.read_text().replace(f"{Path.cwd()}/", ""))
+    for file in folder / "provenance.json", folder / "config.yaml":
+        file.write_text(file.read_text().replace(f"{Path.cwd()}/", "").replace("file://", ""))
+    if (lease := folder / ".lease").exists():
+        lease.write_text(json.dumps(read(lease) | {"host": "node", "process": ["node", 1, 0]}))
 
 
 def half_done_run(case):
@@ -69,7 +77,8 @@ def half_done_run(case):
         make_portable(Path("parent"))
     launch = edited_copy(*EDIT) if case == "edited" else lambda *argv: run(argv, ranks=1 + (case == "sharded"))
     launch("train", *overrides, "run.dir=whole").ok()
-    launch("train", *overrides, "train.stop_at=4").ok()
+    place = [f"run.dir=file://{Path.cwd()}/runs/a"] if case == "bucket" else []
+    launch("train", *overrides, *place, "train.stop_at=4").ok()
     (folder,) = Path("runs").iterdir()
     make_portable(folder)
     expected = {"overrides": overrides, "run": str(folder), "edit": EDIT if case == "edited" else None}
@@ -87,8 +96,6 @@ def program_results():
 
 def chat_store():
     """No run, but a store with masks and the conversations that it was made from."""
-    pairs = zip(stories(12, seed=2), stories(12, seed=3))
-    write_jsonl("chat.jsonl", [{"prompt": prompt, "answer": answer} for prompt, answer in pairs])
     overrides = ["data.source=chat.jsonl", "data.prompt_field=prompt", "data.text_field=answer", "data.vocab_size=300"]
     run(["prepare", *overrides, "data.dir=store"]).ok()
     store = Store("store")
@@ -101,6 +108,8 @@ def archive(name, case):
         os.chdir(scratch)
         write_jsonl("stories.jsonl", stories(30))
         write_jsonl("more.jsonl", stories(25, seed=1))
+        pairs = zip(stories(12, seed=2), stories(12, seed=3))
+        write_jsonl("chat.jsonl", [{"prompt": prompt, "answer": answer} for prompt, answer in pairs])
         expected = {"program": program_results, "chat": chat_store}.get(case, lambda: half_done_run(case))()
         Path("expected.json").write_text(json.dumps(expected))
         kept = (

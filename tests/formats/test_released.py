@@ -34,7 +34,8 @@ def test_a_released_run_resumes_with_the_same_batches_and_losses(archive):
     expected, store = unpack(archive), TokenStore("store")
     assert [load_tokenizer("store").decode(document[:-1]) for document in store] == expected["documents"]
     launch, is_first = edited_copy(*expected["edit"]) if expected.get("edit") else call, "format-1" in archive.name
-    again = launch("train", *expected["overrides"])
+    place = [f"run.dir=file://{Path.cwd()}/{expected['run']}"] if "bucket" in archive.name else []
+    again = launch("train", *expected["overrides"], *place)
     if again.codes != [0]:  # The defaults have changed since, so its command names it.
         again.refused(f"--config {expected['run']}/config.yaml")
         again = resume(expected, launch).ok()
