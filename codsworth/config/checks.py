@@ -56,7 +56,8 @@ def _documents(name: str) -> list[str]:
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise UserError(
             f"data.exclude={name} is no list of documents ({first_line(error)}). Name the --output of `codsworth "
-            'find`, or a JSON file like [{"file": "corpus.jsonl", "line": 7}].'
+            'find`, or a JSON file like [{"file": "corpus.jsonl", "line": 7}]. To resume without it, use '
+            "--config RUN/config.yaml."
         ) from None
 
 
@@ -219,8 +220,8 @@ def _overruled(config: Config, command: str) -> Iterator[tuple[str, str]]:
         yield MUON, "that is for optim=muon, and AdamW's momentum is optim.beta1"
     if config.schedule.name == "cosine":
         yield "schedule.decay schedule.decay_start", "a cosine decays throughout"
-    elif config.init.state == "all":
-        yield "schedule.warmup", "a branch with init.state=all has no new warmup"
+    if config.init.state == "all":
+        yield "schedule.warmup", "a branch with init.state=all keeps its parent's"
     if config.schedule.decay_start is not None:
         yield "schedule.decay", "schedule.decay_start replaces it"
     if data.mixture:

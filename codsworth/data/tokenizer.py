@@ -165,7 +165,7 @@ class Tokenizer:
             elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
                 spelt[index] = bytes.fromhex(token[3:5])
             else:
-                spelt[index] = token.replace("▁", " ").removeprefix("##").encode()
+                spelt[index] = token.replace("▁", " ").replace("</w>", " ").removeprefix("##").encode()
         for index, added in self.added.items():
             spelt[index] = (SPECIAL_SPELLING if added.special else added.content).encode()
         return spelt

@@ -1,6 +1,7 @@
 """eval.contamination: the task items that a run has trained on, by a rule of overlapping words like GPT-3's."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ from codsworth.search.history import search
 WORDS = 13
 FEWEST_WORDS = 8  # of a question that counts by itself
 FEWEST_LETTERS = 20  # Less than that turns up by chance.
+_UNSPACED = re.compile("[\u3041-\u9fff]")  # Chinese and Japanese. Each is half a word, and two letters.
+_WORD = re.compile(rf"{_UNSPACED.pattern}{{1,2}}|(?:(?!{_UNSPACED.pattern})[^\W_])+")
 _LABELS = re.compile(r"(?m)^(Question|Answer|Passage|Context|Q|A):")  # A prompt has them, and its source may not.
 
 
@@ -20,9 +23,10 @@ def phrases(item: Item) -> Iterator[str]:
     """The item is seen if a document holds any of these, whatever its case, spacing and punctuation."""
     solved = item.texts()[item.answer or 0]
     for text, fewest in (solved, 1), (_LABELS.sub("", solved), 1), (_LABELS.sub("", item.context), FEWEST_WORDS):
-        words = re.findall(r"[^\W_]+", text)
+        words = _WORD.findall("".join(one for one in text if not unicodedata.category(one).startswith("M")))
         for first in range(max(1, len(words) - WORDS + 1)) if len(words) >= fewest else ():
-            if len(phrase := "".join(words[first : first + WORDS])) >= FEWEST_LETTERS:
+            phrase = "".join(words[first : first + WORDS])
+            if len(phrase) + len(_UNSPACED.findall(phrase)) >= FEWEST_LETTERS:
                 yield phrase
 
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -40,13 +41,14 @@ def scan(
 
 
 def letters_of(text: str) -> np.ndarray:
-    """For each character a byte that is the same in either case, or 0 if it is no letter or digit."""
+    """For each character a byte that ignores its case and any accent, or 0 if it is no letter or digit."""
     return _folding().take(np.frombuffer(text.encode("utf-32-le"), "<u4"), mode="clip")
 
 
 @cache
 def _folding() -> np.ndarray:
-    characters = map(chr, range(0x20001))
+    # Without its accent, which may as well be a character of its own. Hangul would lose more than that.
+    characters = (normalize("NFD", chr(code))[0] if code < 0xAC00 else chr(code) for code in range(0x20001))
     table = np.array([ord(one.upper().lower()[0]) % 251 + 1 if one.isalnum() else 0 for one in characters], np.uint8)
     table[ord(SPECIAL_SPELLING)] = 255  # No match reaches across the end of a document.
     return table
@@ -63,7 +65,10 @@ class _Scanner:
         if letters_only:
             patterns = [letters_of(text).tobytes().replace(b"\0", b"") for text in texts]
         else:  # As the tokenizer would have normalized them, but without a space that it puts before a document.
-            spelt = (b"".join(spellings[token] for token in ids) for ids in tokenizer.encode(texts))
+            encoded = tokenizer.encode(texts)
+            for text in (text for text, ids in zip(texts, encoded) if tokenizer.unknowns(ids)):
+                raise UserError(f"The tokenizer cannot spell all of {text[:60]!r}, so no store holds it. Give a part.")
+            spelt = (b"".join(spellings[token] for token in ids) for ids in encoded)
             patterns = [one[one[:1] == b" " != text[:1].encode() :] for one, text in zip(spelt, texts)]
         self._patterns = patterns
         self._reach = max(map(len, patterns)) * (8 if letters_only else 1)  # tokens that a match may take

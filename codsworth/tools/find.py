@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+from codsworth.checkpoint.checkpoints import peek_state
 from codsworth.checkpoint.metrics import last_record
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.schema import DataConfig, DistConfig
@@ -24,6 +25,8 @@ def find(path: Path, text: str | None, file: Path | None, output: Path | None) -
     texts = [text] if text is not None else _read_texts(str(file))
     if not texts or not texts[0].strip() or undecoded_at(texts[0]) is not None:
         raise UserError("The text to find is empty, or is not UTF-8. Give a few words of it.")
+    if peek_state(path):
+        raise UserError(f"{path} is a checkpoint. Name its run's folder, and see which steps come before it.")
     target = RunDir.existing(path) if RunDir(path).exists() else Store(path)
     with init_distributed(DistConfig(), Path(), device="cpu") as world:
         hits = search(target, texts, world, letters_only=False)
@@ -50,7 +53,11 @@ def _read_texts(name: str) -> list[str]:
     """The documents of a corpus, where plain text has one to a line."""
     data = DataConfig(separator="\n")
     inputs = find_files(name, data, "--file").inputs
-    return ["".join(map(str, one.pieces)) for source in inputs for one in documents(source, data, 0, Counter())]
+    try:
+        return ["".join(map(str, one.pieces)) for source in inputs for one in documents(source, data, 0, Counter())]
+    except UserError as error:  # Its advice is about keys, of which this command takes none.
+        fix = "Give one text to a line of UTF-8, or in a field called text. For a task, use eval.contamination=true"
+        raise UserError(f"{str(error).partition('. ')[0]}. {fix}.") from None
 
 
 def _by_document(hits: list[Hit]) -> list[Json]:

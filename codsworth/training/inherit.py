@@ -18,6 +18,7 @@ from codsworth.training.schedule import lr_multiplier
 
 GENTLE = 1 / 4  # the most that a branch from weights alone takes of its parent's peak learning rates
 STEEPEST_RISE = 2  # of the learning rate, from the parent's last step to the first of a branch with its optimizer
+WARMUP = "schedule.warmup"
 _LRS = tuple(f"optim.{key}" for key in LR_KEYS.values())
 _SOURCES = {"data.source", "data.dir", "data.mixture"}
 
@@ -64,6 +65,9 @@ def inherit(loaded: Loaded, saved: Config | None, begun: Config | None) -> Confi
                     f"{checkpoint} needs the code of {taken[key]['_target_']}. If you trust that, set "
                     "model.trust_remote_code=true."
                 )
+        if WARMUP in keys:  # It finishes its parent's, and has no new one.
+            step = checkpoints.peek_state(checkpoint)["step"]
+            taken[WARMUP] = parent.schedule.warmup if run else min(config.schedule.warmup, step)
         config = taking(taken)
     if config.init.state == "all" and any(value(config, key) == value(parent, key) for key in _LRS):
         _check_no_jump(checkpoint, parent if run else None, config)
@@ -79,8 +83,9 @@ def _inheritable(loaded: Loaded) -> set[str]:
     if config.init.state == "all":
         starts |= {"optim.", "schedule.", "train.global_batch"}
     starts -= {word.partition("=")[0] + "." for word in loaded.typed if "=" in word}  # a chosen group, as model=124m
-    starts |= {"model.rope_theta", *(() if "lr" in (config.optim.factory or {}) else _LRS)}
-    return {key for key in [*recipe_keys(config), "data.dir"] if key.startswith(tuple(starts))} - typed
+    starts |= {"model.rope_theta", "data.exclude", *(() if "lr" in (config.optim.factory or {}) else _LRS)}
+    keys = {key for key in [*recipe_keys(config), "data.dir"] if key.startswith(tuple(starts))} - typed
+    return keys | {WARMUP} if config.init.state == "all" else keys
 
 
 def _settings_at(checkpoint: Path, parent: Config, config: Config, has_its_data: bool) -> Tree:
@@ -91,6 +96,7 @@ def _settings_at(checkpoint: Path, parent: Config, config: Config, has_its_data:
     if not has_its_data:
         settings = {key: x for key, x in settings.items() if not key.startswith("data.")}
         settings |= {"data.packing": parent.data.packing, "data.mask_documents": parent.data.mask_documents}
+        settings["data.exclude"] = [f"?{name.lstrip('?')}" for name in parent.data.exclude]  # wherever they still occur
     del settings["train.stages"], settings["schedule.decay_start"]
     settings |= {"model.rope_theta": stage.rope_theta, "train.global_batch": stage.global_batch}
     settings["train.seq_len"] = state["parts"]["data"]["seq_len"]

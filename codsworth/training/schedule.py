@@ -28,8 +28,7 @@ def lr_multiplier(cfg: Config, step: int) -> float:
     schedule = cfg.schedule
     decay = SCHEDULES[schedule.name](schedule, cfg.train.steps, step)
     decayed = 1.0 if decay == 1 else schedule.floor + (1 - schedule.floor) * decay
-    is_warm = step >= schedule.warmup or cfg.init.state == "all"  # Such a branch goes on from a warm optimizer.
-    return decayed if is_warm else min(decayed, step / schedule.warmup)
+    return decayed if step >= schedule.warmup else min(decayed, step / schedule.warmup)
 
 
 def decay_start(schedule: ScheduleConfig, steps: int) -> int | None:

@@ -1,5 +1,6 @@
 import json
 import random
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,20 @@ def test_a_task_that_is_all_seen_has_no_clean_score_and_a_model_without_a_run_is
     assert read("o.json")["drill"]["seen"] == 0
     call("export", "run", "--output", "model").ok()
     call("eval", "eval.model=model", *tasks).refused("needs to know what model has trained on")
+
+
+def test_items_are_seen_in_other_scripts_and_with_decomposed_accents():
+    questions = [
+        "भारत की सबसे लंबी नदी कौन सी है और वह किस पर्वत से निकलती है बताइए",
+        "日本でいちばん高い山の名前は何ですか、そしてそれはどの県にありますか。",
+        "中国最长的河流叫什么名字？",
+        "Où a été élevé le célèbre général qui préférait les éléphants?",
+    ]
+    planted = [*questions[:2], f"{questions[2]}长江", unicodedata.normalize("NFD", questions[3])]
+    questions.append("世界上最高的山峰叫什么名字？")
+    write_jsonl("quiz.jsonl", [{"context": one, "choices": ["长江", "b"], "answer": 0} for one in questions])
+    write_jsonl("a.jsonl", planted)
+    write_jsonl("val.jsonl", stories(3))
+    keys = ["data.source=a.jsonl", "data.val_source=val.jsonl", "data.tokenizer=bytes", "eval.items=items.jsonl"]
+    call("train", *SMALL, *keys, "eval.tasks=quiz.jsonl", "eval.contamination=true").ok()
+    assert [item["first_step"] is not None for item in items()] == [True] * 4 + [False]

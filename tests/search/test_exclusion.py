@@ -98,3 +98,26 @@ def test_a_step_with_nothing_left_to_train_on_does_no_harm():
     keys = ["data.source=a.jsonl", "data.tokenizer=bytes", "train.global_batch=1", "train.steps=20"]
     call("train", *SMALL, *keys, "data.exclude=a.jsonl:1", "run.dir=run").ok()
     assert 0 in column("run", "loss") and metrics("run")[-1]["val_loss"] < 5.7
+
+
+def test_an_exclusion_holds_in_a_branch_on_other_data_and_from_another_folder(monkeypatch):
+    write_jsonl("a.jsonl", stories(40))
+    write_jsonl("b.jsonl", stories(30, seed=1))
+    keys = ["data.source=a.jsonl", "data.tokenizer=bytes", "data.dir=store", f"data.exclude={Path.cwd()}/a.jsonl:4"]
+    call("train", *SMALL, *keys, "run.dir=parent").ok()
+    branch = ["train", "init.checkpoint=parent", "train.steps=40", "train.threads=1"]
+    call(*branch, "data.mixture=[{dir:store},{source:b.jsonl}]", "run.dir=mixed").ok()
+    call(*branch, "data.source=b.jsonl", "train.steps=1", "run.dir=other").ok()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for line, is_read in (4, False), (5, True):
+        call("find", "../mixed", stories(40)[line - 1], "--output", "found.json").ok()
+        assert bool(read("found.json")[0]["steps"]) == is_read
+
+
+def test_a_branch_from_inside_the_warmup_finishes_it(small):
+    call(*small, *BITWISE, "schedule.warmup=6", "run.dir=parent").ok()
+    keys = [*small, *BITWISE, "init.checkpoint=parent/checkpoints/step_00000002", "init.state=all", "run.dir=branch"]
+    call(*keys, "train.stop_at=4").ok()
+    assert "schedule.warmup has no effect" in call(*keys).ok().output
+    assert column("branch", "lr") == column("parent", "lr") and same_weights("branch", "parent")

@@ -12,6 +12,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from harness import SMALL, call, read, run, stories, write_jsonl
 
 from codsworth.data.store import Store
@@ -188,3 +189,14 @@ def test_a_range_of_steps_is_shown_worst_first_with_its_sources():
     assert call("inspect", "run", "--step", "2-4").ok().output.count("--- sequence") == 42
     for steps in "4-2", "0-3", "3-31", "x":
         call("inspect", "run", "--step", steps).refused("from 1 to 30")
+
+
+def test_a_text_that_the_tokenizer_cannot_spell_and_a_task_file_are_refused():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "<unk>": 1, "Story": 2}, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.save("words.json")
+    write_jsonl("a.jsonl", stories(30))
+    call("prepare", "data.source=a.jsonl", "data.tokenizer=words.json", "data.dir=store").ok()
+    call("find", "store", "Ωμέγα").refused("cannot spell")
+    write_jsonl("task.jsonl", [{"context": "Story", "continuation": "1"}])
+    assert "data.text_field" not in call("find", "store", "--file", "task.jsonl").refused("eval.contamination").output
