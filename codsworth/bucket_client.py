@@ -83,7 +83,14 @@ def version(info: Json) -> int:
 
 
 def read(url: str) -> bytes:
-    return request(url, lambda filesystem, key: filesystem.cat_file(key))
+    """Empty if there is no such object."""
+
+    def attempt(filesystem: Any, key: str) -> bytes:
+        with suppress(FileNotFoundError):
+            return filesystem.cat_file(key)
+        return b""
+
+    return request(url, attempt)
 
 
 def download(url: str, file: Path, info: Json) -> None:
@@ -138,8 +145,13 @@ def remove(url: str) -> None:
     request(url, attempt)
 
 
-def move(url: str, target: str) -> None:
-    request(url, lambda filesystem, key: filesystem.exists(key) and filesystem.mv(key, target, recursive=True))
+def copy(url: str, target: str) -> None:
+    def attempt(filesystem: Any, key: str) -> None:
+        if not filesystem.async_impl:
+            filesystem.makedirs(os.path.dirname(target), exist_ok=True)
+        filesystem.cp_file(key, target)
+
+    request(url, attempt)
 
 
 def stream(url: str, size: int) -> io.IOBase:

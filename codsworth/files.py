@@ -21,6 +21,8 @@ def refuse_url(text: str, key: str = "") -> None:
     """As a path, s3://bucket would be a local folder called s3:. The message leaves out what may be a password."""
     if url := re.match(r"([a-zA-Z][\w+.:-]*://)", text):
         raise UserError(f"{key}{url[1]}... is a URL, and only a path on this machine will do here. Copy the files.")
+    if slip := re.match(r"[a-z]\w+:/", text):
+        raise UserError(f"{key}{slip[0]}... has one slash. Write {slip[0]}/ for a URL, or begin a path with ./")
 
 
 def aside(path: Path) -> Path:

@@ -103,6 +103,8 @@ def model_folder(name: str, need: Literal["tokenizer", "weights"]) -> Path:
         if need == "weights" and not (folder / "config.json").exists():
             raise no_model_in(name)
         return bucket.fetch(folder, "(?!optimizer)[^/]*" if need == "weights" else r"[^/]*\.(json|txt|model|py|jinja)")
+    if bucket.url_of(folder):
+        raise UserError(f"There is nothing at {folder}. Check the URL.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"There is no folder {name}. Give a folder that exists, or a hub name like owner/model.")
     import huggingface_hub as client

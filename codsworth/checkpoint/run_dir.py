@@ -123,6 +123,9 @@ class RunDir:
         places = list(dict.fromkeys(found for found in (path, *moved) if os.path.exists(found)))
         if bucket.is_url(recorded) and (bucket.url_of(here) or not places):  # A run may be downloaded with its store.
             return [path] if (path := bucket.local(recorded)).exists() else []
+        if bucket.url_of(here) and not places:  # Or it may have been uploaded with it.
+            urls = (bucket.url_of(root / ending) for ending in endings[-3:] for root in here.parents[:2])
+            places = list(filter(Path.exists, map(bucket.local, filter(None, urls))))
         return places
 
     def parent_checkpoint(self) -> Path | None:

@@ -27,6 +27,7 @@ from codsworth.distributed import signals
 from codsworth.distributed.lease import Lease, leased
 from codsworth.distributed.lock import locked
 from codsworth.distributed.world import World
+from codsworth.errors import UserError
 
 
 @contextmanager
@@ -42,6 +43,7 @@ def in_bucket(cfg: Config, run_dir: RunDir, world: World) -> Iterator[None]:
         world.on_main(lambda: held.enter_context(locked(run_dir.path, world)))
         refresh()
         world.on_main(run_dir.check_recipe, cfg)
+        world.on_main(_check_is_free, run_dir.path)
         if not world.on_main(run_dir.is_finished):
             lease = world.on_main(lambda: held.enter_context(leased(run_dir.path, cfg.run.lease)))
             refresh()  # The last job may have gone on meanwhile.
@@ -52,6 +54,12 @@ def in_bucket(cfg: Config, run_dir: RunDir, world: World) -> Iterator[None]:
             Uploads.current = Uploads(cfg, run_dir, lease, world)
             held.callback(Uploads.current.close)
         yield
+
+
+def _check_is_free(folder: Path) -> None:
+    """A resume fetches whatever lies with the run, so that must not be a corpus or other runs."""
+    if (names := bucket.entries(folder) - {"stores"}) and not names & {bucket.LEASE, "provenance.json"}:
+        raise UserError(f"{folder / min(names)} exists, and is no part of a run. Choose a run.dir that holds nothing.")
 
 
 class Uploads:
@@ -70,11 +78,15 @@ class Uploads:
 
     def begin(self, step: int) -> None:
         """On rank 0, before the first step: clear the bucket of all that came after `step`, and describe the run."""
+        root = self._run_dir.checkpoints
         later = [file for file, of in self._checkpoint_files().items() if of > step]
-        for file in later:
-            if file.name == STATE:  # It was passed over, and so is set aside as on a disk.
-                client.move(bucket.shown(file.parent), bucket.shown(checkpoints.damaged_path(file.parent)))
-        self._lease.remove([self._run_dir.checkpoints / checkpoints.LATEST / STATE, *later])  # The first is a trial.
+        for folder in (file.parent for file in later if file.name == STATE):  # It was passed over, and is set aside.
+            aside = next(root.glob(f"damaged_{folder.name}.*"), checkpoints.damaged_path(folder))
+            for file in (file for file in later if file.parent == folder):
+                client.copy(bucket.shown(file), bucket.shown(aside / file.name))
+        latest = root / checkpoints.LATEST  # An upload by hand may have followed the link. Its state.json is a trial.
+        self._lease.remove([latest / STATE, *map(bucket.copy_of, client.listing(bucket.shown(latest)))])
+        self._lease.remove(sorted(later, key=lambda file: file.name != STATE))
         self._push()
         self._has_begun = True
 
@@ -125,8 +137,8 @@ class Uploads:
         logger.info(f"Saved {folder}.")
         if prune:
             self._prune(step, decay_start)
-        for file in folder.parent.glob("step_*/*"):
-            if file.parent.name < folder.name and file.name != STATE:
+        for earlier in (one for one in folder.parent.glob("step_*") if one.name < folder.name):
+            for file in set(earlier.iterdir()) - {earlier / STATE}:
                 file.unlink()
 
     def _prune(self, newest: int, decay_start: int | None) -> None:

@@ -54,6 +54,7 @@ class Origin(TypedDict, total=False):
     """origin.json: what a store was made from, and the report. None of this is part of the fingerprint."""
 
     version: int  # of the preparation
+    time: float  # at which it ended, since a copy's files may not tell
     settings: dict[str, object]  # the data keys that differed from their defaults
     inputs: dict[str, list[tuple[str, int, int]]]  # each file's name, size and time
     digests: dict[str, str]

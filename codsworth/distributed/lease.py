@@ -27,8 +27,14 @@ class Lease:
     url: str
     id: str
 
+    def owner(self) -> Owner:
+        """Empty if the lease has been deleted or damaged. Its holder's next beat mends that."""
+        with suppress(ValueError):
+            return json.loads(client.read(self.url))
+        return {}
+
     def check(self) -> None:
-        if json.loads(client.read(self.url))["id"] != self.id:
+        if self.owner().get("id", self.id) != self.id:
             logger.error(f"Another job took {os.path.dirname(self.url)} while this one was out of touch. Stopping.")
             os._exit(1)
 
@@ -50,11 +56,8 @@ def leased(folder: Path, seconds: float) -> Iterator[Lease]:
     lease = Lease(bucket.shown(folder / bucket.LEASE), uuid.uuid4().hex)
     own: Owner = this_process() | {"id": lease.id, "seconds": seconds}
 
-    def read() -> Owner:
-        return json.loads(client.read(lease.url)) if client.listing(lease.url) else {}
-
     def check_unchanged() -> None:
-        now = read()
+        now = lease.owner()
         if now != found and now.get("seconds") and now["id"] != lease.id:
             raise Busy(f"{folder} is in use by a job on {now['host']}. Wait for it, stop it, or choose another folder.")
 
@@ -62,10 +65,10 @@ def leased(folder: Path, seconds: float) -> Iterator[Lease]:
         own["beat"] += 1
         client.upload(lease.url, json.dumps(own).encode(), guard)
 
-    if (found := read()).get("seconds") and not has_ended(found, own):
+    if (found := lease.owner()).get("seconds") and not has_ended(found, own):
         logger.info(f"{folder} was leased on {found['host']}. Waiting up to {found['seconds']:g} s for its heartbeat.")
         deadline = time.monotonic() + found["seconds"]
-        while time.monotonic() < deadline and read() == found:
+        while time.monotonic() < deadline and lease.owner() == found:
             time.sleep(0.5)
     write(check_unchanged)
     released = threading.Event()

@@ -217,6 +217,7 @@ def _record(data: DataConfig, found: dict[str, Found], summaries: list[parts.Sum
         skipped.update(summary["skipped"])
         signs.update(summary["signs"])
     return origin.describe(data, found) | {
+        "time": time.time(),
         "digests": digests,
         "skipped": skipped,
         "skipped_files": found["train"].skipped + found["val"].skipped,

@@ -1,6 +1,5 @@
 """What a store is made from: which gives it its default name, and tells whether it is stale."""
 
-import os
 import re
 import sys
 from dataclasses import fields, replace
@@ -91,7 +90,8 @@ def _path_by_input(root: Path, name: str, data: DataConfig) -> Path:
         return root / f"{name}-{digest(origin)[:8]}"
 
     earlier = []  # stores with these settings, newest first
-    for manifest in sorted(root.glob(f"{name}-*/{MANIFEST}"), key=os.path.getmtime, reverse=True):
+    manifests = root.glob(f"{name}-*/{MANIFEST}")
+    for manifest in sorted(manifests, key=lambda file: -read_origin(file.parent).get("time", file.stat().st_mtime)):
         made_from: Json = {key: x for key, x in read_origin(manifest.parent).items() if key in ("version", "inputs")}
         if manifest.parent == path(made_from | {"settings": settings_of(data)}):
             is_from_hub = all(file[0].startswith("hf://") for files in made_from["inputs"].values() for file in files)

@@ -166,3 +166,18 @@ def test_a_job_ends_soon_when_a_rank_is_lost_with_its_upload(server, url, small)
     until(lambda: any(method == "PUT" and "model-00001" in path for method, path in proxy.requests))
     job.signal(signal.SIGKILL, 1)
     assert job.wait(60).codes[0] == 1 and "Saved" not in job.output()
+
+
+def test_a_damaged_checkpoint_is_set_aside_and_a_deleted_lease_comes_back(server, url, small):
+    words = [*small, "train.steps=300", "checkpoint.every=50", "run.lease=1"]
+    with machine():
+        run([*words, f"run.dir={url}", "train.stop_at=100"], env={}).ok()
+    server.files.pipe_file(f"{url}/checkpoints/step_00000100/model.safetensors", b"x")
+    with machine():
+        job = Job([*words, f"run.dir={url}"])
+    wait_for(job, "tokens/s")
+    server.files.rm_file(f"{url}/.lease")
+    moved = job.wait().ok().output.partition("Moved it to ")[2].partition(";")[0]
+    assert server.files.cat_file(f"{url}/checkpoints/{moved}/model.safetensors") == b"x"
+    assert server.files.exists(f"{url}/.lease")
+    assert_as_unbroken(server, url, words)

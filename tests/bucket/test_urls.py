@@ -173,6 +173,11 @@ def test_what_is_not_ours_is_left_alone(small):
     before = contents("theirs")
     url = f"file://{Path.cwd()}/theirs"
     call(*small, f"run.dir={url}").refused(url, "not a run folder")
+    write_jsonl("corpus/a.jsonl", ["mine"])
+    for taken in "corpus", "corpus/a.jsonl":
+        call(*small, f"run.dir=file://{Path.cwd()}/{taken}").refused("corpus/a.jsonl")
+    call(*small, "run.dir=s3:/lab/run").refused("one slash")
+    call("sample", f"{url}-mistyped").refused("Check the URL")
     call("prepare", f"data.dir={url}").refused("not a token store")
     assert contents("theirs") == before
 
@@ -204,3 +209,28 @@ def test_a_file_that_is_gone_before_its_upload_is_passed_over(small, monkeypatch
     monkeypatch.setenv("FULL", "1")
     call(*small, f"run.dir=file://{Path.cwd()}/run").ok()
     assert Path("run/summary.json").exists() and not Path("run/report.png").exists()
+
+
+def test_without_its_source_a_run_takes_the_newest_store():
+    words = ["data.source=a.jsonl", "data.tokenizer=bytes", f"run.dir=file://{Path.cwd()}/runs/a"]
+    with machine():
+        for count in range(100, 106):
+            write_jsonl("a.jsonl", stories(count))
+            newest = call("prepare", *words).ok().output.partition("Uploading ")[2].splitlines()[0].rstrip(".")
+    with machine():
+        assert f"epochs of {newest} " in call("train", *SMALL, *words).ok().output
+
+
+def test_a_run_that_is_uploaded_by_hand_finds_its_store_and_mends_its_lease():
+    words = ["train", *SMALL, "data.source=a.jsonl", "data.tokenizer=bytes"]
+    with machine() as disk:
+        write_jsonl("a.jsonl", stories(300))
+        call(*words, "run.dir=runs/a", "train.stop_at=4").ok()
+    shutil.copytree(disk, "bucket", ignore=shutil.ignore_patterns("a.jsonl"))
+    shutil.rmtree(disk)
+    Path("bucket/runs/a/.lease").touch()
+    url = f"file://{Path.cwd()}/bucket/runs/a"
+    with machine():
+        call("inspect", url, "--step", "2").ok()
+        assert "Resuming" in call(*words, f"run.dir={url}").ok().output
+    assert not contents("bucket/runs/a/checkpoints/latest") and read("bucket/runs/a/.lease")["seconds"] == 0
