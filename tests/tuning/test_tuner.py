@@ -189,7 +189,8 @@ def test_when_nothing_fits_it_says_what_is_needed(small):
 
 @pytest.mark.slow
 def test_plan_needs_no_gpu_and_no_data():
-    large, tight = (run(["plan", "+experiment=350m", f"plan.card={card}"]).ok().output for card in ("H100", "8GiB"))
+    large = run(["plan", "+experiment=350m", "plan.card=H100"]).ok().output
+    tight = run(["plan", "+experiment=350m", "model=1b", "plan.card=16GiB"]).ok().output
     assert "354,727,936 parameters" in large and " 0 blocks checkpointed" in large and "1.43 hours" in large
     assert (
         "sharded" not in large and "sharded over 8 ranks" in tight and "traffic" in tight and not Path("data").exists()
