@@ -8,6 +8,7 @@ FOR_EVERY_PACKAGE := tools/test_export.py config/test_compose.py data/test_sourc
   report/test_reports.py::test_a_sweep_becomes_tables_and_a_plot \
   report/test_reports.py::test_tensorboard_has_each_step_once_after_a_kill \
   report/test_reports.py::test_wandb_gets_one_run_with_every_step \
+  bucket/test_s3.py::test_a_large_file_goes_up_in_parts \
   cluster/test_submit.py::test_any_sbatch_flag_is_passed_on_and_wins \
   test_cli.py::test_a_terminal_gets_a_bar_and_a_log_gets_lines
 
@@ -72,7 +73,7 @@ oldest-torch-check: .venv-oldest/.ready
 	$(MAKE) gpu-check PYTHON=.venv-oldest/bin/python ARGS="--cpu --minutes 15 $(ARGS)"
 
 # Tests that between them use every package, on the lowest version of each that pyproject.toml allows. For Python 3.11.
-test-lowest: .venv-oldest/.ready .venv-lowest/.ready
+test-lowest: .venv-oldest/.ready .venv-lowest/.ready .venv-s3/.ready
 	PYTHONPATH=$(CURDIR):$(CURDIR)/.venv-lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-oldest/bin/python -m pytest -m "not llama" \
 	  $(addprefix tests/,$(FOR_EVERY_PACKAGE)) $(ARGS)
 
