@@ -110,7 +110,7 @@ def _limited() -> Iterator[None]:
         yield
 
 
-DEFAULT = Template.written_as(_CHATML)
+DEFAULT = Template(_CHATML, ("<|im_start|>", "<|im_end|>"))
 
 
 def read_template_file(path: Path) -> str:

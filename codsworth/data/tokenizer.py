@@ -14,7 +14,7 @@ import tokenizers
 from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from codsworth import hub
+from codsworth import bucket, hub
 from codsworth.config.schema import DataConfig
 from codsworth.data.templates import TEMPLATE_FILE, Template, read_template_file
 from codsworth.errors import UserError, first_line
@@ -238,7 +238,8 @@ def load_tokenizer(name: str | Path, last_resort_end: str = "[SEP]") -> Tokenize
         return byte_tokenizer()
     file = Path(name).expanduser()
     if not file.is_file():
-        file = hub.model_folder(str(name), "tokenizer") / "tokenizer.json"
+        is_local = file.is_dir() and not bucket.url_of(file)
+        file = (file if is_local else hub.model_folder(str(name), "tokenizer")) / "tokenizer.json"
     settings = _settings(file.parent)
     try:
         if file.exists():
