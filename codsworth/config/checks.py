@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 
 from codsworth import bucket
-from codsworth.config.keys import KEYS, SECTIONS, Tree, checked, nest, owner, scalars
+from codsworth.config.keys import KEYS, SECTIONS, Tree, as_number, checked, nest, owner, scalars
 from codsworth.config.schema import Config, DataConfig, TrainConfig
 from codsworth.config.sizing import SHAPE_KEYS, TOLERANCE, shape_for, size_of
 from codsworth.config.stages import check_stages, checked_entry, first_steps, with_tokens
@@ -52,7 +52,7 @@ def _documents(name: str) -> list[str]:
     try:
         entries = [entry for entry in json.loads(file.read_bytes()) if entry.get("split") != "val"]
         fields = (("store", "document") if "document" in entry else ("file", "line") for entry in entries)
-        return [f"{entry[place]}:{entry[number]:d}" for entry, (place, number) in zip(entries, fields)]
+        return [f"{entry[place]}:{as_number(entry[number]):d}" for entry, (place, number) in zip(entries, fields)]
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise UserError(
             f"data.exclude={name} is no list of documents ({first_line(error)}). Name the --output of `codsworth "

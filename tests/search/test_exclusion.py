@@ -72,7 +72,7 @@ def test_every_other_token_stays_in_its_row_and_step(packing):
 
 def test_a_list_is_part_of_the_recipe_by_its_content(small, store):
     source = store.parent / "stories.jsonl"
-    for name, lines in ("a", (3, 9)), ("b", (9, 3, 9)), ("c", (3,)):
+    for name, lines in ("a", (3, 9)), ("b", (9.0, "3", 9)), ("c", (3,)):
         Path(f"{name}.json").write_text(json.dumps([{"file": str(source), "line": line} for line in lines]))
     call(*small, "data.exclude=a.json", "train.stop_at=2", "run.dir=run").ok()
     call(*small, "data.exclude=c.json", "run.dir=run").refused("data.exclude")
