@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +21,7 @@ from codsworth.files import Json
 COPIES = Path(".buckets")
 LEASE = ".lease"
 # The small files that say what a run, a checkpoint, a store or a ladder is. Every copy has these.
-SKELETON = (
+METADATA = (
     r"(.*/)?((config|ladder)\.(yaml|json)|(provenance|summary|plan|state|store|origin)\.json|evaluations\.jsonl"
     r"|chat_template\.jinja|\.lease)"
 )
@@ -40,14 +41,20 @@ def check_url(url: str) -> None:
         )
 
 
-def shown(text: object) -> str:
+def to_url(text: object) -> str:
     """With the URL in place of each copy's path."""
-    roots = (os.path.realpath(COPIES), os.path.abspath(COPIES), str(COPIES))
-    return re.sub(rf"(?:{'|'.join(map(re.escape, roots))})/\w+/(\w+)-", r"\1://", str(text))
+    return _copy_prefix(os.getcwd()).sub(r"\1://", str(text))
+
+
+@cache
+def _copy_prefix(cwd: str) -> re.Pattern[str]:
+    """Cached, since every log line and every file of a source is matched against it."""
+    roots = (os.path.realpath(COPIES), os.path.join(cwd, COPIES), str(COPIES))
+    return re.compile(rf"(?:{'|'.join(map(re.escape, roots))})/\w+/(\w+)-")
 
 
 def url_of(path: object) -> str | None:
-    return url if is_url(url := shown(path)) else None
+    return url if is_url(url := to_url(path)) else None
 
 
 def resolve(path: Path) -> str:
@@ -64,9 +71,9 @@ def copy_of(name: str | os.PathLike[str], tree: str = "writing") -> Path:
 
 
 def local(name: str | os.PathLike[str]) -> Path:
-    """A path to read it at. For a URL, that has today's skeleton, and a checkpoint has its run's around it."""
+    """A path to read it at. For a URL, that has today's metadata, and a checkpoint has its run's around it."""
     if not is_url(name):
-        return fetch(Path(os.path.expanduser(name)), SKELETON)
+        return fetch(Path(os.path.expanduser(name)), METADATA)
     path = copy_of(name, "reading")
     refresh(Path(re.sub(r"/(checkpoints/[^/]+|config\.yaml)$", "", str(path))))
     if path.match("checkpoints/latest"):  # A bucket has no links.
@@ -75,7 +82,7 @@ def local(name: str | os.PathLike[str]) -> Path:
 
 
 def refresh(folder: Path) -> None:
-    """Delete whatever the bucket does not hold, or holds otherwise, and fetch the skeleton."""
+    """Delete whatever the bucket does not hold, or holds otherwise, and fetch the metadata."""
     if not (url := url_of(folder)):
         return
     listed = client.listing(url)
@@ -85,14 +92,14 @@ def refresh(folder: Path) -> None:
             del listed[name]
     _listings.pop(folder, None)
     _listings[folder] = listed
-    with _alone():
+    with _lock():
         for path in sorted([folder, *folder.rglob("*")], reverse=True):
             with suppress(OSError):
                 if path.is_dir() and not path.is_symlink():
                     path.rmdir()  # if it is empty
-                elif path.name != "lock" and path.lstat().st_mtime != client.version(listed.get(shown(path), {})):
+                elif path.name != "lock" and path.lstat().st_mtime != client.version(listed.get(to_url(path), {})):
                     path.unlink()
-    fetch(folder, SKELETON)
+    fetch(folder, METADATA)
 
 
 def objects(path: Path) -> dict[str, Json]:
@@ -110,8 +117,8 @@ def fetch(path: Path, pattern: str = "") -> Path:
     """Download a file, or those in a folder whose names match a regular expression, unless they are here."""
     wanted = {path / name: info for name, info in objects(path).items() if re.fullmatch(pattern, name)}
     if not all(map(Path.exists, wanted)):
-        with _alone(), ThreadPool(8) as pool:  # One rank downloads, and the others of its node then find it all.
-            pool.starmap(client.download, [(shown(file), file, wanted[file]) for file in wanted if not file.exists()])
+        with _lock(), ThreadPool(8) as pool:  # One rank downloads, and the others of its node then find it all.
+            pool.starmap(client.download, [(to_url(file), file, wanted[file]) for file in wanted if not file.exists()])
     return path
 
 
@@ -145,7 +152,7 @@ def outline(name: str) -> Iterator[Path]:
         yield copy_of(name, tree)
 
 
-def _alone() -> AbstractContextManager:
+def _lock() -> AbstractContextManager:
     from filelock import FileLock
 
     return FileLock(COPIES / "lock")

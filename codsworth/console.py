@@ -11,7 +11,7 @@ from typing import Any
 
 from loguru import logger
 
-from codsworth.bucket import shown
+from codsworth.bucket import to_url
 from codsworth.distributed.launch import detect
 from codsworth.errors import CodsworthError
 
@@ -29,7 +29,7 @@ def log_to_console(rank: int) -> None:
     logger.remove()
     # Looked up each time, because the progress bar swaps sys.stderr to keep lines above itself.
     logger.add(
-        lambda line: print(shown(line), end="", file=sys.stderr, flush=True),
+        lambda line: print(to_url(line), end="", file=sys.stderr, flush=True),
         level="ERROR" if rank else "INFO",
         format=layout,
         colorize=sys.stderr.isatty(),
@@ -43,7 +43,7 @@ def log_to_file(path: Path) -> Iterator[None]:
 
         def write(line: str) -> None:
             with suppress(OSError):  # A full disk is reported by whatever matters more than the log.
-                file.write(shown(line).encode(errors="backslashreplace"))
+                file.write(to_url(line).encode(errors="backslashreplace"))
 
         # diagnose would print the values of variables, and those may be secrets.
         sink = logger.add(write, format="{time:YYYY-MM-DD HH:mm:ss} {level} {message}", diagnose=False, backtrace=False)
@@ -101,7 +101,7 @@ def table(rows: Iterable[Sequence[Any]]) -> str:
 
 def printable(text: object) -> str:
     """File names and a young model's samples may hold control characters, or bytes that are not text."""
-    return "".join(character if character.isprintable() else "?" for character in shown(text))
+    return "".join(character if character.isprintable() else "?" for character in to_url(text))
 
 
 def quoted(text: str) -> str:

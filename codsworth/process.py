@@ -53,7 +53,7 @@ def reporting(on_every_rank: bool) -> Iterator[None]:
 
 def report(message: str, on_every_rank: bool = True) -> None:
     """What every rank would say, rank 0 says for all."""
-    message = import_function("bucket:shown")(message)
+    message = import_function("bucket:to_url")(message)
     launch = Launch()
     with suppress(UserError):  # The message may be about the launcher's variables.
         launch = detect()

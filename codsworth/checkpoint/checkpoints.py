@@ -185,7 +185,8 @@ def retention(steps: list[int], settings: CheckpointConfig, decay_start: int | N
     return (whole, lasting - whole) if settings.keep_weights_only else (whole | lasting, set())
 
 
-def prune(root: Path, newest: int, settings: CheckpointConfig, decay_start: int | None) -> None:
+def prune(root: Path, newest: int, settings: CheckpointConfig, decay_start: int | None) -> tuple[set[int], set[int]]:
+    """Returns the `retention` that it applied."""
     steps = [step for step in steps_in(root) if step <= newest]
     whole, weights_only = retention(steps, settings, decay_start)
     for step in set(steps) - whole:
@@ -199,6 +200,7 @@ def prune(root: Path, newest: int, settings: CheckpointConfig, decay_start: int 
                     _write_state(path, state | {"files": files})
                 for file in path.glob(f"{OPTIMIZER}*"):
                     file.unlink()
+    return whole, weights_only
 
 
 def _write_state(path: Path, state: Json) -> None:

@@ -104,7 +104,7 @@ def _stem(config: Config) -> str:
 
 
 def _in_folder(config: Config, folder: Path) -> Config:
-    return config if folder == run_path(config) else changed(config, run={"dir": bucket.shown(folder)})
+    return config if folder == run_path(config) else changed(config, run={"dir": bucket.to_url(folder)})
 
 
 def _saved(path: Path) -> Config | None:

@@ -144,7 +144,8 @@ class RunDir:
 
     def check_recipe(self, config: Config) -> None:
         if not (self / "provenance.json").exists():
-            if taken := [name for name in (*WRITTEN, LADDER) if name in bucket.entries(self.path)]:
+            names = bucket.entries(self.path)
+            if taken := [name for name in (*WRITTEN, LADDER) if name in names]:
                 raise UserError(f"{self.path} has a {taken[0]} and is not a run folder. Choose another run.dir.")
         elif self.provenance() and self.has_steps():
             saved = self.config()

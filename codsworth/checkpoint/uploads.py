@@ -83,9 +83,9 @@ class Uploads:
         for folder in (file.parent for file in later if file.name == STATE):  # It was passed over, and is set aside.
             aside = next(root.glob(f"damaged_{folder.name}.*"), checkpoints.damaged_path(folder))
             for file in (file for file in later if file.parent == folder):
-                client.copy(bucket.shown(file), bucket.shown(aside / file.name))
+                client.copy(bucket.to_url(file), bucket.to_url(aside / file.name))
         latest = root / checkpoints.LATEST  # An upload by hand may have followed the link. Its state.json is a trial.
-        self._lease.remove([latest / STATE, *map(bucket.copy_of, client.listing(bucket.shown(latest)))])
+        self._lease.remove([latest / STATE, *map(bucket.copy_of, client.listing(bucket.to_url(latest)))])
         self._lease.remove(sorted(later, key=lambda file: file.name != STATE))
         self._push()
         self._has_begun = True
@@ -144,21 +144,19 @@ class Uploads:
     def _prune(self, newest: int, decay_start: int | None) -> None:
         """The copy has the state.json of each checkpoint that counts."""
         root = self._run_dir.checkpoints
-        steps = [step for step in checkpoints.steps_in(root) if step <= newest]
-        whole, weights_only = checkpoints.retention(steps, self._settings, decay_start)
+        whole, weights_only = checkpoints.prune(root, newest, self._settings, decay_start)
         doomed = {
             file: step
             for file, step in self._checkpoint_files().items()
             if step < newest and step not in whole and (step not in weights_only or file.name.startswith(OPTIMIZER))
         }
-        checkpoints.prune(root, newest, self._settings, decay_start)
         for step in weights_only & set(doomed.values()):
             self._lease.upload(checkpoints.path_of(root, step) / STATE)
         self._lease.remove(sorted(doomed, key=lambda file: file.name != STATE))
 
     def _checkpoint_files(self) -> dict[Path, int]:
         """Those in the bucket, each with its step."""
-        files = map(bucket.copy_of, client.listing(bucket.shown(self._run_dir.checkpoints)))
+        files = map(bucket.copy_of, client.listing(bucket.to_url(self._run_dir.checkpoints)))
         return {file: int(found[1]) for file in files if (found := re.fullmatch(r"step_(\d+)", file.parent.name))}
 
     def _own_files(self) -> dict[Path, tuple[int, float]]:

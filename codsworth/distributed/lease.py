@@ -40,20 +40,20 @@ class Lease:
 
     def upload(self, file: Path, is_final: bool = False, folder: Path | None = None) -> None:
         """A file that will never change is marked as a true copy, and so is not fetched again."""
-        info = client.upload(bucket.shown((folder or file.parent) / file.name), file, self.check)
+        info = client.upload(bucket.to_url((folder or file.parent) / file.name), file, self.check)
         if is_final:
             os.utime(file, (0, client.version(info)))
 
     def remove(self, files: list[Path]) -> None:
         for file in files:
             self.check()
-            client.remove(bucket.shown(file))
+            client.remove(bucket.to_url(file))
 
 
 @contextmanager
 def leased(folder: Path, seconds: float) -> Iterator[Lease]:
     """Hold the bucket's `folder`, or raise Busy. The lease is never deleted, so it also marks that folder as ours."""
-    lease = Lease(bucket.shown(folder / bucket.LEASE), uuid.uuid4().hex)
+    lease = Lease(bucket.to_url(folder / bucket.LEASE), uuid.uuid4().hex)
     own: Owner = this_process() | {"id": lease.id, "seconds": seconds}
 
     def check_unchanged() -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from codsworth import bucket
 from codsworth.config.schema import ModelConfig
 from codsworth.config.sizing import Shape
 from codsworth.errors import CodsworthError, UserError
@@ -113,9 +114,8 @@ def restore(folder: Path, loaded: LoadedModel) -> dict[str, tuple[int, int]]:
 
 def load(name: str, trust_code: bool) -> LoadedModel:
     """A checkpoint of ours, or any transformers causal LM, for inference."""
-    folder = model_folder(name, "weights")
-    ours = read_json(folder / "config.json", {}).get("codsworth")
-    if ours and (loaded := _load_ours(folder, ours, trust_code)):
+    ours = read_json(bucket.local(name) / "config.json", {}).get("codsworth")
+    if ours and (loaded := _load_ours(model_folder(name, "weights"), ours, trust_code)):
         return loaded
     stock = load_pretrained(name, trust_code).eval()
     context = stock.context_limit or pretrained.USUAL_CONTEXT

@@ -59,8 +59,8 @@ def write_shard(folder: Path, name: str, number: int, count: int, tensors: Tenso
 
 def write_index(folder: Path, name: str, contents: Contents | None = None) -> None:
     """`contents` is for files that lie elsewhere."""
-    files = TensorFiles(folder, name).files
-    contents = contents or {key: (file.name, file.stat().st_size) for key, file in files.items()}
+    if not contents:
+        contents = {key: (file.name, file.stat().st_size) for key, file in TensorFiles(folder, name).files.items()}
     size = sum(size for _, size in set(contents.values()))
     index = {"metadata": {"total_size": size}, "weight_map": {key: file for key, (file, _) in contents.items()}}
     write_json(folder / f"{name}.safetensors.index.json", index)

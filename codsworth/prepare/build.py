@@ -91,7 +91,7 @@ def _claim(data: DataConfig, folder: Path, seconds: float, world: World, held: E
     work = own / WORK
     lease = None
     revalidate(folder)
-    if not is_finished(bucket.shown(folder)):
+    if not is_finished(bucket.to_url(folder)):
         names = bucket.entries(folder)
         others = sorted(name for name in names - {"lock"} if not name.startswith("."))
         if others and not names & {WORK, bucket.LEASE} and not is_finished(folder):  # Another job may just have ended.
@@ -109,7 +109,7 @@ def _claim(data: DataConfig, folder: Path, seconds: float, world: World, held: E
             _say_once(f"Waiting for the job that is preparing {folder}.")
             time.sleep(1)
             return "busy"
-    if not is_finished(bucket.shown(folder)):
+    if not is_finished(bucket.to_url(folder)):
         work.mkdir(exist_ok=True)  # This marks the folder as no part of a source that it may lie in.
         return lease or "ours"
     shutil.rmtree(work, ignore_errors=True)  # Its job may have been killed at the last moment.
@@ -135,6 +135,7 @@ def _prepare(data: DataConfig, folder: Path, world: World) -> None:
     work = folder / WORK
     planned, found = world.on_main(_begin, data, folder)
     revalidate(work)
+    # Other nodes may not see the folder. `replace` sets up again what pickling has lost, such as the word cache.
     tokenizer = replace(world.on_main(load_tokenizer, folder)).with_marks(data)
     # The tokenizer's tables are built and its template is compiled here, once, and not in every worker.
     tokenizer.weight(np.array([tokenizer.end_id]))

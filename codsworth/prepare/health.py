@@ -148,4 +148,4 @@ def report(store: Store) -> str:
         lines.append(f"skipped {some(counted, MOST_NAMED)}")
     if stray := origin.get("skipped_files"):
         lines.append(f"skipped, by name or extension: {some(stray, MOST_NAMED)}")
-    return bucket.shown("\n  ".join(lines))
+    return bucket.to_url("\n  ".join(lines))

@@ -105,10 +105,10 @@ def _choose(listed: dict[Path, bool], data: DataConfig, split: str) -> Found:
         if path not in others and first_names.setdefault(identity(path), path) != path:
             repeats.append(str(path))
     skipped = [
-        bucket.shown(path) for path in sorted(listed) if path not in formats and not path.name.endswith(side_files)
+        bucket.to_url(path) for path in sorted(listed) if path not in formats and not path.name.endswith(side_files)
     ]
     inputs = [Input.local(path, formats[path]) for path in first_names.values()]
-    return Found(inputs, skipped, {bucket.shown(path): split for path, split in others.items()}, repeats)
+    return Found(inputs, skipped, {bucket.to_url(path): split for path, split in others.items()}, repeats)
 
 
 def _without_extension(path: Path) -> str:

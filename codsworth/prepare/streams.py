@@ -50,7 +50,7 @@ class Input:
     @staticmethod
     def local(path: Path, format: str, plain: bool = False) -> "Input":
         status = path.stat()
-        return Input(bucket.shown(path), format, status.st_size, status.st_mtime_ns, plain=plain)
+        return Input(bucket.to_url(path), format, status.st_size, status.st_mtime_ns, plain=plain)
 
     @property
     def is_whole(self) -> bool:

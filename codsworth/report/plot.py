@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
-from codsworth import bucket
 from codsworth.checkpoint.metrics import is_number
 from codsworth.checkpoint.run_dir import RunDir
 from codsworth.config.keys import differing_keys, value
@@ -165,7 +164,7 @@ def over_training(runs: list[RunCurves]) -> list[Line]:
     lines = []
     for label, (_, seeds) in zip(labels, groups):
         if not label or labels.count(label) > 1:
-            label = bucket.shown(seeds[0].run.path)
+            label = str(seeds[0].run.path)
         lines.append(line := Line(f"{label} ({len(seeds)} seeds)" if len(seeds) > 1 else label, seeds))
         for run in seeds:
             for name, curve in run.curves.items():

@@ -88,7 +88,7 @@ def _rows(sources: list[Source]) -> list[Row]:
     for settings, seeds in group_seeds(results, lambda result: result.scored_at) if results else ():
         first = seeds[0]
         tags = dict.fromkeys(filter(None, (one.config.run.tag for one in seeds)))
-        cells: dict[str, Any] = {"run": bucket.shown(first.path), "tag": " ".join(tags)}
+        cells: dict[str, Any] = {"run": bucket.to_url(first.path), "tag": " ".join(tags)}
         cells |= settings | {"step": first.scored_at, "of": first.config.train.steps, "seeds": len(seeds)}
         cells["diverged"] = sum(one.run.has_diverged() for one in seeds)
         totals = list(map(Result.totals, seeds))
@@ -98,7 +98,7 @@ def _rows(sources: list[Source]) -> list[Row]:
         if all(not row.cells[name] or (name == "of" and row.cells[name] == row.cells["step"]) for row in rows):
             for row in rows:
                 del row.cells[name]
-    rows += [Row([one], {"run": bucket.shown(one.path)}) for one in sources if not isinstance(one, Result)]
+    rows += [Row([one], {"run": bucket.to_url(one.path)}) for one in sources if not isinstance(one, Result)]
 
     for one in sources:
         one.latest = {name: x for name, x in one.latest.items() if "/@" not in name or name[-8:] != one.val_text()}

@@ -65,7 +65,7 @@ def _ancestry(run: RunDir) -> Iterator[tuple[RunDir, int, str | None]]:
         run = earlier
         last = peek_state(checkpoint).get("step") or int(checkpoint.name.removeprefix("step_"))
         if parent["state"] != "all" or name:
-            name = bucket.shown(run.path)
+            name = bucket.to_url(run.path)
     yield run, last, name
     if (model := run.config().model).is_pretrained:
         logger.warning(f"What {model.name} had trained on before is unknown, and left out.")

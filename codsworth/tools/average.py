@@ -53,7 +53,7 @@ def average(checkpoints: list[Path], output: Path) -> None:
         write_weights(folder, last.weights, mean)
 
     with atomic_output(output) as path:
-        stored.write(path, last.state | {stored.MEAN_OF: [bucket.shown(model.path) for model in models]}, fill)
+        stored.write(path, last.state | {stored.MEAN_OF: [bucket.to_url(model.path) for model in models]}, fill)
     print(f"Wrote {output}, the mean of steps {', '.join(str(model.state['step']) for model in models)}.")
 
 

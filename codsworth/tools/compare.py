@@ -53,7 +53,7 @@ def compare(
             raise UserError(f"{output} is among the inputs. Choose another --output.")
         write_table(output, table)
         notes.append(f"Wrote {output}.")
-    print(bucket.shown("\n".join([as_plain(table), "", *notes]).rstrip()))
+    print(bucket.to_url("\n".join([as_plain(table), "", *notes]).rstrip()))
 
 
 def _find_runs(paths: list[Path]) -> list[RunDir]:

@@ -196,7 +196,7 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
         for metric in shown:
             if metric not in ("n", "shots", "coverage") and not metric.endswith("_stderr"):
                 rows.append((label, f"{summary['n']:,}", metric, shown[metric], shown.get(f"{metric}_stderr", "")))
-    print(bucket.shown(name), table(rows), sep="\n")
+    print(bucket.to_url(name), table(rows), sep="\n")
     if summary := scores.get(VALIDATION, {}):
         percent = math.floor(1000 * summary["coverage"]) / 10
         print(f"Scored {summary['n']:,} tokens, {percent:g}% of the validation text (see eval.max_tokens).")

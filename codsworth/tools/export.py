@@ -23,7 +23,7 @@ def export(checkpoint: Path, output: Path, dtype: str) -> None:
     with atomic_output(output) as path:
         write(model, path, dtype)
     size = sum(file.stat().st_size for file in [output, *output.glob("*")] if file.is_file())
-    print(f"Wrote {output} ({format_size(size)}, {dtype}) from {bucket.shown(model.path)}.")
+    print(f"Wrote {output} ({format_size(size)}, {dtype}) from {bucket.to_url(model.path)}.")
 
 
 def _write_folder(model: SavedModel, folder: Path, dtype: str) -> None:

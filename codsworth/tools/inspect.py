@@ -72,7 +72,7 @@ def _inspect_store(store: Store) -> None:
 
 def _progress(run: RunDir) -> str:
     [last] = deque(read_history(run.path), maxlen=1) or [{"step": 0}]
-    return f"{bucket.shown(run.path)}: step {last['step']} of {run.config().train.steps}  {describe_scores(last)}"
+    return f"{bucket.to_url(run.path)}: step {last['step']} of {run.config().train.steps}  {describe_scores(last)}"
 
 
 def _inspect_steps(run: RunDir, given: str, checkpoint: str | None) -> None:
@@ -98,7 +98,7 @@ def _inspect_steps(run: RunDir, given: str, checkpoint: str | None) -> None:
     else:
         shown = list(itertools.islice(sequences, MOST_SHOWN if steps[1:] else None))
     for title, store, spans in shown:
-        where = ", ".join(f"{start} to {stop}" for start, stop in spans) + f" of {bucket.shown(store.path)}"
+        where = ", ".join(f"{start} to {stop}" for start, stop in spans) + f" of {bucket.to_url(store.path)}"
         print(f"\n--- sequence {title}: tokens {where}{_sources(store, spans)}\n{_text(store, spans)}")
     total = sum(
         len(range(max(steps[0], one.steps[0]), min(steps.stop, one.steps.stop))) * one.global_batch

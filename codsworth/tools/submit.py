@@ -109,10 +109,10 @@ def _jobs(command: str, configs: list[Config], ranks: int = 1) -> Jobs:
     unfinished = []
     for config in configs:
         check_config(config, ranks)
-        folder = RunDir(bucket.local(bucket.shown(run_path(config))))
+        folder = RunDir(bucket.local(bucket.to_url(run_path(config))))
         folder.check_recipe(config)
         if folder.is_finished():
-            print(bucket.shown(folder.finished_notice(config)))
+            print(bucket.to_url(folder.finished_notice(config)))
         else:
             unfinished.append(config)
     jobs = {"prepare": [changed(config, cluster={"nodes": 1}) for config in unprepared.values()], command: unfinished}
@@ -239,4 +239,4 @@ def _run_locally(argv: list[str], config: Config, script: list[str]) -> str | No
 
 def _announce(command: str, job: Any, config: Config) -> None:
     where = {"train": f", run folder {run_path(config)}", "ladder": f", results in {run_path(config)}"}.get(command, "")
-    print(bucket.shown(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}"))
+    print(bucket.to_url(f"Submitted job {job.job_id} ({command}): log {job.task(0).paths.stdout}{where}"))

@@ -52,7 +52,7 @@ class Evaluator:
     def on_start(self, start: Start, metrics: Path) -> dict[str, float]:
         """Redo an evaluation that a signal cut short. Or return the scores of weights that come trained."""
         if self._cfg.eval.contamination:
-            note_first_steps(self._tasks, RunDir(bucket.local(bucket.shown(metrics.parent))), self._world)
+            note_first_steps(self._tasks, RunDir(bucket.local(bucket.to_url(metrics.parent))), self._world)
         if start.resuming:
             if "val_loss" in self._world.on_main(last_record, metrics):
                 self.last_scored = start.step

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import pickle
@@ -72,7 +73,10 @@ def test_the_store_is_the_same_for_any_tasks_form_or_place(prepare):
     launch("data.source=c.parquet", "data.dir=3", "data.tokenizer=bpe", ranks=3).wait().ok()
     of_places = ("store.json", "train.sources", "val.sources")  # A document's line differs by form.
     one, two, three = ({name: data for name, data in stored(n).items() if name not in of_places} for n in "123")
-    assert one == two == three and len({TokenStore(n).fingerprint for n in "123"}) == 1
+    manifests = [json.loads(stored(n)["store.json"]) for n in "123"]
+    for manifest, name in itertools.product(manifests, of_places[1:]):
+        del manifest["files"][name]["sha256"]
+    assert one == two == three and manifests[0] == manifests[1] == manifests[2]
     assert len(list(Path("1").glob("train-*.bin"))) > 1
     assert sorted(decoded("1", "train") + decoded("1", "val")) == sorted(TEXTS)
 
