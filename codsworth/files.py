@@ -98,6 +98,14 @@ def revalidate(folder: Path) -> None:
             os.scandir(one).close()
 
 
+def mkdir_shared(folder: Path) -> None:
+    """Other nodes may make it, or its parent, first. Then exist_ok would fail while NFS remembers it as missing."""
+    for one in folder.parent, folder:
+        with suppress(FileExistsError):
+            one.mkdir(parents=True)
+    revalidate(folder)
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -27,7 +27,7 @@ from codsworth.config.schema import CheckpointConfig, Config
 from codsworth.data.corpus import Corpus
 from codsworth.data.sampler import Position
 from codsworth.errors import UserError
-from codsworth.files import Json, aside, check_format, digest, sha256, sync, write_json
+from codsworth.files import Json, aside, check_format, digest, mkdir_shared, sha256, sync, write_json
 from codsworth.model.tensor_files import LazyDict, StateDict, TensorFiles, Tensors
 
 FORMAT = 3
@@ -152,7 +152,7 @@ def write(
     """
     partial = partial or aside(path)
     try:
-        partial.mkdir(parents=True, exist_ok=True)
+        mkdir_shared(partial)
         checksums = dict(fill(partial) or {})
         for file in partial.iterdir():
             checksums[file.name] = checksums.get(file.name) or seal(file)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from codsworth.checkpoint import checkpoints
 from codsworth.distributed.world import World
+from codsworth.files import mkdir_shared
 from codsworth.model.creation import LoadedModel
 from codsworth.model.shards import is_sharded, local, padded, shard_group, shard_height
 from codsworth.model.storage import WEIGHTS, as_on_disk, check_finite
@@ -67,7 +68,7 @@ class ShardWriter:
             if file.part == WEIGHTS:
                 check_finite(self._loaded, tensors, step)
                 tensors = as_on_disk(self._loaded, tensors)
-            folder.mkdir(parents=True, exist_ok=True)
+            mkdir_shared(folder)
             path = write_shard(folder, file.part, file.number, file.of, tensors)
             self._checksums[path.name] = checkpoints.seal(path)
             if file.part == WEIGHTS:

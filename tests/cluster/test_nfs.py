@@ -3,10 +3,12 @@
 import errno
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from harness import SMALL, command, metrics, run, stories, write_jsonl
 
+from codsworth.checkpoint import checkpoints
 from codsworth.prepare import parts
 
 
@@ -55,3 +57,15 @@ def test_a_first_launch_prepares_trains_and_saves(extra):
 
     run(launched, ranks=2).ok()
     assert len(metrics("runs/new")) == 8
+
+
+def test_a_save_goes_on_if_another_node_has_made_its_folder_first():
+    def launched():
+        remember_misses()
+        root = Path("checkpoints")
+        assert not root.exists()
+        assert os.system("mkdir -p checkpoints/partial") == 0
+        checkpoints.write(root / "step_1", {}, lambda folder: None, root / "partial")
+
+    run(launched).ok()
+    assert checkpoints.read_state(Path("checkpoints/step_1"))["format"] == checkpoints.FORMAT
