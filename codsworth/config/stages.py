@@ -33,6 +33,9 @@ class Stage:
         """With any padding."""
         return len(self.steps) * self.global_batch * self.seq_len
 
+    def within(self, steps: range) -> "Stage":
+        return replace(self, steps=range(max(self.steps.start, steps.start), min(self.steps.stop, steps.stop)))
+
 
 def stages(config: Config) -> list[Stage]:
     """In order, and none without a step. Each entry changes what it names, and inherits the rest."""
@@ -42,7 +45,7 @@ def stages(config: Config) -> list[Stage]:
     for entry, first in zip(train.stages, first_steps(config)):
         before = found.pop()
         changes = {name: entry[name] for name in entry.keys() - STARTS}
-        found.append(replace(before, steps=range(before.steps.start, min(first, end))))
+        found.append(before.within(range(first)))
         found.append(replace(before, steps=range(first, end), **changes))
     return [stage for stage in found if stage.steps]
 

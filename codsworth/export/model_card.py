@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +66,7 @@ A causal language model, trained with Codsworth. Its weights are {whose} step {s
         origin = run.provenance()
         sources = (one.source or one.dir or "Python's standard library" for one in corpora(result.config.data))
         so_far = stages(result.config)
-        tokens = [
-            replace(one, steps=range(one.steps.start, min(one.steps.stop, state["step"] + 1))).tokens for one in so_far
-        ]
+        tokens = [one.within(range(state["step"] + 1)).tokens for one in so_far]
         shares = np.average([np.divide(one.weights, sum(one.weights)) for one in so_far], 0, tokens)
         mixture = [["Corpus", *(_shareable(one, "source") for one in sources)], number_column("Share", shares, ".3g")]
         commit = f", at commit `{origin['git']['commit'][:12]}`" if origin["git"] else ""

@@ -39,8 +39,8 @@ _UNPARSED = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 LONGEST = 4_000_000  # characters in a conversation, which is tokenized in one piece, at some 100 bytes for each
 MOST_MESSAGES = 2000  # The template runs once more for each answer.
 READ_OR_REFUSED = {"role", "content", "tool_calls", *REASONING_FIELDS}  # of a message; Chat refuses to lose these
-_TRAINS = re.compile(r"train|learn|loss|weight")  # in the name of a mark that says whether to train on a message
-_HIDES = ("mask", "masked", "ignore")  # marks that say the opposite
+_TRAINS = re.compile(r"train|learn|loss|weight|^(mask|masked|ignore|skip)$")  # names that say whether to train on it
+_NEGATES = re.compile(r"(do_?)?not?[_-]|dont|mask|ignore|skip|exclude|disable")  # how those begin that say the opposite
 
 
 class Conversation(NamedTuple):
@@ -230,8 +230,8 @@ def _message(turn: object, which: str, ignored: set[str]) -> tuple[Message, bool
             message.setdefault("content", value)
         elif name in ignored:
             continue
-        elif name in _HIDES or _TRAINS.search(name):
-            is_trained = is_trained and _is_true(value, name) != (name in _HIDES)
+        elif _TRAINS.search(name):
+            is_trained = is_trained and not _forbids_training(name, value)
         else:
             message[key] = value
     if isinstance(parts := message.get("content"), list):
@@ -241,6 +241,9 @@ def _message(turn: object, which: str, ignored: set[str]) -> tuple[Message, bool
             kind = _field(part, "type") or "text"
             if not isinstance(text, str) or kind not in ("text", "input_text", "output_text", *REASONING_FIELDS):
                 raise _Malformed(f"has a part that is not text, such as an image, in {which}. Remove that part")
+            marks = {name.lower(): x for name, x in part.items()} if isinstance(part, dict) and is_trained else {}
+            if any(_forbids_training(name, x) for name, x in marks.items() if name not in ignored):
+                raise _Malformed(f"marks a part of {which} as not to train on. Mark the whole message, or no part")
             key = "reasoning_content" if kind in REASONING_FIELDS else "content"
             message[key] = message.get(key, "") + text
     if reasoning := _field(message, *REASONING_FIELDS):  # under both names that templates read
@@ -252,6 +255,11 @@ def _message(turn: object, which: str, ignored: set[str]) -> tuple[Message, bool
     if not isinstance(message.get("content", "" if calls else None), str) or not isinstance(reasoning or "", str):
         raise _Malformed(f'has no text in {which}. Put it under "content"')
     return message | {"role": ROLES[role]}, is_trained
+
+
+def _forbids_training(name: str, value: object) -> bool:
+    """As in weight: 0 or no_loss: true."""
+    return value is not None and bool(_TRAINS.search(name)) and _is_true(value, name) == bool(_NEGATES.match(name))
 
 
 def _calls(given: object, which: str) -> list[Message]:

@@ -235,7 +235,10 @@ def _encoded_chat(
                 "or data.template_may_drop=true to train without",
             ) from None
         except Refused as error:
-            problem = f"does not suit the chat template, which {error}. Fix that record, set another data.chat_template"
+            problem = f"does not suit the chat template, which {error}. "
+            if any("tool_calls" in message for message in messages):
+                problem += "Some templates take a tool call's arguments as an object, and some as JSON text. "
+            problem += "Fix that record, set another data.chat_template"
             pass_over(source, line, problem, data, skipped)
         else:
             yield Stretch(ids, size, of_file or _hash(text), (source.index << LINE_BITS) + line, trained=trained)

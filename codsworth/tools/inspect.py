@@ -100,10 +100,7 @@ def _inspect_steps(run: RunDir, given: str, checkpoint: str | None) -> None:
     for title, store, spans in shown:
         where = ", ".join(f"{start} to {stop}" for start, stop in spans) + f" of {bucket.to_url(store.path)}"
         print(f"\n--- sequence {title}: tokens {where}{_sources(store, spans)}\n{_text(store, spans)}")
-    total = sum(
-        len(range(max(steps[0], one.steps[0]), min(steps.stop, one.steps.stop))) * one.global_batch
-        for one in stages(cfg)
-    )
+    total = sum(len(one.within(steps).steps) * one.global_batch for one in stages(cfg))
     if len(shown) < total:
         print(f"\nThese are {len(shown):,} of the {total:,} sequences.")
 

@@ -33,7 +33,7 @@ def staged_batches(
 
     def batches() -> Generator[Batch, None, None]:
         for stage, tuned in plans.tuned.items():
-            if own_steps := range(max(steps.start, stage.steps.start), min(steps.stop, stage.steps.stop)):
+            if own_steps := stage.within(steps).steps:
                 if stage != entered:
                     checkpointer.wait()  # One that is being written still has to describe the model as it was.
                     logger.info(f"Next stage: {describe(stage)}.")

@@ -154,10 +154,27 @@ def test_a_records_system_prompt_history_and_tools_belong_to_its_conversation(na
     assert (one.variables, one.unread) == ({"tools": tools}, ["licence"])
 
 
-@pytest.mark.parametrize("mark", [{"train": False}, {"loss_weight": 0.0}, {"learn": "false"}, {"masked": True}])
-def test_the_usual_marks_keep_a_turn_from_being_trained_on(mark):
-    save("a.jsonl", [{"messages": [CHATS[0][0], CHATS[0][1] | mark, *CHATS[1]]}])
+@pytest.mark.parametrize(
+    "name, off, on",
+    [
+        ("train", False, True),
+        ("loss_weight", 0.0, 1.0),
+        ("learn", "false", "true"),
+        ("loss_mask", 0, 1),
+        *((name, True, False) for name in ("masked", "mask_loss", "no_loss", "do_not_train", "skip_training")),
+    ],
+)
+def test_the_usual_marks_keep_a_turn_from_being_trained_on(name, off, on):
+    save("a.jsonl", [{"messages": [CHATS[0][0], CHATS[0][1] | {name: off}, CHATS[1][0], CHATS[1][1] | {name: on}]}])
     assert read("a.jsonl")[0][1:3] == (CHATS[0] + CHATS[1], [3])
+
+
+def test_a_mark_on_a_part_of_an_answer_is_refused_and_not_passed_over():
+    parts = [{"type": "text", "text": "Wrong. ", "train": False}, {"type": "text", "text": "Right.", "train": True}]
+    save("a.jsonl", [{"messages": [CHATS[0][0], {"role": "assistant", "content": parts}]}])
+    with pytest.raises(UserError, match="marks a part of message 2 as not to train on"):
+        read("a.jsonl")
+    assert read("a.jsonl", ignore_fields="train")[0].messages[1]["content"] == "Wrong. Right."
 
 
 def test_a_field_that_belongs_in_the_prompt_is_read_or_refused_and_others_are_reported(prepare):
