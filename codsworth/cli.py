@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from codsworth import __version__
 from codsworth.distributed import signals
-from codsworth.distributed.launch import detect
+from codsworth.distributed.launch import detect, share_cores
 from codsworth.errors import UserError, suggest
 from codsworth.files import refuse_url
 from codsworth.process import Parser, import_function, report, reporting
@@ -101,8 +101,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    # OpenMP's idle threads would spin, and take half of the cores' time from any other job on them.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     for number in (signal.SIGTERM, signal.SIGHUP):  # An exit removes what is half written. JOBS save first.
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -142,6 +140,7 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     import_function("console:log_to_console")(detect().rank)
 
+    share_cores()
     command = COMMANDS[name]
     description = f"{command.summary}.\n\nexample: codsworth {name} {command.example}"
     if command.sections is None:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from codsworth.errors import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -135,6 +137,16 @@ def requested_threads(env: Env = os.environ) -> int | None:
     """OMP_NUM_THREADS, unless it is the 1 that torchrun sets on everybody's behalf."""
     threads = env.get("OMP_NUM_THREADS", "")
     return int(threads) if threads.isdigit() and not (threads == "1" and "TORCHELASTIC_RUN_ID" in env) else None
+
+
+def share_cores() -> None:
+    """Call it before importing torch. OpenMP's idle threads spin, which ruins the speed of two jobs on the same cores.
+
+    They sleep only if another program is at work, since waking them can take half of a small model's time.
+    """
+    running = [one for one in psutil.process_iter(["status"]) if one.info["status"] == psutil.STATUS_RUNNING]
+    if len(running) > (detect().local_world_size or 1):
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def cpu_quota() -> float | None:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SHORT_SEQUENCE = 256  # tokens. Up to here, keeping the attention weights costs little memory.
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """Causal attention over (B, T, H, K); k and v may have fewer heads.
@@ -27,7 +29,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
         flat = [x.to(v.dtype).flatten(0, 1) for x in (q, k, v)]
         out: Any = varlen_attn(flat[0], flat[1], flat[2], mask, mask, q.shape[1], q.shape[1], window_size=(-1, 0))
         return out.view(q.shape)
-    if q.is_cuda and groups > 1 and (mask is not None or v.dtype != torch.bfloat16):
+    # In bf16, the backward pass of the CPU's fused kernel takes most of a small model's step.
+    is_short = q.is_cpu and v.dtype == torch.bfloat16 and q.shape[1] <= SHORT_SEQUENCE
+    unfused = is_short and mask is None and not dropout and not torch.compiler.is_compiling()
+    if groups > 1 and (unfused or (q.is_cuda and (mask is not None or v.dtype != torch.bfloat16))):
         # Only the kernels of recent GPUs share heads, and only without a mask. torch would else store every weight.
         k = k.repeat_interleave(groups, 2)
         v = v.repeat_interleave(groups, 2)
@@ -35,6 +40,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     q = q.transpose(1, 2)
     k = k.transpose(1, 2)
     v = v.transpose(1, 2)
+    if unfused:
+        future = v.new_full((q.shape[2], q.shape[2]), -torch.inf).triu_(1)
+        return ((q * q.shape[3] ** -0.5 @ k.mT).add_(future).softmax(-1) @ v).transpose(1, 2)
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=groups > 1)
     return out.transpose(1, 2)
 

@@ -1,11 +1,15 @@
+import os
 import signal
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import psutil
 import pytest
 
 from codsworth.cluster.requeue import wants_requeue
 from codsworth.distributed import devices
 from codsworth.distributed.devices import RankInfo, make_roster
-from codsworth.distributed.launch import Launch, detect, first_host, slurm_job
+from codsworth.distributed.launch import Launch, detect, first_host, share_cores, slurm_job
 from codsworth.errors import UserError
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
@@ -85,3 +89,20 @@ def test_cores_are_shared_among_the_ranks_that_may_use_them(monkeypatch):
 )
 def test_only_warnings_preemption_and_the_time_limit_requeue(job, number, expected):
     assert wants_requeue(job | {"BatchFlag": "1"}, {number}) == expected
+
+
+@pytest.mark.parametrize(
+    "env, running, policy",
+    [
+        ({}, 1, None),
+        ({}, 2, "passive"),
+        ({"OMP_WAIT_POLICY": "active"}, 2, "active"),
+        ({"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}, 2, None),
+    ],
+)
+def test_idle_threads_sleep_only_beside_another_program(monkeypatch, env, running, policy):
+    processes = [SimpleNamespace(info={"status": status}) for status in ["sleeping", *["running"] * running]]
+    monkeypatch.setattr(psutil, "process_iter", lambda _: processes)
+    with patch.dict(os.environ, env, clear=True):
+        share_cores()
+        assert os.environ.get("OMP_WAIT_POLICY") == policy

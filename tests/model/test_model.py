@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from codsworth.config.schema import ModelConfig
 from codsworth.data.dataset import Collator, as_sample
 from codsworth.data.tokenizer import load_tokenizer
-from codsworth.model import storage
+from codsworth.model import kernels, storage
 from codsworth.model.checks import has_plain_head
 from codsworth.model.identity import identify, qwen3_logits
 from codsworth.model.interface import parameter_count
@@ -199,3 +199,18 @@ def test_an_ablation_with_its_own_key_travels(small, tied):
     ours = storage.load(folder, True).model
     torch.testing.assert_close(logits, ours(ids))
     assert not any(report.values()) and torch.equal(ours(torch.cat([ids[0], more[:1]])[None])[0, -2:].argmax(-1), more)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize("length", [kernels.SHORT_SEQUENCE, kernels.SHORT_SEQUENCE + 1])
+def test_attention_in_bf16_follows_fp32_with_and_without_the_fused_kernel(kv_heads, length):
+    torch.manual_seed(0)
+    given = [torch.randn(2, length, heads, 16).bfloat16() for heads in (4, kv_heads, kv_heads)]
+    grad = torch.randn_like(given[0])
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        inputs = [x.to(dtype).detach().requires_grad_() for x in given]
+        out = kernels.attend(*inputs, None, 0.0)
+        results.append([out, *torch.autograd.grad(out, inputs, grad.to(dtype))])
+    for half, full in zip(*results):
+        assert (half - full).norm() < 0.02 * full.norm()
