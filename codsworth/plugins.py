@@ -16,9 +16,7 @@ from codsworth.errors import UserError, causes, first_line
 def instantiate(key: str, node: Mapping[str, Any], *args: object, **kwargs: object) -> Any:
     """Call the node's target with these arguments and the node's other keys. This runs the user's code."""
     try:
-        arguments: Any = OmegaConf.to_container(
-            OmegaConf.create(escaped(node, key.startswith("callbacks."))), resolve=True
-        )
+        arguments: Any = OmegaConf.to_container(OmegaConf.create(escaped(node, but_for_env=True)), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{key} cannot be made: {first_line(error)}. Set that variable for each launch.") from None
     # Text goes past Hydra, which would resolve any ${...} in it once more.

@@ -4,9 +4,11 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from harness import ROOT, assert_same_run, column, command, contents, read, run, same_weights, spawn
+from harness import ROOT, assert_same_run, call, column, command, contents, read, run, same_weights, spawn
+from parts import Plain
 from safetensors.torch import load_file
 
 PLAIN = "+model.factory._target_=parts.Plain"
@@ -181,3 +183,20 @@ def test_a_callbacks_secret_is_never_stored_and_may_be_rotated(small, monkeypatc
         monkeypatch.setenv("TOKEN", secret := secret.upper())  # so that it is not in this file, which code/ keeps
         assert secret not in run(argv).ok().output and Path("given").read_text() == repr((f"0-{secret}", 3))
     assert not [name for name, content in contents("run").items() if b"hunter".upper() in content]
+
+
+def test_a_factorys_secret_is_in_nothing_that_is_saved_or_shared(bare, monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "gated", SimpleNamespace(make=lambda vocab_size, token, width: models[token](width))
+    )
+    models = dict.fromkeys(["hunter2".upper(), "hunter3".upper()], lambda width: Plain(320, int(width)))
+    monkeypatch.setenv("WIDTH", "8")
+    node = "{_target_:gated.make,token:'${oc.env:TOKEN}',width:'${oc.env:WIDTH}'}"
+    for secret, stop in zip(models, (2, "null")):
+        monkeypatch.setenv("TOKEN", secret)
+        call(*bare, f"model.factory={node}", "run.dir=run", f"train.stop_at={stop}").ok()
+    call("export", "run", "--output", "run/shared").ok()
+    assert not [name for name, content in contents("run").items() if b"hunter".upper() in content]
+    assert read("run/shared/config.json")["codsworth"]["model"]["factory"]["width"] == "8"
+    nested = "+callbacks.notify={_target_:notify.Notifier,token:'${oc.select:none,${oc.env:TOKEN}}'}"
+    call(*bare, nested).refused("oc.env inside another resolver")

@@ -25,7 +25,7 @@ Record = dict[str, Any]  # One line. It has an integer "step"; callbacks may add
 
 _OWN_FIELDS = re.compile(
     r"step|(extra_)?loss|loss_scale|lr|skipped|tokens(_per_s)?|batch_hash|mfu|flops|(data|compute|optimizer)_s"
-    r"|grad_norm|(grad|update)_norm/layer_.*|before/val_.*|val_text"
+    r"|grad_norm|(grad|update)_norm/layer_.*|before/val_.*|val_text|.*/items_hash"
 )
 BEFORE = "before/"  # starts the names of the scores from before a run's first step, which that step's record holds
 _VALIDATION_SCORES = ("val_loss", "val_bpb")
@@ -68,6 +68,9 @@ def read_history(run: Path) -> Iterator[Record]:
             items_before = record.get(count)
             # A quick look at a few items must not hide a full score.
             if is_number(items) and not (is_number(items_before) and items < items_before):
+                prefix = count.removesuffix("n")
+                if record.get(f"{prefix}items_hash") != summary.get("items_hash"):  # No score of other items stays.
+                    record = {name: x for name, x in record.items() if f"{name.rpartition('/')[0]}/" != prefix}
                 record |= added
         yield record
 

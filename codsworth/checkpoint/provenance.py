@@ -19,7 +19,7 @@ import torch
 from loguru import logger
 
 from codsworth import __version__, bucket
-from codsworth.checkpoint.run_dir import FORMAT, RunDir
+from codsworth.checkpoint.run_dir import FORMAT, RunDir, run_of
 from codsworth.config.keys import scalars
 from codsworth.config.schema import Config
 from codsworth.config.yaml_files import CONF, PACKAGE, CheckedFiles, read_yaml, to_yaml
@@ -168,7 +168,10 @@ def record_launch(
         )
         write_json(folder / "provenance.json", record | common)  # The same tokens, though perhaps in another place.
         return
-    parent = source and {"checkpoint": bucket.resolve(source), "state": config.init.state}
+    parent = None
+    if source:
+        its_id = run.provenance().get("id") if (run := run_of(source)) else None
+        parent = {"checkpoint": bucket.resolve(source), "state": config.init.state, "id": its_id}
     write_json(folder / "provenance.json", record | common | launch | {"parent": parent, "launches": [launch]})
     snapshot(folder / "code", own_modules(config))
     write_text(folder / "config.yaml", to_yaml(config))

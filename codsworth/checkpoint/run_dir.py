@@ -3,9 +3,13 @@
 import itertools
 import json
 import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from loguru import logger
 
 from codsworth import bucket
 from codsworth.checkpoint import migrate
@@ -134,7 +138,17 @@ class RunDir:
         if not parent:
             return None
         ending = Path(parent["checkpoint"]).parts[-3:]  # RUN/checkpoints/STEP, since every run has such a step
-        return next((path for path in self.whereabouts(parent["checkpoint"]) if path.parts[-3:] == ending), None)
+        places = (path for path in self.whereabouts(parent["checkpoint"]) if path.parts[-3:] == ending)
+        return next((path for path in places if not self._is_stranger(run_of(path))), None)
+
+    def parent_run(self) -> "RunDir | None":
+        """For a branch. None if it is gone."""
+        run = run_of(self.parent_checkpoint() or self.provenance()["parent"]["checkpoint"])
+        return None if self._is_stranger(run) else run
+
+    def _is_stranger(self, run: "RunDir | None") -> bool:
+        """Another run may have taken the parent's folder."""
+        return bool(run and self.provenance()["parent"].get("id") not in (None, run.provenance().get("id")))
 
     def config(self) -> Config:
         return read_config(self / "config.yaml")
@@ -169,6 +183,14 @@ class RunDir:
         )
 
 
+def check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
+    """An --output may replace an earlier one, but no input, nor what describes a run, a checkpoint or a store."""
+    if output and output.exists():
+        is_input = output.resolve() in (path.resolve() for path in inputs if path)
+        if is_input or re.fullmatch(bucket.METADATA, output.name):
+            raise UserError(f"{output} is among the inputs, or part of a run or a store. Choose another --output.")
+
+
 def run_of(checkpoint: str | Path) -> RunDir | None:
     """The run that holds it, or for an average, the one that holds the last of its checkpoints."""
     for path in (checkpoint, *peek_state(checkpoint).get(MEAN_OF, [])[-1:]):
@@ -182,8 +204,19 @@ def trained_on(run: RunDir | None) -> list[Store]:
     stores: dict[RunDir, list[Store]] = {}
     while run and run not in stores:
         stores[run] = []
-        with suppress(UserError):
+        try:
             stores[run] = run.corpus().train
-        parent = run.provenance()["parent"]
-        run = parent and run_of(run.parent_checkpoint() or parent["checkpoint"])
+        except UserError:
+            logger.warning(f"The store of {run.path} is gone, so a score may count text that it has trained on.")
+        if not (parent := run.provenance()["parent"]):
+            run = pretrained_run(run.config())
+        elif not (run := run.parent_run()):
+            logger.warning(
+                f"The run of {parent['checkpoint']} is gone, so a score may count text that it has trained on."
+            )
     return list(itertools.chain(*stores.values()))
+
+
+def pretrained_run(config: Config) -> RunDir | None:
+    """model.name may be a checkpoint of ours."""
+    return run_of(str(config.model.name)) if config.model.is_pretrained else None

@@ -14,7 +14,7 @@ from loguru import logger
 from codsworth import bucket
 from codsworth.checkpoint import checkpoints, migrate
 from codsworth.checkpoint.locate import run_path
-from codsworth.checkpoint.run_dir import RunDir, run_of, trained_on
+from codsworth.checkpoint.run_dir import RunDir, pretrained_run, run_of, trained_on
 from codsworth.config.checks import corpora
 from codsworth.config.keys import changed
 from codsworth.config.schema import Config, OptimConfig
@@ -48,7 +48,9 @@ class Start:
 def open_run_corpus(cfg: Config, run_dir: RunDir, world: World) -> Corpus:
     """Prepared if need be, and refused if the run has begun on other data. Every rank must call this."""
     located = world.on_main(with_parent_located, cfg)
-    earlier = world.on_main(lambda: trained_on(run_dir if run_dir.has_steps() else _parent_run(cfg)))
+    earlier = world.on_main(
+        lambda: trained_on(run_dir if run_dir.has_steps() else _parent_run(cfg) or pretrained_run(cfg))
+    )
     corpus = open_corpus(located, world, known=world.on_main(recorded_stores, cfg), earlier=earlier)
     world.on_main(run_dir.check_data, cfg, corpus.fingerprint)
     return corpus

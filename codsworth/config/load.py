@@ -48,6 +48,9 @@ MAX_RUNS = 1000  # of a sweep; also the most that a Slurm job array takes by def
 # In a checkout, people put their own experiments beside these.
 SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m", "staged", "124m-chat")
 _FROM_ENV = re.compile(r"\$\{\s*oc\.env\s*:")
+_SECRET = re.compile(
+    r"(?i)(token|key|secret|password|auth|credentials?)(?![a-z])"
+)  # in an argument's or a variable's name
 
 
 class Loaded(NamedTuple):
@@ -175,11 +178,16 @@ def resolved(cfg: DictConfig) -> Tree:
     cfg = deepcopy(without_hydra(cfg))
     raw: Any = OmegaConf.to_container(cfg)
     try:
-        # A callback's argument from the environment may be a secret. It stays a reference until the callback is made.
-        for path, text in scalars(raw.get("callbacks"), "callbacks"):
-            if isinstance(text, str) and _FROM_ENV.search(text):
-                reference = re.sub(r"(?<!\\)(?=\$\{\s*oc\.(env|decode)\s*:)", r"\\", text)
-                OmegaConf.update(cfg, ".".join(map(str, ["callbacks", *path])), reference)
+        # A secret stays a reference until its object is made. The recipe must hold a factory's other values.
+        for path, text in scalars(raw, "The config"):
+            key = ".".join(map(str, path))
+            is_private = path[0] == "callbacks" or (".factory." in key and _SECRET.search(f"{key} {text}"))
+            if is_private and isinstance(text, str) and _FROM_ENV.search(text):
+                if re.search(r"\$\{(?!\s*oc\.(env|decode))[^}]*\$\{\s*oc\.env", text):
+                    raise UserError(
+                        f"{key} has oc.env inside another resolver, which would save its value. Take it out."
+                    )
+                OmegaConf.update(cfg, key, re.sub(r"(?<!\\)(?=\$\{\s*oc\.(env|decode)\s*:)", r"\\", text))
         return flatten(OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True, enum_to_str=True))
     except (OmegaConfBaseException, RecursionError) as error:
         raise UserError(

@@ -40,7 +40,7 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         assert tokenizer.template
         self.tokenizer = tokenizer
-        self._template = tokenizer.template
+        self.template = tokenizer.template
         self._marks = {"eos_token": tokenizer.spelling(tokenizer.end_id)}
         if tokenizer.start_id is not None:
             self._marks["bos_token"] = tokenizer.spelling(tokenizer.start_id)
@@ -79,7 +79,7 @@ class Chat:
         return self._tokenize(self._guarded(messages, {}, then_answer=True)[0])[0]
 
     def _render(self, messages: Sequence[Message], variables: Variables, then_answer: bool = False) -> str:
-        return self._template.render(messages, {**variables, **self._marks}, then_answer)
+        return self.template.render(messages, {**variables, **self._marks}, then_answer)
 
     def _guarded(
         self, messages: Sequence[Message], variables: Variables, then_answer: bool = False

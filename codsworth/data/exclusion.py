@@ -43,9 +43,11 @@ def exclude(stores: Sequence[Store], names: Sequence[str]) -> None:
         store.excluded = store.spans_of(sorted(set(documents))).ravel()
     if unknown:
         raise UserError(
-            f"data.exclude names {some(sorted(unknown))}, which is no document of this run's stores. "
+            f"data.exclude names {some(sorted(unknown))}, which is no document of this run's stores, or fits two. "
             "Make the list with `codsworth find`, on a run or a store of the same data and tokenizer."
         )
+    if all(len(store.excluded) == 2 * store.documents for store in stores):
+        raise UserError("data.exclude names every document, which leaves nothing to train on. Shorten the list.")
 
 
 def _parts(path: str) -> list[str]:

@@ -101,6 +101,7 @@ class Scorer:
         for name, task in tasks.items():
             is_lambada = task.items[0].answer is None and not task.items[0].form
             summaries[name] = summarize(results[name], is_lambada) | ({"shots": task.shots} if task.shots else {})
+            summaries[name]["items_hash"] = task.items_hash
             if task.first_steps:
                 for result, first in zip(results[name], task.first_steps):
                     result["first_step"] = first if first is not None and first <= step else None

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,10 +48,10 @@ class Task:
         context = solved + item.context + self.delimiter
         return context.rstrip(), [solved + text for text in item.texts(self.delimiter)]
 
-    def identity(self) -> str:
-        """A hash of all that its scores depend on."""
-        items = [digest([self.prompt(index), repr(item)]) for index, item in enumerate(self.items)]
-        return digest([items, self.counts_for_core, self.first_steps])
+    @cached_property
+    def items_hash(self) -> str:
+        """Of its prompts and answers. Scores compare only if this is the same."""
+        return digest([digest([self.prompt(index), repr(item)]) for index, item in enumerate(self.items)])[:12]
 
 
 Tasks = dict[str, Task]  # by the name that their scores go under
@@ -75,8 +76,8 @@ TASKS = {
 
 def load_tasks(settings: EvalConfig) -> Tasks:
     """Any that come from the hub or from GitHub are downloaded and pinned on the way."""
-    if settings.items:
-        _check_replaceable(Path(settings.items).expanduser().absolute(), settings.output)
+    _check_replaceable("eval.items", settings.items, rb'{"task": .*"cropped": ', other=settings.output)
+    _check_replaceable("eval.output", settings.output, rb'{\s*"[^"]+": {[^{}]*"n": ')
     names = [one for name in settings.tasks for one in (core.SUITE if name == CORE else [name]) if one != VALIDATION]
     tasks = {label: _load(name, settings) for label, name in _labels(names).items()}
     if CORE in settings.tasks and (others := [name for name in core.SUITE if not tasks[name].counts_for_core]):
@@ -87,12 +88,16 @@ def load_tasks(settings: EvalConfig) -> Tasks:
     return tasks
 
 
-def _check_replaceable(path: Path, output: str | None) -> None:
+def _check_replaceable(key: str, name: str | None, opening: bytes, other: str | None = None) -> None:
+    """Only earlier results are overwritten, which are known by their `opening`."""
+    if not name:
+        return
+    path = Path(name).expanduser().absolute()
     nearest = next(one for one in (path, *path.parents) if one.exists())
     is_free = os.access(nearest, os.W_OK) and nearest.is_dir() != (nearest == path)
-    is_foreign = path.is_file() and not re.match(rb'$|{"task": .*"cropped": ', path.read_bytes())
-    if not is_free or is_foreign or path == Path(output or "").absolute():
-        raise UserError(f"eval.items is a file to write results to, and {path} is taken or read-only. Name a new one.")
+    is_foreign = path.exists() and not (path.is_file() and re.match(b"$|" + opening, path.read_bytes()))
+    if not is_free or is_foreign or path == Path(other or "").absolute():
+        raise UserError(f"{key} is a file to write results to, and {path} is taken or read-only. Name a new one.")
 
 
 def _load(name: str, settings: EvalConfig) -> Task:

@@ -73,6 +73,8 @@ A causal language model, trained with Codsworth. Its weights are {whose} step {s
         made_from = {read_origin(store.path)["settings"].get("source") for store in trained_on(run)}
         made_from |= {one.source for one in corpora(result.config.data)}
         terms = "".join(f"\n{TERMS[name]}\n" for name in TERMS if name in str(made_from).lower())
+        if origin["parent"] or result.config.model.is_pretrained:
+            terms += "\nThis run began from trained weights, whose own data is not listed here.\n"
         card += f"""
 ## Scores
 

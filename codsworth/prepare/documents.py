@@ -16,12 +16,14 @@ from codsworth.config.schema import DataConfig
 from codsworth.errors import DISK_FULL, CodsworthError, UserError, causes, first_line
 from codsworth.prepare.readers import READERS
 from codsworth.prepare.records import Bad, Broken, Record
+from codsworth.prepare.splits import TRAIN, VALIDATION, canonical
 from codsworth.prepare.streams import Input, count_lines
 
 LONG = 1_000_000  # A document with more characters than this is streamed, and never held out whole.
 PIECE = 1 << 16
 # Tokenizers split words first, and no word spans these places. So a cut here changes no token.
 SAFE_CUT = re.compile(r"(?<=[!-~])(?= [!-~])|(?<=\S\n)(?=\S)")
+_MIXED_SPLITS = 'has training and held-out rows, by its field "split". Give each a file, or set data.splits=false'
 _UNDECODED = re.compile("[\ud800-\udfff]+")
 
 
@@ -40,8 +42,14 @@ def documents(source: Input, data: DataConfig, end_id: int, skipped: Counter[str
 
 
 def read_records(source: Input, data: DataConfig) -> Iterator[Record]:
+    splits = set()
     with reading(source):
-        yield from READERS[source.format](source, data)
+        for record in READERS[source.format](source, data):
+            if data.splits and isinstance(record.fields, dict) and "split" in record.fields:
+                splits.add(canonical(str(record.fields["split"])))
+                if TRAIN in splits and splits & {VALIDATION, "test"}:
+                    raise Broken(record.line, _MIXED_SPLITS)
+            yield record
 
 
 def _of_text(source: Input, data: DataConfig, skipped: Counter[str]) -> Iterator[Document]:

@@ -12,10 +12,9 @@ import numpy as np
 from codsworth import bucket
 from codsworth.config.schema import DataConfig
 from codsworth.data.store import Store, read_origin
-from codsworth.data.templates import TEMPLATE_FILE, Message
+from codsworth.data.templates import TEMPLATE_FILE
 from codsworth.data.tokenizer import END, Tokenizer
 from codsworth.errors import some
-from codsworth.prepare.messages import READ_OR_REFUSED
 from codsworth.prepare.sources import Found
 from codsworth.prepare.splits import VALIDATION
 from codsworth.prepare.streams import unpacked_name
@@ -42,12 +41,8 @@ class Signs:
                 text.encode(self._encoding).decode()
                 self.counts["garbled"] += 1
 
-    def in_fields(self, unread: list[str], messages: list[Message]) -> None:
-        """A message's fields all go to the template, which cannot read one that it never names."""
-        template = self._tokenizer.template
-        assert template
-        given = {name for message in messages for name in message} - READ_OR_REFUSED
-        self.counts.update(_FIELD + name for name in [*unread, *(one for one in given if one not in template.text)])
+    def in_fields(self, unread: list[str]) -> None:
+        self.counts.update(_FIELD + name for name in unread)
 
     def in_ids(self, ids: np.ndarray, text_bytes: int) -> None:
         """Many documents at once, with the size of the text that they came from."""

@@ -17,6 +17,7 @@ from codsworth.prepare.records import (
     CONVERSATION_FIELDS,
     PROMPT_FIELDS,
     REASONING_FIELDS,
+    RECORD_MARKS,
     SYSTEM_FIELDS,
     Bad,
     Exchange,
@@ -39,8 +40,15 @@ _UNPARSED = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 LONGEST = 4_000_000  # characters in a conversation, which is tokenized in one piece, at some 100 bytes for each
 MOST_MESSAGES = 2000  # The template runs once more for each answer.
 READ_OR_REFUSED = {"role", "content", "tool_calls", *REASONING_FIELDS}  # of a message; Chat refuses to lose these
-_TRAINS = re.compile(r"train|learn|loss|weight|^(mask|masked|ignore|skip)$")  # names that say whether to train on it
-_NEGATES = re.compile(r"(do_?)?not?[_-]|dont|mask|ignore|skip|exclude|disable")  # how those begin that say the opposite
+_BELONGS = re.compile(
+    r"(?i)(available)?(tool|function)(s|calls?)|system(instruction|prompt)s?|(image|audio|video|lossmask)s?|refusal"
+)
+_TRAINS = re.compile(
+    r"train(?!t)|learn|loss|weight|^(mask|masked|ignore|skip)$"
+)  # names that say whether to train on it
+_NEGATES = re.compile(
+    r"(do_?)?not?[_-]|dont|non|un|mask|ignore|skip|exclude|disable"
+)  # how those begin that say the opposite
 
 
 class Conversation(NamedTuple):
@@ -121,6 +129,9 @@ def _conversation(source: Input, record: Record, data: DataConfig) -> Conversati
     fields = {key.strip().lower(): x for key, x in record.fields.items()} if isinstance(record.fields, dict) else {}
     fields = {key: x for key, x in fields.items() if key not in named_fields and x not in (None, "", [], {})}
 
+    for name in RECORD_MARKS:  # A label of 0 may be a class. One that is false marks a bad answer.
+        if fields.get(name) is False or (name != "label" and fields.get(name) == 0):
+            raise _Malformed(f'is not to be trained on, by its "{name}". Remove it, set data.ignore_fields={name}')
     prompt = [*_history(fields.get("history")), *prompt]
     system = _field(fields, *SYSTEM_FIELDS)
     if system and [{"role": "system", "content": system}] != (prompt + turns)[:1]:
@@ -158,6 +169,21 @@ def _conversation(source: Input, record: Record, data: DataConfig) -> Conversati
     return Conversation(
         record.line, messages, answers, variables, [key for key in fields if key not in CONVERSATION_FIELDS]
     )
+
+
+def unread_fields(source: Input, conversation: Conversation, template: str) -> list[str]:
+    """A message's fields all go to the template, which cannot read one that it never names."""
+    given = {name for message in conversation.messages for name, x in message.items() if x} - READ_OR_REFUSED
+    unread = [*conversation.unread, *(name for name in given if name not in template)]
+    for name in unread:
+        if _BELONGS.fullmatch(name.replace("_", "")):
+            raise refusal(
+                source,
+                conversation.line,
+                f'has a field "{name}", which belongs to the conversation and would not be read. Write it as '
+                f"transformers takes it, or set data.ignore_fields={name.lower()}",
+            )
+    return unread
 
 
 def _history(given: object) -> list[object]:
@@ -272,6 +298,9 @@ def _calls(given: object, which: str) -> list[Message]:
     ]
     if not all(isinstance(_field(_field(call, "function"), "name"), str) for call in calls):
         raise _Malformed(f'has a tool call without a name in {which}. Write it like {{"name": "f", "arguments": {{}}}}')
+    for function in (call["function"] for call in calls):
+        if "arguments" not in function and (arguments := _field(function, "args", "parameters", "input")):
+            function["arguments"] = arguments
     return calls
 
 

@@ -17,7 +17,7 @@ from codsworth.files import Json, digest, sha256
 from codsworth.prepare import sources
 from codsworth.prepare.sources import Found, Missing
 
-VERSION = 4  # Raise it when the same input gives another store, which then gets another name.
+VERSION = 5  # Raise it when the same input gives another store, which then gets another name.
 _CHECKED_APART = {"source", "val_source", "mixture", "tokenizer", "vocab_size"}
 
 

@@ -27,7 +27,7 @@ from codsworth.files import sha256, writing
 from codsworth.prepare import remote
 from codsworth.prepare.documents import LONG, documents, pass_over, reading, refusal
 from codsworth.prepare.health import Signs
-from codsworth.prepare.messages import conversations
+from codsworth.prepare.messages import conversations, unread_fields
 from codsworth.prepare.readers import is_json_lines, unescaped
 from codsworth.prepare.streams import Input, count_lines, encoding_of, open_unpacked
 
@@ -210,10 +210,13 @@ def _encoded(
 
 
 def _hash(text: str, long: bool = False) -> int:
-    """A long document's is the sum of its stretches', wherever they were cut, and so a sum over its bytes."""
+    """A copy in another format may differ in the whitespace around it.
+
+    A long document's is the sum of its stretches', wherever they were cut, and so a sum over its bytes.
+    """
     if long:
-        return int((np.frombuffer(text.encode(), np.uint8).astype(np.int64) ** 7).sum())
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+        return int((np.frombuffer(text.encode().translate(None, b" \t\n"), np.uint8).astype(np.int64) ** 7).sum())
+    return int.from_bytes(hashlib.blake2b(text.strip().encode(), digest_size=8).digest(), signed=True)
 
 
 def _encoded_chat(
@@ -222,9 +225,10 @@ def _encoded_chat(
     """No start token is added: a template writes its own."""
     # The built-in answers stand in the built-in code, so they are held out along with their file.
     of_file = source.plain and _hash(Path(source.name).read_text("utf-8"))
-    for line, messages, answers, variables, unread in conversations(source, data, skipped):
+    for conversation in conversations(source, data, skipped):
+        line, messages, answers, variables, _ = conversation
         signs.in_text(text := json.dumps([messages, variables], ensure_ascii=False, sort_keys=True, default=str))
-        signs.in_fields(unread, messages)
+        signs.in_fields(unread_fields(source, conversation, chat.template.text))
         try:
             ids, trained, size = chat.encode(messages, answers, variables, data.template_may_drop)
         except Drops as error:

@@ -13,7 +13,16 @@ from codsworth.errors import require
 from codsworth.prepare import json_values, records
 from codsworth.prepare.docstrings import read_docstrings
 from codsworth.prepare.pretokenized import read_bin
-from codsworth.prepare.records import CONVERSATION_FIELDS, Broken, Record, content_in, match, missing, prompt_fields
+from codsworth.prepare.records import (
+    CONVERSATION_FIELDS,
+    RECORD_MARKS,
+    Broken,
+    Record,
+    content_in,
+    match,
+    missing,
+    prompt_fields,
+)
 from codsworth.prepare.streams import Input, as_text, open_bytes, open_text, open_unpacked, unpacked_name
 from codsworth.prepare.tables import read_table
 
@@ -29,12 +38,8 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
     pending = ""
     with open_text(source, data.encoding) as stream:
         while block := stream.read(records.BLOCK):
-            if data.format == "auto" and not (source.start or pending or line > 1) and _is_markup(source.name, block):
-                raise Broken(
-                    1,
-                    "is XML or HTML, and its markup would be trained on. Extract the text first, as WikiExtractor or "
-                    "trafilatura do, or set data.format=text to keep it",
-                )
+            if data.format == "auto" and not (source.start or pending or line > 1):
+                _check_is_prose(source.name, block)
             *documents, pending = (pending + block).split(separator) if separator else [pending + block]
             for document in documents:
                 yield Record(line, document)
@@ -46,9 +51,18 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
     yield Record(line, pending, closed=source.stop is None or bool(separator))
 
 
-def _is_markup(name: str, opening: str) -> bool:
+def _check_is_prose(name: str, opening: str) -> None:
+    extension = os.path.splitext(unpacked_name(name))[1].lower()
     declared = re.match(r"(?i)\s*<(\?xml|!doctype|html|doc[ >]|\w+ [^>]{0,200}xmlns)", opening)
-    return bool(declared or re.search(r"(?i)\.(xml|x?html?|sgml?)$", unpacked_name(name)))
+    tags = set(re.findall(r"</(\w+)>", opening)) if opening.lstrip()[:1] == "<" and extension not in NOTES else ()
+    if declared or len(tags) > 2 or re.fullmatch(r"\.(xml|x?html?|sgml?)", extension):
+        raise Broken(
+            1,
+            "is XML or HTML, and its markup would be trained on. Extract the text first, as WikiExtractor or "
+            "trafilatura do, or set data.format=text to keep it",
+        )
+    if re.match(r'(\{".*\}\n){2}', opening):
+        raise Broken(1, "is JSON Lines. Set data.format=json, or data.format=text to train on it as it is")
 
 
 def unescaped(separator: str | None) -> str:
@@ -106,7 +120,8 @@ def _columns(schema: "Schema", data: DataConfig) -> list[str]:
         if schema.names.count(column) > 1:
             raise Broken(1, f'has two columns called "{name}". Rename one, and name the other in data.{key}')
         columns.append(column)
-    return columns + [name for name in schema.names if name.lower() in CONVERSATION_FIELDS and name not in columns]
+    others = {*CONVERSATION_FIELDS, *RECORD_MARKS, "split"}
+    return columns + [name for name in schema.names if name.lower() in others and name not in columns]
 
 
 def _rows(batches: Iterable["RecordBatch"], schema: "Schema", row: int, data: DataConfig) -> Iterator[Record]:

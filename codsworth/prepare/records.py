@@ -15,6 +15,7 @@ _OFTEN_ABSENT = ("input", "context")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 PROMPT_FIELDS = ("instruction", "input", "context")  # Only the user knows where in a prompt they go.
+RECORD_MARKS = ("label", "weight", "train")  # may say that a whole conversation is not to be trained on
 CONVERSATION_FIELDS = {
     *SYSTEM_FIELDS,
     *REASONING_FIELDS,

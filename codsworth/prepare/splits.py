@@ -17,8 +17,8 @@ TRAIN = "train"
 VALIDATION = "validation"
 _WORDS = {
     TRAIN: "train training",
-    VALIDATION: "val valid validation dev eval evaluation",
-    "test": "test testing holdout heldout",
+    VALIDATION: "val valid validation dev eval evaluation newsdev",
+    "test": "test testing holdout heldout tst testa testb devtest newstest",
 }
 _SPLIT_OF = {word: split for split in _WORDS for word in _WORDS[split].split()}
 _FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data", "v"}
@@ -29,7 +29,9 @@ def other_splits(paths: Iterable[Path], data: DataConfig, wanted: str) -> dict[P
     """The files to leave out, each with the split that its name gives."""
     if not data.splits:
         return {}
-    paths = [path for path in paths if path.suffix.lower() not in NOTES]
+    paths = list(paths)
+    if not 0 < sum(TRAIN in path.with_suffix("").parts for path in paths) < len(paths):
+        paths = [path for path in paths if path.suffix.lower() not in NOTES]  # A manual may have a page on testing.
     named, unclear = name_splits(paths, wanted)
     wanted = canonical(wanted)
     if wanted not in (named | unclear).values() and len(named | unclear) == len(paths):
@@ -62,8 +64,8 @@ def name_splits(paths: list[Path], wanted: str) -> tuple[dict[Path, str], dict[P
     """The split of each file that plainly is one, and of each where that cannot be told.
 
     Plain are test.txt, wiki.test.txt, and a_test.txt beside a.txt or a_train.txt. Alone, a_test.txt is unclear, and
-    driving-test-forum.txt is no split. A program may be called test.py, so an unknown extension counts only if every
-    file names a split.
+    driving-test-forum.txt is no split, unless a train.txt casts doubt on that. A program may be called test.py, so an
+    unknown extension counts only if every file names a split.
     """
     # In the hub's layout a split may have any name, such as train_sft.
     shards = {path: found[1] for path in paths if (found := _HUB_SHARD.match(path.name))}
@@ -82,6 +84,7 @@ def name_splits(paths: list[Path], wanted: str) -> tuple[dict[Path, str], dict[P
         splits_of[mention.before or mention.after].add(mention.split)
     all_names = set(chain.from_iterable(names.values()))
     all_mention = all(mentions.values())
+    has_train = any(name[-1:] == (TRAIN,) for name in all_names)
     named = {}
     unclear = {}
     for path in paths:
@@ -90,7 +93,7 @@ def name_splits(paths: list[Path], wanted: str) -> tuple[dict[Path, str], dict[P
                 named[path] = split
             elif len(splits_of[before or after]) > 1 or before + after in all_names:
                 named.setdefault(path, split)
-            elif not after or len(before + after) == 1:
+            elif has_train or not after or len(before + after) == 1:
                 unclear[path] = split
     named |= shards
     return named, {path: split for path, split in unclear.items() if path not in named}
@@ -99,6 +102,8 @@ def name_splits(paths: list[Path], wanted: str) -> tuple[dict[Path, str], dict[P
 def _names_in(path: str) -> list[tuple[str, ...]]:
     """The words of each folder, and of each part of the file's name between dots: wiki.test.txt.gz is wiki and test."""
     stem, extension = os.path.splitext(unpacked_name(path))
+    stem = re.sub(r"(?i)(h[oe]ld)[-_ ](out)", lambda found: (found[1] + found[2]).lower(), stem)
+    stem = re.sub(r"(?i)(train|test|val|valid|dev)(set|split)", r"\1_\2", stem)
     parts = re.split(r"[/.]", stem + extension if extension[1:].lower() in _SPLIT_OF else stem)
     words = (map(str.lower, re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", part)) for part in parts)
     return [tuple(word for word in name if word not in _FILLERS) for name in words]
@@ -106,6 +111,7 @@ def _names_in(path: str) -> list[tuple[str, ...]]:
 
 def _mention(words: tuple[str, ...]) -> _Mention | None:
     places = [index for index, word in enumerate(words) if word in _SPLIT_OF]
-    if len({_SPLIT_OF[words[index]] for index in places}) != 1:
+    splits = {_SPLIT_OF[words[index]] for index in places}
+    if not splits or {TRAIN} < splits:  # as in train_val
         return None
     return _Mention(_SPLIT_OF[words[places[0]]], words[: places[0]], words[places[-1] + 1 :])

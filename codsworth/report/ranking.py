@@ -21,7 +21,7 @@ SPECS = {"parameters": ",.0f", "tokens": ",.0f", "flops": ".2e", "hours": ".3g"}
 KIND_SPECS = {"score": ".4f", "count": ",.0f", "custom": ".6g"}
 CONTRAST_SPECS = {"difference": "+.4f", "low": "+.4f", "high": "+.4f", "pairs": ",", "more_seeds": ","}
 OWN_COLUMNS = {"run", "tag", "code", "of", "seeds", "diverged", "worth_tokens", "verdict", *SPECS, *CONTRAST_SPECS}
-LOWER_IS_BETTER = re.compile("loss|bpb|bits|perplexity|ppl|error")
+LOWER_IS_BETTER = re.compile("loss|bpb|bits|perplexity|ppl|error|brier")
 NOTHING = Mean([], "")
 
 
@@ -63,8 +63,8 @@ def ranking(
         notes += _judge(rows, _find_baseline(baseline, rows, sources), score, sign)
         names += [*CONTRAST_SPECS, "worth_tokens", "verdict"]
     for count in (name for name in names if name.endswith("/n")):
-        if len({one.latest.get(count) for one in sources} - {None}) > 1:
-            notes.append(f"{count[:-2]} was scored on different numbers of items, so its scores do not compare.")
+        if _has_other_items(sources, count):
+            notes.append(f"{count[:-2]} was scored on different items, so its scores do not compare.")
     for row in rows:
         if partial := [name for name in names if len({name in one.latest for one in row.sources}) > 1]:
             notes.append(f"Only some seeds of {row.cells['run']} have {some(partial)}.")
@@ -132,6 +132,11 @@ def _basis(row: Row, metric: str) -> Any:
     return first.val_text() if _is_of_own_text(metric) else first.latest.get(f"{metric.rpartition('/')[0]}/n")
 
 
+def _has_other_items(sources: list[Source], metric: str) -> bool:
+    names = (f"{metric.rpartition('/')[0]}/{name}" for name in ("n", "items_hash"))
+    return any(len({one.latest.get(name) for one in sources} - {None}) > 1 for name in names)
+
+
 def _find_baseline(name: str, rows: list[Row], sources: list[Source]) -> Row:
     chosen = select(name, sources)
     found = [row for row in rows if set(row.sources) & set(chosen)]
@@ -153,8 +158,7 @@ def _obstacle(row: Row, baseline: Row, metric: str) -> str | None:
     if len({_is_finished(one) or (one.cells["step"], one.cells["of"]) for one in (row, baseline)}) > 1:
         return "a run has not finished. Wait for it, or resume it"
     both = [one.latest for one in (*row.sources, *baseline.sources)]
-    counts = {one.get(f"{metric.rpartition('/')[0]}/n") for one in both}
-    if _basis(row, metric) != _basis(baseline, metric) or len(counts) > 1:
+    if _basis(row, metric) != _basis(baseline, metric) or _has_other_items([*row.sources, *baseline.sources], metric):
         return "they were scored on different text or items. Score all alike with `codsworth eval`"
     if metric.partition("/")[0] == "val_loss":
         bytes_per_token = [one[metric] / (one.get(metric.replace("loss", "bpb", 1)) or 1) for one in both]

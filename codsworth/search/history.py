@@ -10,7 +10,7 @@ from loguru import logger
 
 from codsworth import bucket
 from codsworth.checkpoint.checkpoints import peek_state
-from codsworth.checkpoint.run_dir import RunDir, run_of
+from codsworth.checkpoint.run_dir import RunDir
 from codsworth.data.dataset import TrainData
 from codsworth.data.sampler import Shuffle
 from codsworth.data.shuffle import BlockShuffle
@@ -60,7 +60,7 @@ def _ancestry(run: RunDir) -> Iterator[tuple[RunDir, int, str | None]]:
     while parent := run.provenance()["parent"]:
         yield run, last, name
         checkpoint = run.parent_checkpoint() or Path(parent["checkpoint"])
-        if not (earlier := run_of(checkpoint)):
+        if not (earlier := run.parent_run()):
             return logger.warning(f"The run of {checkpoint} is gone, so what that trained on is left out.")
         run = earlier
         last = peek_state(checkpoint).get("step") or int(checkpoint.name.removeprefix("step_"))

@@ -11,7 +11,7 @@ from loguru import logger
 from codsworth import bucket
 from codsworth.checkpoint import provenance
 from codsworth.checkpoint.metrics import iter_metrics
-from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.run_dir import RunDir, check_output
 from codsworth.config.keys import differing_keys, value
 from codsworth.errors import UserError, some
 from codsworth.ladder.ladder_dir import LadderDir
@@ -49,8 +49,7 @@ def compare(
         table, notes = ranking([*results, *map(ScoreFile, files)], metric, baseline, columns, labels)
         notes += _differences(*results) if len(results) == 2 else []
     if output:
-        if output.resolve() in map(Path.resolve, runs):
-            raise UserError(f"{output} is among the inputs. Choose another --output.")
+        check_output(output, runs)
         write_table(output, table)
         notes.append(f"Wrote {output}.")
     print(bucket.to_url("\n".join([as_plain(table), "", *notes]).rstrip()))
@@ -71,7 +70,7 @@ def _find_runs(paths: list[Path]) -> list[RunDir]:
         )
     if others:
         logger.warning(f"Leaving out what holds no run: {some(others)}.")
-    return runs
+    return list({run.path.resolve(): run for run in runs}.values())
 
 
 def _differences(one: Result, other: Result) -> list[str]:

@@ -58,6 +58,8 @@ def evaluate(config: Config) -> None:
                 raise UserError(
                     f"eval.contamination needs to know what {name} has trained on. Name a run that has begun."
                 )
+            if len(set(map(run_of, checkpoints.peek_state(name).get(checkpoints.MEAN_OF, ())))) > 1:
+                raise UserError(f"{name} is the mean of several runs. Use eval.contamination on each of those.")
             note_first_steps(tasks, its_run, world)
         if is_run:
             scores = _score_run(run, config, tasks, world)
@@ -93,7 +95,7 @@ def _default_tasks(config: Config, has_run: bool) -> tuple[str, ...]:
 def _score_run(run: RunDir, config: Config, tasks: Tasks, world: World) -> Scores:
     """Each checkpoint once: scores are cached in the run folder, by a hash of all they depend on. Returns the last."""
     upcoming = _checkpoint_steps(run, config.eval.watch, world)
-    asked = {name: task.identity() for name, task in tasks.items()}
+    asked = {name: [task.items_hash, task.counts_for_core, task.first_steps] for name, task in tasks.items()}
     scores = None
     text = None
     try:
@@ -190,7 +192,8 @@ def _show(name: str, scores: Scores, data: DataConfig) -> None:
     rows = [("task", "n", "metric", "value", "stderr")]
     for task, summary in scores.items():
         label = f"{task}, {summary['shots']}-shot" if "shots" in summary else task
-        shown = {metric: f"{x:.4f}" if x < 1e6 else f"{x:.4e}" for metric, x in summary.items() if metric != "val_text"}
+        numbers = ((metric, x) for metric, x in summary.items() if metric not in ("val_text", "items_hash"))
+        shown = {metric: f"{x:.4f}" if x < 1e6 else f"{x:.4e}" for metric, x in numbers}
         if "seen" in summary:
             shown["seen"] = f"{summary['seen']:,}"
         for metric in shown:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from codsworth.checkpoint.checkpoints import peek_state
 from codsworth.checkpoint.metrics import last_record
-from codsworth.checkpoint.run_dir import RunDir
+from codsworth.checkpoint.run_dir import RunDir, check_output
 from codsworth.config.schema import DataConfig, DistConfig
 from codsworth.console import printable
 from codsworth.data.store import Store
@@ -25,6 +25,7 @@ def find(path: Path, text: str | None, file: Path | None, output: Path | None) -
     texts = [text] if text is not None else _read_texts(str(file))
     if not texts or not texts[0].strip() or undecoded_at(texts[0]) is not None:
         raise UserError("The text to find is empty, or is not UTF-8. Give a few words of it.")
+    check_output(output, [file])
     if peek_state(path):
         raise UserError(f"{path} is a checkpoint. Name its run's folder, and see which steps come before it.")
     target = RunDir.existing(path) if RunDir(path).exists() else Store(path)

@@ -145,3 +145,12 @@ def test_no_score_that_is_ranked_counts_what_a_parent_has_trained_on(small):
     assert "are trained on too, and so are not scored" in call("train", "init.checkpoint=parent", *QUICK, *more).output
     assert "has trained on" in call("eval", "eval.model=branch", "data.val_source=a.jsonl", keys[1]).ok().output
     assert "@" not in call("compare", "branch").ok().output
+
+
+def test_a_checkpoint_that_is_named_as_a_pretrained_model_keeps_its_history(small):
+    write_jsonl("a.jsonl", stories(100))
+    write_jsonl("b.jsonl", stories(40, seed=3))
+    write_jsonl("seen.jsonl", stories(100)[:20])
+    call(*small[:-1], "data.source=a.jsonl", "data.val_source=b.jsonl", "data.tokenizer=bytes", "run.dir=run").ok()
+    keys = ["model=pretrained", "model.name=run/checkpoints/latest", "data.source=b.jsonl"]
+    call("train", *keys, "data.val_source=seen.jsonl").refused("Every validation document")

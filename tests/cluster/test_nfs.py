@@ -16,7 +16,7 @@ def remember_misses():
     missing, stat, here = set(), os.stat, os.getcwd()
 
     def look_up(name):
-        path = "" if isinstance(name, int) else os.path.abspath(name)
+        path = "" if isinstance(name, int) else os.path.abspath(os.fsdecode(name))
         if not path.startswith(f"{here}/"):
             return
         look_up(os.path.dirname(path))

@@ -64,7 +64,7 @@ def test_a_store_keeps_its_default_name_and_its_fingerprint(prepare):
     """Another name would tokenize a user's corpus again."""
     os.utime(write_jsonl("a.jsonl", stories(60)), (1e9, 1e9))
     prepare("data.source=a.jsonl", "data.val_fraction=0.1")
-    assert os.listdir("data") == ["a-59f8fddb"] and TokenStore("data/a-59f8fddb").fingerprint.startswith(
+    assert os.listdir("data") == ["a-9f9611bc"] and TokenStore("data/a-9f9611bc").fingerprint.startswith(
         "8084ae905afe8aa9"
     )
 

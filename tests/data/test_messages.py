@@ -161,7 +161,7 @@ def test_a_records_system_prompt_history_and_tools_belong_to_its_conversation(na
         ("loss_weight", 0.0, 1.0),
         ("learn", "false", "true"),
         ("loss_mask", 0, 1),
-        *((name, True, False) for name in ("masked", "mask_loss", "no_loss", "do_not_train", "skip_training")),
+        *((name, True, False) for name in ("masked", "mask_loss", "no_loss", "do_not_train", "untrainable")),
     ],
 )
 def test_the_usual_marks_keep_a_turn_from_being_trained_on(name, off, on):
@@ -183,3 +183,29 @@ def test_a_field_that_belongs_in_the_prompt_is_read_or_refused_and_others_are_re
     with pytest.raises(UserError, match=r'a.jsonl:1 has a field "input".*instruction\+input'):
         prepare(*keys, "data.skip_bad=true")
     assert "fields that were not read: id (9 times)" in prepare(*keys, "data.ignore_fields=input")
+
+
+@pytest.mark.parametrize(
+    "of_record, of_answer, name",
+    [
+        ({"label": False}, {}, "label"),
+        ({"weight": 0}, {}, "weight"),
+        ({"loss_mask": [0, 1]}, {}, "loss_mask"),
+        ({"images": ["a.png"]}, {}, "images"),
+        ({}, {"toolCalls": [{"name": "f"}]}, "toolcalls"),
+    ],
+)
+def test_what_belongs_to_a_conversation_is_not_left_unread(prepare, of_record, of_answer, name):
+    harmless = {"constraints": "short", "refusal": ""}
+    question, answer = CHATS[0][0], CHATS[0][1] | harmless | of_answer
+    save("a.jsonl", [{"messages": [question | {"content": f"Say {n}"}, answer]} | of_record for n in range(9)])
+    keys = ["data.source=a.jsonl", "data.text_field=messages"]
+    with pytest.raises(UserError, match=f"a.jsonl:1 .*data.ignore_fields={name}"):
+        prepare(*keys)
+    assert "constraints (9 times)" in prepare(*keys, f"data.ignore_fields={name}")
+
+
+def test_a_calls_arguments_are_found_under_their_other_names():
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "args": {"city": "Oslo"}}]}
+    save("a.jsonl", [{"messages": [CHATS[0][0], call]}])
+    assert read("a.jsonl")[0].messages[1]["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo"}

@@ -268,3 +268,10 @@ def test_a_resume_lists_no_source_again(small, monkeypatch):
     run([*keys, "train.stop_at=1"]).ok()
     monkeypatch.delattr("codsworth.prepare.sources.listing")
     assert "Resuming" in run([*keys, "train.stop_at=2"]).ok().output
+
+
+def test_a_copy_is_known_whatever_whitespace_is_around_it(prepare):
+    write_jsonl("a.jsonl", TEXTS[:30])
+    Path("val.txt").write_text(TEXTS[0] + "\n")
+    prepare("data.source=a.jsonl", "data.val_source=val.txt", "data.dir=store")
+    assert decoded("store", "train") == TEXTS[1:30]

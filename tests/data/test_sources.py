@@ -273,6 +273,10 @@ def chosen(names, source="test/corpus", key="data.source", **keys):
         ("a.txt", "a_test.txt a_val.txt"),
         ("notes.txt ptb.train.txt", "ptb.test.txt ptb.valid.txt"),
         ("test-1.jsonl test-2.jsonl", ""),
+        ("train/a.md", "test/b.md validation/c.rst"),
+        ("evaluation.md testing.md training.md", ""),
+        ("trainset.jsonl", "testset.jsonl devset.jsonl held_out.jsonl Hold-Out.jsonl dev_test.jsonl"),
+        ("eng.train.txt latest.txt train_val.txt", "eng.testa.txt newstest2014.txt devtest.txt"),
     ],
 )
 def test_held_out_splits_are_known_by_their_names(kept, held_out):
@@ -316,6 +320,8 @@ def test_a_name_that_may_or_may_not_be_a_split_is_asked_about():
     [
         ("crawl.wet", b"WARC/1.0\r\nWARC-Type: warcinfo\r\n", "WARC"),
         ("dump.txt", b'<mediawiki xmlns="http://example.org/"><page>', "XML or HTML"),
+        ("saved.txt", b"<!-- saved -->\n<div><h1>A</h1><p>b</p></div>", "XML or HTML"),
+        ("rows.txt", b'{"text": "a"}\r\n{"text": "b"}\r\n', "JSON Lines"),
         ("ids.npy", b"\x93NUMPY\x01\x00v\x00{'descr': '<u2'}", "NumPy"),
     ],
 )
@@ -323,3 +329,15 @@ def test_a_container_or_markup_is_refused_by_name(name, content, what):
     Path(name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}:1 is .*{what}|{name} is .*{what}"):
         texts(name)
+
+
+def test_a_doubtful_name_beside_a_training_split_is_asked_about():
+    with pytest.raises(UserError, match=r"sums_test_hard\.jsonl may be a test split"):
+        chosen("train.jsonl sums_test_hard.jsonl")
+
+
+def test_a_file_with_rows_of_several_splits_is_refused():
+    write_jsonl("a.jsonl", [{"text": split, "split": split} for split in ("train", "train", "test")])
+    with pytest.raises(UserError, match=r"a\.jsonl:3 has training and held-out rows"):
+        texts("a.jsonl")
+    assert texts("a.jsonl", splits=False) == ["train", "train", "test"]

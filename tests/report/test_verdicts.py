@@ -150,3 +150,15 @@ def test_files_of_scores_join_the_table_and_labels_fit_it_for_a_paper(copy):
     for content in ("[1]", "{", "{}", '{"a": {"b": 1}}', '{"versions": 1}'):
         Path("other.json").write_text(content)
         call("compare", "other.json").refused("other.json holds no scores")
+
+
+def test_as_many_other_items_get_no_verdict_and_a_run_counts_once(copy, finished):
+    copy("a")
+    copy("b", lr=0.01)
+    for name in "ab":
+        write_jsonl("quiz.jsonl", [{"context": name, "choices": ["x", "y"], "answer": 0}])
+        call(
+            "eval", f"eval.model={finished}/checkpoints/latest", "eval.tasks=quiz.jsonl", f"eval.output={name}.json"
+        ).ok()
+    call("compare", "a.json", "b.json", "--baseline", "a.json", "--metric", "quiz/acc").refused("or items")
+    assert list(table("runs", "runs/a", "--baseline", "optim.lr=auto")[0]) == ["runs/a", "runs/b"]

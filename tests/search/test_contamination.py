@@ -4,7 +4,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from harness import SMALL, call, metrics, read, run, stories, write_jsonl
+from harness import SMALL, call, contents, metrics, read, run, stories, write_jsonl
 
 
 @pytest.fixture
@@ -89,3 +89,40 @@ def test_items_are_seen_in_other_scripts_and_with_decomposed_accents():
     keys = ["data.source=a.jsonl", "data.val_source=val.jsonl", "data.tokenizer=bytes", "eval.items=items.jsonl"]
     call("train", *SMALL, *keys, "eval.tasks=quiz.jsonl", "eval.contamination=true").ok()
     assert [item["first_step"] is not None for item in items()] == [True] * 4 + [False]
+
+
+def test_an_instruction_of_some_items_is_no_evidence_and_a_question_counts_without_its_choices(planted):
+    instruction = json.loads(Path("drill.jsonl").read_text().splitlines()[0])["context"][:-2]
+    question = "where would someone keep a heavy coat during the summer"
+    drills = [{"context": f"{instruction} {n}" if n < 60 else f"( {n}", "continuation": ")"} for n in range(130)]
+    write_jsonl("drill.jsonl", drills)
+    listed = f"Question: {question}?\nChoices:\nA. attic\nB. oven\nAnswer:"
+    write_jsonl("quiz.jsonl", [{"query": listed, "choices": ["A", "B"], "gold": 0}])
+    write_jsonl("a.jsonl", [instruction, question, *stories(2)])
+    done = call(
+        "train", *SMALL, *planted, "eval.tasks=quiz.jsonl,drill.jsonl", "eval.contamination=true", "run.dir=run"
+    )
+    assert "70 items of drill have too few words" in done.ok().output
+    assert (metrics("run")[-1]["quiz/seen"], metrics("run")[-1]["drill/seen"]) == (1, 0)
+
+
+def test_history_is_not_taken_from_a_stranger_or_from_half_of_a_mean(planted):
+    call("train", *SMALL, *planted, "run.dir=parent").ok()
+    write_jsonl("b.jsonl", stories(40, seed=3))
+    call("train", "init.checkpoint=parent", "data.source=b.jsonl", "train.steps=2", "run.dir=child").ok()
+    tasks = ["eval.tasks=quiz.jsonl", "eval.contamination=true", "eval.output=o.json"]
+    call("average", "parent", "child", "--output", "mean").ok()
+    call("eval", "eval.model=mean", *tasks).refused("the mean of several runs")
+    Path("parent").rename("moved")
+    call("train", *SMALL, *planted, "run.dir=parent").ok()
+    assert "is gone" in call("eval", "eval.model=child", *tasks).ok().output and read("o.json")["quiz"]["seen"] == 0
+
+
+def test_no_output_replaces_an_input_or_a_part_of_a_run(planted):
+    call("train", *SMALL, *planted, "run.dir=run").ok()
+    before = contents(".")
+    for taken in "quiz.jsonl", "run/checkpoints/latest/config.json":
+        call("eval", "eval.model=run", "eval.tasks=quiz.jsonl", f"eval.output={taken}").refused("is taken")
+    call("find", "run", "--file", "val.txt", "--output", "val.txt").refused("among the inputs")
+    call("compare", "run", "--output", "run/summary.json").refused("part of a run")
+    assert contents(".") == before

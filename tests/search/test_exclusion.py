@@ -121,3 +121,11 @@ def test_a_branch_from_inside_the_warmup_finishes_it(small):
     call(*keys, "train.stop_at=4").ok()
     assert "schedule.warmup has no effect" in call(*keys).ok().output
     assert column("branch", "lr") == column("parent", "lr") and same_weights("branch", "parent")
+
+
+def test_a_list_of_every_document_is_refused():
+    write_jsonl("a.jsonl", stories(25))
+    everything = ",".join(f"a.jsonl:{line}" for line in range(1, 26))
+    call("train", *SMALL, "data.source=a.jsonl", "data.tokenizer=bytes", f"data.exclude={everything}").refused(
+        "every document"
+    )
