@@ -119,7 +119,7 @@ class Trainer:
 
     def _seed_dropout(self, step: int, place: int) -> None:
         """Random state is never saved. It follows from how many sequences of the run come before this micro-batch."""
-        before = sum(len(one.within(range(step)).steps) * one.global_batch for one in self.stages)
+        before = sum(len(range(one.steps.start, min(step, one.steps.stop))) * one.global_batch for one in self.stages)
         seed = (self.seed * 0x9E3779B97F4A7C15 + self.stages[0].global_batch + before + place) % 2**63
         torch.default_generator.manual_seed(seed)
         if (device := self.model.mode.device).type != "cpu":
