@@ -87,6 +87,7 @@ def test_lm_eval_agrees(finished, tasks, model, shots):
     items = load_tasks(EvalConfig(tasks=tuple(TASKS), data_dir="tasks", shots=shots))
     ours, choices = read("scores.json"), scored(name, items)
     for task in TASKS:
+        del ours[task]["items_hash"]  # It is no score.
         # Our model's context is too short to tell one prompt's beginning from another's.
         prompts = [items[task].prompt(index)[1][0] for index in range(7)]
         assert prompts == ["".join(one["arguments"][0]) for one in theirs["samples"][task]]
