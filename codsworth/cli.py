@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from codsworth import __version__
 from codsworth.distributed import signals
-from codsworth.distributed.launch import detect, share_cores
+from codsworth.distributed.launch import detect, set_omp_wait_policy
 from codsworth.errors import UserError, suggest
 from codsworth.files import refuse_url
 from codsworth.process import Parser, import_function, report, reporting
@@ -140,7 +140,7 @@ def parse(argv: list[str]) -> tuple[str, list[dict[str, object]]]:
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     import_function("console:log_to_console")(detect().rank)
 
-    share_cores()
+    set_omp_wait_policy()
     command = COMMANDS[name]
     description = f"{command.summary}.\n\nexample: codsworth {name} {command.example}"
     if command.sections is None:

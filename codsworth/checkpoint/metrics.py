@@ -68,9 +68,9 @@ def read_history(run: Path) -> Iterator[Record]:
             items_before = record.get(count)
             # A quick look at a few items must not hide a full score.
             if is_number(items) and not (is_number(items_before) and items < items_before):
-                prefix = count.removesuffix("n")
-                if record.get(f"{prefix}items_hash") != summary.get("items_hash"):  # No score of other items stays.
-                    record = {name: x for name, x in record.items() if f"{name.rpartition('/')[0]}/" != prefix}
+                label = count.removesuffix("/n")
+                if record.get(f"{label}/items_hash") != summary.get("items_hash"):  # No score of other items stays.
+                    record = {name: x for name, x in record.items() if name.rpartition("/")[0] != label}
                 record |= added
         yield record
 

@@ -139,14 +139,14 @@ class RunDir:
             return None
         ending = Path(parent["checkpoint"]).parts[-3:]  # RUN/checkpoints/STEP, since every run has such a step
         places = (path for path in self.whereabouts(parent["checkpoint"]) if path.parts[-3:] == ending)
-        return next((path for path in places if not self._is_stranger(run_of(path))), None)
+        return next((path for path in places if not self._replaced_parent(run_of(path))), None)
 
     def parent_run(self) -> "RunDir | None":
         """For a branch. None if it is gone."""
         run = run_of(self.parent_checkpoint() or self.provenance()["parent"]["checkpoint"])
-        return None if self._is_stranger(run) else run
+        return None if self._replaced_parent(run) else run
 
-    def _is_stranger(self, run: "RunDir | None") -> bool:
+    def _replaced_parent(self, run: "RunDir | None") -> bool:
         """Another run may have taken the parent's folder."""
         return bool(run and self.provenance()["parent"].get("id") not in (None, run.provenance().get("id")))
 

@@ -48,9 +48,8 @@ MAX_RUNS = 1000  # of a sweep; also the most that a Slurm job array takes by def
 # In a checkout, people put their own experiments beside these.
 SHIPPED_EXPERIMENTS = ("demo", "shakespeare", "124m", "350m", "staged", "124m-chat")
 _FROM_ENV = re.compile(r"\$\{\s*oc\.env\s*:")
-_SECRET = re.compile(
-    r"(?i)(token|key|secret|password|auth|credentials?)(?![a-z])"
-)  # in an argument's or a variable's name
+# In the name of a factory's argument, or of its variable.
+_SECRET = re.compile(r"(?i)(token|key|secret|password|auth|credentials?)(?![a-z])")
 
 
 class Loaded(NamedTuple):

@@ -139,7 +139,7 @@ def requested_threads(env: Env = os.environ) -> int | None:
     return int(threads) if threads.isdigit() and not (threads == "1" and "TORCHELASTIC_RUN_ID" in env) else None
 
 
-def share_cores() -> None:
+def set_omp_wait_policy() -> None:
     """Call it before importing torch. OpenMP's idle threads spin, which ruins the speed of two jobs on the same cores.
 
     They sleep only if another program is at work, since waking them can take half of a small model's time.

@@ -95,7 +95,10 @@ def _check_replaceable(key: str, name: str | None, opening: bytes, other: str | 
     path = Path(name).expanduser().absolute()
     nearest = next(one for one in (path, *path.parents) if one.exists())
     is_free = os.access(nearest, os.W_OK) and nearest.is_dir() != (nearest == path)
-    is_foreign = path.exists() and not (path.is_file() and re.match(b"$|" + opening, path.read_bytes()))
+    is_foreign = path.exists()
+    if path.is_file():
+        with path.open("rb") as file:  # It may be a whole corpus.
+            is_foreign = not re.match(b"$|" + opening, file.read(1 << 20))
     if not is_free or is_foreign or path == Path(other or "").absolute():
         raise UserError(f"{key} is a file to write results to, and {path} is taken or read-only. Name a new one.")
 

@@ -33,7 +33,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     is_short = q.is_cpu and v.dtype == torch.bfloat16 and q.shape[1] <= SHORT_SEQUENCE
     unfused = is_short and mask is None and not dropout and not torch.compiler.is_compiling()
     if groups > 1 and (unfused or (q.is_cuda and (mask is not None or v.dtype != torch.bfloat16))):
-        # Only the kernels of recent GPUs share heads, and only without a mask. torch would else store every weight.
+        # Plain matmuls share no heads. A GPU's kernels do only if it is recent and there is no mask, and torch would
+        # else store every weight.
         k = k.repeat_interleave(groups, 2)
         v = v.repeat_interleave(groups, 2)
         groups = 1

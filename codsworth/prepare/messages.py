@@ -40,15 +40,12 @@ _UNPARSED = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
 LONGEST = 4_000_000  # characters in a conversation, which is tokenized in one piece, at some 100 bytes for each
 MOST_MESSAGES = 2000  # The template runs once more for each answer.
 READ_OR_REFUSED = {"role", "content", "tool_calls", *REASONING_FIELDS}  # of a message; Chat refuses to lose these
-_BELONGS = re.compile(
+_MUST_BE_READ = re.compile(
     r"(?i)(available)?(tool|function)(s|calls?)|system(instruction|prompt)s?|(image|audio|video|lossmask)s?|refusal"
 )
-_TRAINS = re.compile(
-    r"train(?!t)|learn|loss|weight|^(mask|masked|ignore|skip)$"
-)  # names that say whether to train on it
-_NEGATES = re.compile(
-    r"(do_?)?not?[_-]|dont|non|un|mask|ignore|skip|exclude|disable"
-)  # how those begin that say the opposite
+# The names of fields that say whether to train on a message, and how those begin that say the opposite.
+_TRAINS = re.compile(r"train(?!t)|learn|loss|weight|^(mask|masked|ignore|skip)$")
+_NEGATES = re.compile(r"(do_?)?not?[_-]|dont|non|un|mask|ignore|skip|exclude|disable")
 
 
 class Conversation(NamedTuple):
@@ -176,7 +173,7 @@ def unread_fields(source: Input, conversation: Conversation, template: str) -> l
     given = {name for message in conversation.messages for name, x in message.items() if x} - READ_OR_REFUSED
     unread = [*conversation.unread, *(name for name in given if name not in template)]
     for name in unread:
-        if _BELONGS.fullmatch(name.replace("_", "")):
+        if _MUST_BE_READ.fullmatch(name.replace("_", "")):
             raise refusal(
                 source,
                 conversation.line,

@@ -39,7 +39,7 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
     with open_text(source, data.encoding) as stream:
         while block := stream.read(records.BLOCK):
             if data.format == "auto" and not (source.start or pending or line > 1):
-                _check_is_prose(source.name, block)
+                _check_is_plain_text(source.name, block)
             *documents, pending = (pending + block).split(separator) if separator else [pending + block]
             for document in documents:
                 yield Record(line, document)
@@ -51,7 +51,7 @@ def read_text(source: Input, data: DataConfig) -> Iterator[Record]:
     yield Record(line, pending, closed=source.stop is None or bool(separator))
 
 
-def _check_is_prose(name: str, opening: str) -> None:
+def _check_is_plain_text(name: str, opening: str) -> None:
     extension = os.path.splitext(unpacked_name(name))[1].lower()
     declared = re.match(r"(?i)\s*<(\?xml|!doctype|html|doc[ >]|\w+ [^>]{0,200}xmlns)", opening)
     tags = set(re.findall(r"</(\w+)>", opening)) if opening.lstrip()[:1] == "<" and extension not in NOTES else ()

@@ -16,7 +16,7 @@ from codsworth.search.history import search
 WORDS = 13
 FEWEST_WORDS = 8  # of a question that counts by itself
 FEWEST_LETTERS = 20  # Less than that turns up by chance.
-MOST_SHARERS = 50  # A phrase that more items have, or most of them, is the task's instruction.
+MAX_ITEMS_PER_PHRASE = 50  # A phrase that more items have, or most of them, is the task's instruction.
 _UNSPACED = re.compile("[\u3041-\u9fff]")  # Chinese and Japanese. Each is half a word, and two letters.
 _WORD = re.compile(rf"{_UNSPACED.pattern}{{1,2}}|(?:(?!{_UNSPACED.pattern})[^\W_])+")
 _LABELS = re.compile(r"(?m)^(Question|Answer|Passage|Context|Q|A):")  # A prompt has them, and its source may not.
@@ -45,7 +45,7 @@ def note_first_steps(tasks: Tasks, run: RunDir, world: World) -> None:
                 holders[phrase].add(index)
         unchecked = set(range(len(task.items)))
         for phrase, indices in holders.items():
-            if len(indices) <= min(max(3, len(task.items) / 2), MOST_SHARERS):
+            if len(indices) <= min(max(3, len(task.items) / 2), MAX_ITEMS_PER_PHRASE):
                 owners[phrase] += [(task.first_steps, index) for index in indices]
                 unchecked -= indices
         if unchecked:

@@ -9,7 +9,7 @@ import pytest
 from codsworth.cluster.requeue import wants_requeue
 from codsworth.distributed import devices
 from codsworth.distributed.devices import RankInfo, make_roster
-from codsworth.distributed.launch import Launch, detect, first_host, share_cores, slurm_job
+from codsworth.distributed.launch import Launch, detect, first_host, set_omp_wait_policy, slurm_job
 from codsworth.errors import UserError
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "1", "SLURM_NTASKS": "4"}
@@ -104,5 +104,5 @@ def test_idle_threads_sleep_only_beside_another_program(monkeypatch, env, runnin
     processes = [SimpleNamespace(info={"status": status}) for status in ["sleeping", *["running"] * running]]
     monkeypatch.setattr(psutil, "process_iter", lambda _: processes)
     with patch.dict(os.environ, env, clear=True):
-        share_cores()
+        set_omp_wait_policy()
         assert os.environ.get("OMP_WAIT_POLICY") == policy
